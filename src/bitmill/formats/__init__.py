@@ -1,0 +1,1 @@
+"""Model files: bytes in, arrays and `Quantized` out."""

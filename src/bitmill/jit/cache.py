@@ -1,0 +1,49 @@
+"""Object code on disk. A fault here costs a compile and nothing else."""
+
+import contextlib
+import hashlib
+import os
+import uuid
+from pathlib import Path
+
+import platformdirs
+
+_CHECKSUM_BYTES = 32
+
+
+def root() -> Path:
+    """The folder of all bitmill's caches."""
+    chosen = os.environ.get("BITMILL_CACHE_DIR")
+    if not chosen:
+        return platformdirs.user_cache_path("bitmill", appauthor=False)
+    if os.path.isfile(chosen):  # noqa: PTH113 (Path.is_file raises where it may not look)
+        raise ValueError(f"BITMILL_CACHE_DIR is {chosen!r}, which is a file. Name a folder, or unset it.")
+    return Path(chosen).expanduser()
+
+
+def folder() -> Path:
+    return root() / "kernels"
+
+
+def read(key: str) -> bytes | None:
+    try:
+        entry = (folder() / key).read_bytes()
+    except OSError:
+        return None
+    checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    return code if checksum == _checksum(key, code) else None
+
+
+def write(key: str, code: bytes) -> None:
+    partial = folder() / f"{uuid.uuid4().hex}.partial"
+    with contextlib.suppress(OSError):
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            partial.write_bytes(_checksum(key, code) + code)
+            partial.replace(folder() / key)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def _checksum(key: str, code: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + code).digest()

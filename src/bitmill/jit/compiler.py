@@ -1,0 +1,56 @@
+"""LLVM IR in, object code out."""
+
+import functools
+import hashlib
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from bitmill.simd.target import Target
+
+# Kernels arrive vectorized and unrolled. The full pipeline would only take longer and reorder them.
+_PASSES = ("sroa", "simplify_cfg", "loop_rotate", "new_gvn", "simplify_cfg")
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_asmparser()
+
+
+def machine(target: Target) -> Any:
+    _initialize()
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        features=features, opt=3, reloc="pic", codemodel="small", jit=True
+    )
+
+
+def fingerprint(source: str, target: Target) -> str:
+    """A digest of all that the object code depends on."""
+    inputs = (source, target.triple, target.features, _PASSES, llvm.llvm_version_info, llvmlite.__version__)
+    return hashlib.sha256(repr(inputs).encode()).hexdigest()
+
+
+def to_object(source: str, target: Target) -> bytes:
+    return bytes(_emit(source, target, "emit_object"))
+
+
+def to_assembly(source: str, target: Target) -> str:
+    return str(_emit(source, target, "emit_assembly"))
+
+
+def _emit(source: str, target: Target, method: str) -> Any:
+    # A private context, because Numba may be using the global one.
+    with llvm.create_context() as context, machine(target) as generator:
+        with llvm.parse_assembly(source, context) as module:
+            module.triple, module.data_layout = target.triple, str(generator.target_data)
+            module.verify()
+            with llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options(3)) as pass_builder:
+                with llvm.create_new_module_pass_manager() as passes:
+                    for name in _PASSES:
+                        getattr(passes, f"add_{name}_pass")()
+                    passes.run(module, pass_builder)
+            return getattr(generator, method)(module)

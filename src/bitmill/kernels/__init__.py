@@ -1,0 +1,1 @@
+"""Packed layouts, and the kernels that read them. No instruction set is named here."""

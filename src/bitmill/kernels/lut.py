@@ -1,0 +1,125 @@
+"""`lut`: tables of activation sums, looked up one bit plane at a time (T-MAC).
+
+Four activations give a table of 16 bytes, indexed by one bit of each of their four weights:
+
+    table[i] = 128 + round((±x0 ± x1 ± x2 ± x3) / unit),   with + where i has that bit set
+
+A bit is (sign + 1) / 2, and a code is the sum of 2**plane * bit. So, with `top` the largest code:
+
+    sum of code * x  =  unit / 2 * sum of 2**plane * (table[nibble] - 128)  +  top / 2 * sum of x
+
+Ternary codes have two planes of weight 1. The nibbles' places are in `layout.plane_lines`.
+"""
+
+from bitmill.kernels import groups
+from bitmill.kernels.layout import CHUNK, TILE, Layout
+from bitmill.kernels.reader import Reader, Weights
+from bitmill.kernels.records import Product
+from bitmill.kernels.sweep import sweep
+from bitmill.quant.coding import TERNARY
+from bitmill.simd import numerics
+from bitmill.simd.builder import Builder
+from bitmill.simd.types import F32, I32, U8, U16, U32
+from bitmill.simd.values import Value, concatenate
+
+# A group has at most 16 lookups a plane, so its sum is at most 16 * 255 * 15, and fits 16 bits.
+WIDEST = 4
+_TABLE_BYTES = 16
+
+
+def prepared_bytes(group: int) -> int:
+    return groups.HEADER_BYTES + group // 4 * _TABLE_BYTES
+
+
+def prepare(b: Builder, group: int) -> None:
+    with groups.each_group(b, group, prepared_bytes(group)) as (matrix, floats, out):
+        x = floats.load(group)
+        pairs = abs(x) + abs(x).shuffle(lane ^ 1 for lane in range(group))
+        largest = numerics.largest_magnitude(pairs + pairs.shuffle(lane ^ 2 for lane in range(group)))
+        step, total = largest * (1 / 254), x.sum()
+        base = (matrix.top * 0.5 - matrix.zero) * total - matrix.top * (128 * group // 4) * step
+        groups.write_header(out, step=step, base=base, total=total)
+
+        per_unit = 127 / largest.max(numerics.SMALLEST_DIVISOR)
+        signs = [b.constant(F32[8], [1 if i >> bit & 1 else -1 for i in range(8)]) for bit in range(3)]
+        with b.loop(0, group, 16) as first:
+            halves = []
+            for quad in range(4):  # The eight entries with -x3. The others are their negatives.
+                x0, x1, x2, x3 = (floats[first + (4 * quad + i)] for i in range(4))
+                sums = b.target.fma(signs[2], x2, b.target.fma(signs[1], x1, b.target.fma(signs[0], x0, -x3)))
+                halves.append(numerics.nearest(sums, times=per_unit))
+            low = (concatenate(halves) + 128).to(U8)
+            entries = (8 * quad + i if i < 8 else 32 + 8 * quad + 15 - i for quad in range(4) for i in range(16))
+            out[first * 4 + groups.HEADER_BYTES] = low.shuffle(entries, -low)
+
+
+def multiply(b: Builder, layout: Layout) -> None:
+    width, group_bytes = layout.coding.width, prepared_bytes(layout.group)
+    # A lone plane's line is 32 bytes. It widens into both halves of a line of paired planes.
+    size = min(b.target.vector_bytes, TILE) if width % 2 else b.target.vector_bytes
+    places = (0, TILE) if size <= TILE else (0,)
+
+    def accumulate(b: Builder, weights: Weights, tile: Value, span: Value, rows: list[Value], totals: Value) -> None:
+        reader = Reader(weights, tile, span, layout.span)
+        with b.loop(0, TILE, min(size, TILE)) as strip:
+            for first in range(0, layout.span, layout.group):
+                prepared = [row + first // layout.group * group_bytes for row in rows]
+                lookups = _Lookups(reader, first, strip, size, prepared)
+                sums = lookups.lone_plane(width - 1) if width % 2 else [[None] * len(rows) for _ in places]
+                for plane in range(0, width - 1, 2):
+                    lookups.add_pair(plane, places, sums)
+                for place, place_sums in zip(places, sums, strict=True):
+                    column = (strip + place) // 4
+                    pairs = [s.view(U32) for s in place_sums if s is not None]
+                    even, odd = [(p & 0xFFFF).to(I32) for p in pairs], [(p >> 16).to(I32) for p in pairs]
+                    groups.add_to_totals(reader, first, column, even, prepared, totals)
+                    groups.add_to_totals(reader, first, column + TILE // 2, odd, prepared, totals)
+
+    span_bytes = layout.span // layout.group * group_bytes
+    sweep(b, Product.parameter(b), layout, b.target.lut_rows, span_bytes, accumulate)
+
+
+_Sums = list[list[Value | None]]  # [place][row], in 16-bit lanes; None before the first addition.
+
+
+class _Lookups:
+    """One group of inputs, for `size` bytes of each line."""
+
+    def __init__(self, reader: Reader, first: int, strip: Value, size: int, prepared: list[Value]) -> None:
+        self._reader, self._first, self._strip, self._size, self._prepared = reader, first, strip, size, prepared
+        self._target, self._inputs = strip.builder.target, range(0, reader.layout.group, 4)
+
+    def add_pair(self, plane: int, places: tuple[int, ...], sums: _Sums) -> None:
+        weights = (1, 1) if self._reader.layout.coding == TERNARY else (1 << plane, 2 << plane)
+        for k in self._inputs:
+            indices = [self._nibbles(k, plane, 2 * TILE, place) for place in places]
+            for row in range(len(self._prepared)):
+                table = self._table(row, k)
+                for place_sums, nibbles in zip(sums, indices, strict=True):
+                    found = self._target.weigh_pairs(self._target.lookup16(table, nibbles), *weights)
+                    place_sums[row] = self._add(place_sums[row], found)
+
+    def lone_plane(self, plane: int) -> _Sums:
+        """Adds pairs of columns as 16-bit numbers, and the odd columns again, which tells them apart."""
+        rows = range(len(self._prepared))
+        mixed: list[Value | None] = [None for _ in rows]
+        odd: list[Value | None] = [None for _ in rows]
+        for k in self._inputs:
+            nibbles = self._nibbles(k, plane, TILE, 0)
+            for row in rows:
+                found = self._target.lookup16(self._table(row, k), nibbles).view(U16)
+                mixed[row], odd[row] = self._add(mixed[row], found), self._add(odd[row], found >> 8)
+        both = [(m, o) for m, o in zip(mixed, odd, strict=True) if m is not None and o is not None]
+        return [[(m - (o << 8)).shifted(plane) for m, o in both], [o.shifted(plane) for _, o in both]]
+
+    def _add(self, total: Value | None, term: Value) -> Value:
+        return self._target.pin(term if total is None else total + term)
+
+    def _table(self, row: int, k: int) -> Value:
+        return (self._prepared[row] + (groups.HEADER_BYTES + k // 4 * _TABLE_BYTES)).load(_TABLE_BYTES)
+
+    def _nibbles(self, k: int, plane: int, line_bytes: int, place: int) -> Value:
+        chunk, within = divmod(self._first + k, CHUNK)
+        line = self._reader.layout.code_bytes(chunk * CHUNK) + plane * CHUNK * TILE // 8 + within // 8 * line_bytes
+        packed = (self._reader.codes + self._strip + (line + place)).view(U16).load(self._size // 2)
+        return (packed.shifted(-(within % 8)) & 0x0F0F).view(U8)

@@ -1,0 +1,96 @@
+"""Loads a tile's codes, scales and zero points, one column to a lane."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from bitmill.kernels.layout import CHUNK, TILE, Layout, Side, fields
+from bitmill.kernels.records import Matrix, SideArray
+from bitmill.simd import numerics
+from bitmill.simd.records import CACHE_LINE
+from bitmill.simd.types import F32, I32, U8, U16, U32
+from bitmill.simd.values import Operand, Value, concatenate
+
+_CODES_AHEAD = 1024  # Bytes between a read and its prefetch.
+_SIDES_AHEAD = 256
+
+
+def _small_integers(address: Value, lanes: int, bits: int) -> Value:
+    count = min(lanes, 32 // bits)
+    shifts = address.builder.constant(I32[count], range(0, count * bits, bits))
+    words = [address.view(I32)[word] >> shifts for word in range(lanes // count)]
+    return (concatenate(words) & (1 << bits) - 1).to(F32)
+
+
+# For each `Blockwise.storage`: (address, lanes) to floats.
+_LOADERS: dict[str, Callable[[Value, int], Value]] = {
+    "float32": lambda at, lanes: at.view(F32).load(lanes),
+    "float16": lambda at, lanes: at.builder.target.from_half(at.view(U16).load(lanes)),
+    "bfloat16": lambda at, lanes: numerics.from_bfloat16(at.view(U16).load(lanes)),
+    "uint8": lambda at, lanes: at.load(lanes).to(I32).to(F32),
+    "uint4": lambda at, lanes: _small_integers(at, lanes, 4),
+    "uint2": lambda at, lanes: _small_integers(at, lanes, 2),
+}
+
+
+class Weights:
+    """A matrix's addresses, loaded once ahead of the loops."""
+
+    def __init__(self, layout: Layout, matrix: Matrix) -> None:
+        self.layout, self.codes, self.tile_bytes, self.zero = layout, matrix.codes, matrix.tile_bytes, matrix.zero
+        arrays = (SideArray(matrix.sides, side.index) for side in layout.sides)
+        self.sides = [(array.values, array.tile_bytes) for array in arrays]
+
+
+class Reader:
+    """Run number `index` of `length` inputs in one tile. Methods count inputs from its start."""
+
+    def __init__(self, weights: Weights, tile: Value, index: Value, length: int) -> None:
+        self.layout, self._weights = weights.layout, weights
+        self._tile, self._index, self._length = tile, index, length
+        self.codes = weights.codes + index * self.layout.code_bytes(length) + tile * weights.tile_bytes
+
+    def prefetch(self) -> None:
+        for offset in range(0, self.layout.code_bytes(self._length), CACHE_LINE):
+            (self.codes + (_CODES_AHEAD + offset)).prefetch()
+        for side in self.layout.sides:
+            if side.block:
+                for offset in range(0, max(self._length // side.block, 1) * side.line_bytes, CACHE_LINE):
+                    (self._line(side, 0) + (_SIDES_AHEAD + offset)).prefetch()
+
+    def quad(self, k: int, column: Value, lanes: int) -> Value:
+        """The codes of inputs k to k + 3, a byte each, in each column's 32-bit lane."""
+        chunk = (self.codes + self.layout.code_bytes(k - k % CHUNK)).view(U32) + column
+        parts = []
+        for first, size in fields(self.layout.coding.width):
+            line, slot = divmod(k % CHUNK // 4, 8 // size)
+            word = (chunk + (first + line) * TILE).load(lanes)
+            mask = ((1 << size) - 1 << first) * 0x01010101
+            parts.append(word if size == 8 else word.shifted(first - slot * size) & mask)
+        return reduce(Value.__or__, parts).view(U8)
+
+    def scale(self, k: int, column: Operand, lanes: int) -> Value:
+        return self._product(self.layout.scales, k, column, lanes)
+
+    def zero(self, k: int, column: Operand, lanes: int) -> Value:
+        zeros = self.layout.zeros
+        return self._product((zeros,), k, column, lanes) if zeros else self._weights.zero.splat(lanes)
+
+    def offset(self, k: int, column: Operand, lanes: int) -> Value:
+        return self._product(self.layout.offsets, k, column, lanes)
+
+    def _product(self, sides: tuple[Side, ...], k: int, column: Operand, lanes: int) -> Value:
+        def load(side: Side) -> Value:
+            within = column * (side.bits // 8) if side.bits >= 8 else column // (8 // side.bits)
+            return _LOADERS[side.storage](self._line(side, k) + within, lanes)
+
+        return reduce(Value.__mul__, map(load, sides))
+
+    def _line(self, side: Side, k: int) -> Value:
+        values, tile_bytes = self._weights.sides[side.index]
+        if side.block is None:
+            return values + self._tile * tile_bytes
+        if self._length % side.block == 0:  # Spelt so that LLVM sees one address and constant steps.
+            first, further = self._index * (self._length // side.block), k // side.block
+        else:
+            first, further = (self._index * self._length + k) // side.block, 0
+        return values + first * side.line_bytes + self._tile * tile_bytes + further * side.line_bytes

@@ -1,0 +1,93 @@
+"""Finds each block's scale and zero point with the least squared error.
+
+Each lane starts from its own guess, and then alternates two moves that both lower the error:
+round the weights to codes, and fit the scale and zero point to those codes by least squares.
+Nothing here is fused, so every CPU gives the same answer.
+"""
+
+from bitmill.quant.coding import Coding
+from bitmill.runtime.calls import Call, each_row
+from bitmill.simd import numerics
+from bitmill.simd.builder import Builder
+from bitmill.simd.records import Field, Record
+from bitmill.simd.types import F32, FLOATS
+from bitmill.simd.values import Value
+
+GUESSES = 16
+
+
+class Search(Record):
+    inputs = Field()
+    block = Field()
+    shrinks = Field(FLOATS)  # Each guess, as a share of the scale that just covers the block.
+
+
+def search(b: Builder, coding: Coding, symmetric: bool) -> None:
+    """Operands: weights, and the scales and zero points found. A block that is not finite gets NaN."""
+
+    def search_row(b: Builder, call: Call, row: Value) -> None:
+        job = Search(call.settings)
+        blocks = job.inputs.ceil_div(job.block)
+        with b.loop(0, blocks) as block:
+            first = block * job.block
+            x = call.operand(0).view(F32) + (row * job.inputs + first)
+            found = _search_block(b, x, (job.inputs - first).min(job.block), job.shrinks, coding, symmetric)
+            for operand, value in enumerate(found, 1):
+                call.operand(operand).view(F32)[row * blocks + block] = value
+
+    call = Call.parameter(b)
+    each_row(b, call, call.rows, Search(call.settings).inputs * GUESSES, search_row)
+
+
+def _search_block(
+    b: Builder, x: Value, count: Value, shrinks: Value, coding: Coding, symmetric: bool
+) -> tuple[Value, Value]:
+    lowest, highest, poison = (b.variable(b.constant(F32, 0)) for _ in range(3))
+    with b.loop(0, count) as k:
+        lowest.value, highest.value = lowest.value.min(x[k]), highest.value.max(x[k])
+        poison.value += x[k] - x[k]
+    # From here on, weights are in units of the largest.
+    unit = highest.value.max(-lowest.value)
+    per_unit = 1 / unit.max(numerics.SMALLEST_DIVISOR)
+    low, high = lowest.value * per_unit, highest.value * per_unit
+
+    def allowed(zero: Value) -> Value:
+        inside = zero.max(0).min(coding.top)
+        return inside if coding.width == 1 else numerics.rounded(inside)
+
+    if symmetric:
+        # There is one more code below the zero point than above it, and the largest weight gets it.
+        flips = (high > -low) & b.constant(F32, coding.zero).ne(coding.top / 2)
+        scale = b.variable(shrinks.load(GUESSES) * flips.select(b.constant(F32, -1), 1) / coding.zero)
+        zero = b.variable(scale.value.like(coding.zero))
+    else:
+        scale = b.variable(shrinks.load(GUESSES) * (high - low).max(1) / coding.top)
+        zero = b.variable(allowed(coding.top / 2 - (high + low) * 0.5 / scale.value))
+
+    error = b.variable(scale.value)
+    with b.loop(0, 2 if coding.width > 2 else 3):
+        # With d = code - zero and r = weight / scale - d: the sums of d, r, d * d, r * d and r * r.
+        sums = [b.variable(scale.value.like(0)) for _ in range(5)]
+        per_step, floor, ceiling = 1 / scale.value, -zero.value, coding.top - zero.value
+        with b.loop(0, count) as k:
+            exact = x[k] * per_unit * per_step
+            nearest = numerics.rounded(exact - floor) + floor if coding.width == 1 else numerics.rounded(exact)
+            d = nearest.max(floor).min(ceiling)
+            r = exact - d
+            for total, term in zip(sums, (d, r, d * d, r * d, r * r), strict=True):
+                total.value += term
+        d, r, dd, rd, rr = (total.value for total in sums)
+        if not symmetric:
+            n = count.to(F32)
+            slope = (rd * n - r * d) / (dd * n - d * d).max(0.25)
+            moved = allowed(zero.value - (r - slope * d) / n / (slope + 1).max(0.25))
+            shift, zero.value = zero.value - moved, moved
+            dd, rd, rr = dd + shift * (2 * d + shift * n), rd + shift * (r - d - shift * n), rr - shift * (2 * r - shift * n)
+        slope = rd / dd.max(2.0**-10)
+        error.value = (rr - slope * rd) * scale.value * scale.value
+        scale.value *= (slope + 1).max(2.0**-10)
+
+    winners = error.value.eq(error.value.fold(Value.min))
+    best = winners.select(b.constant(F32[GUESSES], range(GUESSES)), 0).fold(Value.max)
+    lane = numerics.nearest(best)
+    return scale.value.lane(lane) * unit + poison.value, zero.value.lane(lane)

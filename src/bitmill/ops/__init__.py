@@ -1,0 +1,1 @@
+"""The public operations: validate, choose a kernel, run."""

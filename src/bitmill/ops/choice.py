@@ -1,0 +1,27 @@
+"""Which kernel a layer gets."""
+
+from typing import Any
+
+from bitmill.kernels import lut
+from bitmill.kernels.packed import KERNELS
+from bitmill.quant.quantized import Quantized
+from bitmill.simd import targets
+
+
+def check_kernel(kernel: Any) -> str:
+    if kernel not in ("auto", *KERNELS):
+        raise ValueError(f"kernel must be 'auto', 'lut', 'dot' or 'float', not {kernel!r}.")
+    return str(kernel)
+
+
+def choose_kernel(weights: Quantized, kernel: str) -> str:
+    coding = weights.coding
+    has_planes = coding.width <= lut.WIDEST
+    if check_kernel(kernel) == "auto":
+        return "lut" if has_planes and coding.width in targets.current().lut_widths else "dot"
+    if kernel == "lut" and not has_planes:
+        raise ValueError(
+            f"kernel='lut' takes integer codes of 1 to {lut.WIDEST} bits or ternary, not bits={coding.name!r}. "
+            "Use kernel='auto'."
+        )
+    return kernel

@@ -1,0 +1,67 @@
+"""A dense layer."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bitmill.kernels import linear
+from bitmill.kernels.packed import Packed, pack
+from bitmill.ops import arrays
+from bitmill.ops.choice import choose_kernel
+from bitmill.quant.quantized import Quantized
+from bitmill.runtime.plan import Argument, Plan
+
+
+class Linear:
+    """`y = x @ w.T + bias` for quantized weights `w` of shape [N, K], which are packed once.
+
+    `kernel` is "lut" (table lookup), "dot" (int8), "float" (float32), or "auto" for the faster of
+    the first two on this CPU.
+    """
+
+    def __init__(self, w: Quantized, bias: ArrayLike | None = None, *, kernel: str = "auto") -> None:
+        if not isinstance(w, Quantized):
+            raise TypeError(f"w must be a Quantized, not {type(w).__name__}. Make one with bitmill.quantize.")
+        if len(w.shape) != 2:
+            raise ValueError(f"w must have shape [N, K], not {list(w.shape)}. For experts, use bitmill.MoE.")
+        self._bind(pack(w, arrays.bias("bias", bias, w.shape[:1]), choose_kernel(w, kernel)))
+
+    def _bind(self, packed: Packed) -> None:
+        self._packed = packed
+        self._plan = Plan([(linear.step(packed), [Argument(0, 4 * packed.inputs), Argument(1, 4 * packed.outputs)])])
+
+    @property
+    def kernel(self) -> str:
+        """The kernel really used."""
+        return self._packed.layout.kernel
+
+    @property
+    def nbytes(self) -> int:
+        """The bytes really held."""
+        return self._packed.nbytes
+
+    def __call__(self, x: ArrayLike, *, out: NDArray[Any] | None = None) -> NDArray[Any]:
+        """[..., K] to [..., N], in x's dtype."""
+        x = arrays.activations("x", x, self._packed.inputs)
+        leading = x.shape[:-1]
+        shape, floats = (*leading, self._packed.outputs), arrays.as_float32(x)
+        if out is not None:
+            arrays.check_out(out, shape, x.dtype)
+            if out.dtype is arrays.FLOAT32 and out.flags.c_contiguous and not np.may_share_memory(out, floats):
+                self._plan(math.prod(leading), floats, out)
+                return out
+        result = np.empty(shape, arrays.FLOAT32)
+        self._plan(math.prod(leading), floats, result)
+        return arrays.deliver(result, x.dtype, out)
+
+    def __getstate__(self) -> dict[str, Packed]:
+        return {"packed": self._packed}
+
+    def __setstate__(self, state: dict[str, Packed]) -> None:
+        self._bind(state["packed"].realigned())
+
+    def __repr__(self) -> str:
+        packed = self._packed
+        return f"Linear(N={packed.outputs}, K={packed.inputs}, bits={packed.layout.coding.name!r}, kernel={self.kernel!r})"

@@ -1,0 +1,108 @@
+"""Rounds float weights to codes."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bitmill import jit
+from bitmill.kernels import search
+from bitmill.quant import bitstream, checks
+from bitmill.quant.blockwise import block_count
+from bitmill.quant.coding import TERNARY, Coding, coding_for
+from bitmill.quant.quantized import Quantized, from_stream
+from bitmill.runtime.plan import Argument, Plan, Step
+
+Floats = NDArray[np.float32]
+
+_WEIGHTS_AT_ONCE = 1 << 17
+# By width: how far the best scale of 32 weights may lie below the one that covers them.
+_SHRINK = {1: 0.7, 2: 0.55, 3: 0.35, 4: 0.2, 5: 0.1, 6: 0.05, 7: 0.03, 8: 0.015}
+
+
+def quantize(floats: ArrayLike, *, bits: int | str, block_size: int | None = 32, symmetric: bool = False) -> Quantized:
+    """Quantizes [N, K] or [E, N, K] weights, with each block's scale chosen for the least error.
+
+    `bits` is 1 to 8 or "ternary". `block_size` is a multiple of 16, or None for one scale per row.
+    Unless `symmetric`, each block also gets a zero point. Weights that are already ternary or
+    binary are kept exactly.
+    """
+    weights, coding = checks.floats("floats", floats), coding_for(bits)
+    checks.weight_shape("floats", weights.shape)
+    block_size = checks.block_size(block_size)
+    *leading, inputs = weights.shape
+    rows, block = weights.reshape(math.prod(leading), inputs), min(block_size or inputs, inputs)
+    symmetric = bool(symmetric) or coding == TERNARY
+
+    scales = np.zeros((len(rows), block_count(inputs, block_size)), np.float32)
+    zeros = np.full_like(scales, coding.zero)
+    if not _keep_exactly(rows, block, coding, symmetric, scales, zeros):
+        _search(rows, block, coding, symmetric, scales, zeros)
+        if not np.isfinite(scales).all():
+            checks.finite_float32("floats", weights)
+        scales, zeros = _to_16_bits(scales), zeros.astype(np.float16).astype(np.float32)
+
+    stream = np.empty((len(rows), -(-inputs * coding.width // 8)), np.uint8)
+    for part, x in _in_parts(rows):
+        stream[part] = bitstream.pack(_encode(x, block, coding, scales[part], zeros[part]), coding.width)
+    stream, scales, zeros = (array.reshape(*leading, array.shape[-1]) for array in (stream, scales, zeros))
+    return from_stream(weights.shape, coding, stream, scales, zeros, block_size)
+
+
+def _in_parts(rows: NDArray[Any]) -> Iterator[tuple[slice, Floats]]:
+    count = max(_WEIGHTS_AT_ONCE // max(rows.shape[1], 1), 1)
+    for start in range(0, len(rows) if rows.size else 0, count):
+        with np.errstate(over="ignore"):
+            floats = np.require(rows[start : start + count], np.float32, "CA")
+        yield slice(start, start + count), floats
+
+
+def _spread(per_block: Floats, block: int, inputs: int) -> Floats:
+    return np.repeat(per_block, block, axis=1)[:, :inputs]
+
+
+def _keep_exactly(
+    rows: NDArray[Any], block: int, coding: Coding, symmetric: bool, scales: Floats, zeros: Floats
+) -> bool:
+    """Fills in the scales and zero points if every block holds only 0 and ±a, and the codes can say so."""
+    for part, x in _in_parts(rows):
+        starts = np.arange(0, x.shape[1], block)
+        low, high = np.minimum.reduceat(x, starts, axis=1), np.maximum.reduceat(x, starts, axis=1)
+        largest = np.maximum(-low, high)
+        if not (largest < 2.0**126).all() or not ((x == 0) | (abs(x) == _spread(largest, block, x.shape[1]))).all():
+            return False
+        scales[part] = largest
+        if coding.width == 1:
+            has_zeros = np.logical_or.reduceat(x == 0, starts, axis=1) & (largest > 0)
+            if (has_zeros & (symmetric | (low < 0) & (high > 0))).any():
+                return False
+            scales[part], zeros[part] = np.where(has_zeros, low + high, 2 * largest), np.where(has_zeros, 0, 0.5)
+    return True
+
+
+def _search(rows: NDArray[Any], block: int, coding: Coding, symmetric: bool, scales: Floats, zeros: Floats) -> None:
+    # A longer block has rarer extremes, which it pays to clip harder.
+    shrink = min(_SHRINK[coding.width] * (1 + (block.bit_length() - 6) / 8), 0.85)
+    shrinks = (1 + shrink / 11 * (np.arange(search.GUESSES) - 11)).astype(np.float32)
+    settings = search.Search.fill(inputs=rows.shape[1], block=block, shrinks=shrinks)
+    step = Step(jit.native(search.search, coding, symmetric), settings)
+    plan = Plan([(step, [Argument(i, 4 * array.shape[1]) for i, array in enumerate((rows, scales, zeros))])])
+    for part, x in _in_parts(rows):
+        plan(len(x), x, scales[part], zeros[part])
+
+
+def _to_16_bits(scales: Floats) -> Floats:
+    """Rounds to float16, or to bfloat16 if some row's scales are out of its range."""
+    largest = abs(scales).max(axis=1)
+    fits = ((largest == 0) | (largest >= 2.0**-16) & (largest <= 65504)).all()
+    return scales.astype(np.float16 if fits else checks.BFLOAT16).astype(np.float32)
+
+
+def _encode(x: Floats, block: int, coding: Coding, scales: Floats, zeros: Floats) -> NDArray[np.uint8]:
+    blocks = bitstream.pad_last(x, scales.shape[1] * block).reshape(*scales.shape, block)
+    steps = blocks / np.where(scales == 0, np.float32(np.inf), scales)[..., None]
+    steps += zeros[..., None]
+    codes: NDArray[np.uint8] = np.rint(steps, out=steps).clip(0, coding.top, out=steps).astype(np.uint8)
+    return codes.reshape(len(x), -1)[:, : x.shape[1]]

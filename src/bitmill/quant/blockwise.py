@@ -1,0 +1,58 @@
+"""Scales, zero points and offsets: one number for each block of a row."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.quant.checks import BFLOAT16
+
+_NARROW_INTEGERS = {"uint2": 2, "uint4": 4, "uint8": 8}  # All are uint8 in NumPy.
+
+
+def block_count(inputs: int, size: int | None) -> int:
+    return 1 if size is None else -(-inputs // size)
+
+
+@dataclass(frozen=True, eq=False)
+class Blockwise:
+    values: NDArray[Any]  # [..., N, blocks]
+    size: int | None  # Weights in a block. None is a whole row.
+    storage: str  # The type that a packed layer holds them in.
+
+    @staticmethod
+    def narrowest_floats(values: NDArray[np.float32], size: int | None) -> Blockwise:
+        for dtype in (np.dtype(np.float16), BFLOAT16):
+            # A glance at the first few spares most of the failing conversions.
+            if _exactly(values.flat[:64], dtype) is not None and (narrow := _exactly(values, dtype)) is not None:
+                return Blockwise(narrow, size, dtype.name)
+        return Blockwise(values, size, "float32")
+
+    @staticmethod
+    def narrowest(values: NDArray[Any], size: int | None) -> Blockwise:
+        """As `narrowest_floats`, but small whole numbers become integers."""
+        whole = values if values.dtype == np.uint8 else _exactly(values, np.dtype(np.uint8))
+        if whole is None:
+            return Blockwise.narrowest_floats(values, size)
+        largest = int(whole.max(initial=0))
+        return Blockwise(whole, size, next(name for name, bits in _NARROW_INTEGERS.items() if largest < 2**bits))
+
+    @property
+    def bits(self) -> int:
+        return _NARROW_INTEGERS.get(self.storage, 8 * self.values.itemsize)
+
+    def per_weight(self, inputs: int) -> NDArray[np.float32]:
+        floats = self.values.astype(np.float32)
+        return floats if self.size is None else floats[..., np.arange(inputs) // self.size]
+
+    def take(self, index: Any) -> Blockwise:
+        return Blockwise(self.values[index], self.size, self.storage)
+
+
+def _exactly(values: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any] | None:
+    with np.errstate(all="ignore"):
+        narrow = values.astype(dtype)
+    return narrow if np.array_equal(narrow.astype(values.dtype), values) else None

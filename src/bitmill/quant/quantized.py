@@ -1,0 +1,126 @@
+"""Quantized weights, in a form that belongs to no kernel."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bitmill.quant import bitstream, checks
+from bitmill.quant.blockwise import Blockwise, block_count
+from bitmill.quant.coding import Coding, coding_for
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Quantized:
+    """Weights of shape [N, K], or [E, N, K] for experts, each `(code - zero) * scale`.
+
+    Make one with `quantize` or `from_codes`. The public parts are `from_codes`, `dequantize`,
+    `shape`, `bits`, `block_size` and `bits_per_weight`.
+    """
+
+    shape: tuple[int, ...]
+    coding: Coding
+    stream: NDArray[np.uint8]  # [..., N, bytes]: see `bitstream`.
+    scales: tuple[Blockwise, ...]  # A weight's scale is their product.
+    zero: Blockwise | float
+    offsets: tuple[Blockwise, ...] = ()  # Their product, if there are any, is added.
+    order: NDArray[np.int32] | None = None  # The input that each stored column meets, or -1 for none.
+
+    @staticmethod
+    def from_codes(
+        codes: ArrayLike,
+        scales: ArrayLike,
+        zero_points: ArrayLike | None = None,
+        *,
+        bits: int | str,
+        block_size: int | None,
+    ) -> Quantized:
+        """From one uint8 per weight, and scales and zero points of shape [..., N, ceil(K / block_size)]."""
+        coding, block_size, codes = coding_for(bits), checks.block_size(block_size), np.asarray(codes)
+        if codes.dtype != np.uint8:
+            raise TypeError(f"codes must be uint8, one per weight, not {codes.dtype}.")
+        checks.weight_shape("codes", codes.shape)
+        if (largest := codes.max(initial=0)) > coding.top:
+            raise ValueError(f"codes must be from 0 to {coding.top} for bits={bits!r}, but one is {largest}.")
+        stream = bitstream.pack(codes, coding.width)
+        return from_stream(codes.shape, coding, stream, scales, zero_points, block_size)
+
+    @property
+    def bits(self) -> int | str:
+        return self.coding.name
+
+    @property
+    def block_size(self) -> int | None:
+        return self.scales[0].size if self.scales else None
+
+    @property
+    def bits_per_weight(self) -> float:
+        """What a layer really holds: codes, scales and zero points."""
+        codes = math.prod(self.shape[:-1]) * self.stored_inputs * self.coding.width
+        return (codes + sum(side.values.size * side.bits for side in self.sides)) / max(math.prod(self.shape), 1)
+
+    def dequantize(self) -> NDArray[np.float32]:
+        inputs = self.stored_inputs
+
+        def product(factors: tuple[Blockwise, ...]) -> NDArray[np.float32]:
+            return functools.reduce(np.multiply, (factor.per_weight(inputs) for factor in factors))
+
+        weights = bitstream.unpack(self.stream, self.coding.width, inputs).astype(np.float32)
+        weights -= self.zero.per_weight(inputs) if isinstance(self.zero, Blockwise) else np.float32(self.zero)
+        weights *= product(self.scales)
+        if self.offsets:
+            weights += product(self.offsets)
+        if self.order is None:
+            return weights
+        return weights[..., np.argsort(self.order)[inputs - self.shape[-1] :]]
+
+    def __repr__(self) -> str:
+        return f"Quantized(shape={self.shape}, bits={self.bits!r}, block_size={self.block_size})"
+
+    @property
+    def stored_inputs(self) -> int:
+        return self.shape[-1] if self.order is None else len(self.order)
+
+    @property
+    def sides(self) -> tuple[Blockwise, ...]:
+        """All that is stored beside the codes."""
+        return (*self.scales, *([self.zero] if isinstance(self.zero, Blockwise) else []), *self.offsets)
+
+    def take(self, index: Any) -> Quantized:
+        """The experts or rows that a NumPy index of the leading axes selects."""
+        stream = self.stream[index]
+        return replace(
+            self,
+            shape=(*stream.shape[:-1], self.shape[-1]),
+            stream=stream,
+            scales=tuple(side.take(index) for side in self.scales),
+            zero=self.zero.take(index) if isinstance(self.zero, Blockwise) else self.zero,
+            offsets=tuple(side.take(index) for side in self.offsets),
+        )
+
+
+def from_stream(
+    shape: tuple[int, ...],
+    coding: Coding,
+    stream: NDArray[np.uint8],
+    scales: ArrayLike,
+    zero_points: ArrayLike | None,
+    block_size: int | None,
+) -> Quantized:
+    """Checks the scales and zero points, and stores them in the fewest bits that lose nothing."""
+    expected = (*shape[:-1], block_count(shape[-1], block_size))
+    meaning = f"one per {f'block of {block_size}' if block_size else 'row'} of weights {list(shape)}"
+    scales = checks.finite_float32("scales", scales)
+    checks.require_shape("scales", scales, expected, meaning)
+    zero: Blockwise | float = coding.zero
+    if zero_points is not None:
+        zero_points = checks.finite_float32("zero_points", zero_points)
+        checks.require_shape("zero_points", zero_points, expected, meaning)
+        first = float(zero_points.flat[0]) if zero_points.size else coding.zero
+        zero = first if (zero_points == first).all() else Blockwise.narrowest(zero_points, block_size)
+    return Quantized(shape, coding, stream, (Blockwise.narrowest_floats(scales, block_size),), zero)

@@ -1,0 +1,1 @@
+"""The thread pool, and plans: lists of steps that one native call runs."""

@@ -1,0 +1,129 @@
+"""The process's one thread pool.
+
+Workers are native threads that run only generated code and never take the GIL. They are started,
+put to sleep and woken through CPython's portable thread functions.
+"""
+
+import ctypes
+import operator
+import os
+import sys
+import threading
+from typing import Any
+
+from bitmill import jit
+from bitmill.runtime import workers
+from bitmill.runtime.calls import Team
+from bitmill.runtime.cores import usable_cores
+from bitmill.runtime.workers import Pool, Worker
+from bitmill.simd.records import Memory, Record
+
+MAX_THREADS = 1024
+
+
+def _python_function(name: str, result: Any, *arguments: Any) -> Any:
+    return ctypes.PYFUNCTYPE(result, *arguments)((name, ctypes.pythonapi))
+
+
+_allocate_lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)
+_acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
+_release = _python_function("PyThread_release_lock", None, ctypes.c_void_p)
+_start_thread = _python_function("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+_keep_forever = _python_function("Py_IncRef", None, ctypes.py_object)
+
+
+def function_address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _held_lock() -> int:
+    lock = int(_allocate_lock())
+    _acquire(lock, 0)
+    return lock
+
+
+def _write(memory: Memory, record: type[Record], index: int = 0, /, **values: int) -> None:
+    for name, value in values.items():
+        memory.bytes.view("i8")[(index * record.size() + record.fields[name].offset) // 8] = value
+
+
+class _Threads:
+    def __init__(self) -> None:
+        if sys.platform == "win32":
+            yield_core = ctypes.windll.kernel32.SwitchToThread
+        else:
+            yield_core = ctypes.CDLL(None).sched_yield
+        self._workers = Memory(bytes(Worker.size() * MAX_THREADS), [])
+        self._pool = Pool.fill(
+            workers=self._workers,
+            caller_lock=_held_lock(),
+            acquire=function_address(_acquire),
+            release=function_address(_release),
+            yield_core=function_address(yield_core),
+        )
+        self._parallel_for, self._work = jit.native(workers.parallel_for), jit.native(workers.work)
+        self._teams: dict[int, Memory] = {}
+        self._started = 0
+        _keep_forever(self)  # Workers outlive the interpreter's clean-up.
+
+    def team(self, threads: int) -> int:
+        for index in range(self._started, threads - 1):
+            _write(self._workers, Worker, index, pool=self._pool.address, index=index, lock=_held_lock())
+            if _start_thread(self._work, self._workers.address + index * Worker.size()) == -1:
+                raise OSError(f"The system refused to start {threads} threads. Set fewer.")
+            self._started += 1
+        _write(self._pool, Pool, helpers=threads - 1)
+        # A call in flight keeps the team that it began with.
+        if threads not in self._teams:
+            self._teams[threads] = Team.fill(parallel_for=self._parallel_for, context=self._pool, threads=threads)
+        return self._teams[threads].address
+
+
+_lock = threading.Lock()
+_count: int | None = None
+_threads: _Threads | None = None
+_team = 0
+
+
+def set_num_threads(n: int) -> None:
+    """Sets how many threads a call may use, its own included. Results do not depend on it."""
+    global _count, _team
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise TypeError(f"The number of threads must be an integer, not {n!r}.")
+    if not 1 <= n <= MAX_THREADS:
+        raise ValueError(f"The number of threads must be from 1 to {MAX_THREADS}, not {n}.")
+    with _lock:
+        _count, _team = operator.index(n), 0
+
+
+def get_num_threads() -> int:
+    """What `set_num_threads` set; else BITMILL_NUM_THREADS; else the cores that this process may use."""
+    if _count is not None:
+        return _count
+    text = os.environ.get("BITMILL_NUM_THREADS", "").strip()
+    if not text:
+        return min(usable_cores(), MAX_THREADS)
+    if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
+        raise ValueError(f"BITMILL_NUM_THREADS is {text!r}. Set a whole number from 1 to {MAX_THREADS}, or unset it.")
+    return int(text)
+
+
+def team() -> int:
+    """The address of the pool's `Team`. Workers start on first use."""
+    global _count, _threads, _team
+    if address := _team:
+        return address
+    with _lock:
+        _count = get_num_threads()
+        _threads = _threads or _Threads()
+        _team = _threads.team(_count)
+        return _team
+
+
+def _forget_parents_workers() -> None:
+    global _lock, _threads, _team
+    _lock, _threads, _team = threading.Lock(), None, 0
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_workers)

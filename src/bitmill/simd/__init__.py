@@ -1,0 +1,1 @@
+"""A small typed SIMD language that emits LLVM IR."""

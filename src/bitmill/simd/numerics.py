@@ -1,0 +1,32 @@
+"""Float functions built from operations that round alike on every CPU."""
+
+from bitmill.simd.types import F32, I32, U16, U32
+from bitmill.simd.values import Operand, Value
+
+# Floats near 1.5 * 2**23 are one apart, so adding it rounds to an integer, held in the low bits.
+_ROUNDER = 1.5 * 2**23
+_ROUNDER_BITS = 0x4B400000
+
+# Anything may be divided by this, and 255 times over, without overflow.
+SMALLEST_DIVISOR = 2.0**-119
+
+
+def rounded(x: Value) -> Value:
+    """The nearest whole float, ties to even, for |x| below 2**22."""
+    return x + _ROUNDER - _ROUNDER
+
+
+def nearest(x: Value, times: Operand | None = None) -> Value:
+    """The integer nearest to x * times, below 2**22 in size. Unlike a cast, it is defined for a NaN."""
+    shifted = x + _ROUNDER if times is None else x.builder.target.fma(x, times, _ROUNDER)
+    return shifted.view(I32) - _ROUNDER_BITS
+
+
+def largest_magnitude(x: Value) -> Value:
+    """max |x| over the lanes; NaN if any is NaN or infinite."""
+    largest = abs(x).view(I32).fold(Value.max).view(F32)  # As integers, NaNs sort above infinity.
+    return largest + (largest - largest)
+
+
+def from_bfloat16(bits: Value) -> Value:
+    return (bits.to(U16).to(U32) << 16).view(F32)

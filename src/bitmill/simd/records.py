@@ -1,0 +1,101 @@
+"""Structures that Python fills and generated code reads, declared once for both."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterable, Mapping
+from typing import Any, ClassVar, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.simd.builder import Builder
+from bitmill.simd.types import BYTES, F32, I64, U8, Type
+from bitmill.simd.values import Operand, Value
+
+CACHE_LINE = 64
+_SLOT = 8  # Every field takes one 64-bit slot.
+
+FieldValue: TypeAlias = "float | NDArray[Any] | Memory | None"
+
+
+def aligned_bytes(count: int) -> NDArray[np.uint8]:
+    """Uninitialized memory that starts on a cache line."""
+    spare = np.empty(count + CACHE_LINE, np.uint8)
+    start = -spare.ctypes.data % CACHE_LINE
+    return spare[start : start + count]
+
+
+class Memory:
+    """Filled records. It keeps alive every array and record that they point to."""
+
+    def __init__(self, data: bytes, referents: list[object]) -> None:
+        self.bytes = aligned_bytes(len(data))
+        self.bytes[:] = np.frombuffer(data, np.uint8)
+        self.address = self.bytes.ctypes.data
+        self._referents = referents
+
+
+class Field:
+    def __init__(self, type: Type = I64) -> None:
+        self.type = type
+
+    def __set_name__(self, owner: type[Record], name: str) -> None:
+        self.offset = len(owner.fields) * _SLOT
+        owner.fields = {**owner.fields, name: self}
+
+    def __get__(self, record: Record, owner: type[Record]) -> Value:
+        return (record.address + self.offset).view(self.type).load()
+
+    def __set__(self, record: Record, value: Operand) -> None:
+        if isinstance(value, Value) and self.type.pointee:
+            value = value.view(self.type.pointee)
+        (record.address + self.offset).view(self.type).store(value)
+
+    def encode(self, value: FieldValue) -> bytes:
+        if isinstance(value, np.ndarray):
+            assert value.flags.c_contiguous
+            value = value.ctypes.data
+        elif isinstance(value, Memory):
+            value = value.address
+        return struct.pack("f4x" if self.type == F32 else "q", value or 0)
+
+
+class Record:
+    """Subclasses list `Field`s. On an instance, reading one emits a load and setting one a store."""
+
+    fields: ClassVar[dict[str, Field]] = {}
+
+    def __init__(self, address: Value, index: Operand = 0) -> None:
+        self.address = address.view(U8) + index * self.size()
+
+    @classmethod
+    def size(cls) -> int:
+        return len(cls.fields) * _SLOT
+
+    @classmethod
+    def parameter(cls, b: Builder) -> Self:
+        return cls(b.parameter(BYTES))
+
+    @classmethod
+    def on_stack(cls, b: Builder, **values: Operand) -> Self:
+        record = cls(b.stack(I64, len(cls.fields)))
+        for name, value in values.items():
+            cls.fields[name].__set__(record, value)
+        return record
+
+    def address_of(self, name: str) -> Value:
+        field = self.fields[name]
+        return (self.address + field.offset).view(field.type)
+
+    @classmethod
+    def fill(cls, **values: FieldValue) -> Memory:
+        """One record in memory. Fields that are left out are zero."""
+        return cls.fill_array([values])
+
+    @classmethod
+    def fill_array(cls, rows: Iterable[Mapping[str, FieldValue]]) -> Memory:
+        listed = list(rows)
+        assert all(row.keys() <= cls.fields.keys() for row in listed)
+        data = b"".join(field.encode(row.get(name)) for row in listed for name, field in cls.fields.items())
+        return Memory(data, [value for row in listed for value in row.values()])

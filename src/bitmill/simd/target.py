@@ -1,0 +1,174 @@
+"""What a kernel may know of a CPU: a description, and primitives named for their arithmetic.
+
+The primitives here are plain LLVM vector code. A module in `targets` overrides those that its
+instruction set does better, with exactly the same results.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from bitmill.simd.builder import Builder
+from bitmill.simd.types import F16, F32, I8, I16, I32, U8, U16, U32
+from bitmill.simd.values import Operand, Value, concatenate
+
+
+@dataclass(frozen=True)
+class Tile:
+    """How much of the output a kernel holds in registers."""
+
+    rows: int
+    vectors: int
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    features: tuple[str, ...] = ()
+    tuning: str = "generic"
+    vector_bytes: int = 16
+    dot_tile: Tile = Tile(rows=2, vectors=2)
+    lut_rows: int = 2
+    float_tile: Tile = Tile(rows=4, vectors=2)
+    lut_widths: tuple[int, ...] = ()  # The widths at which `lut` beats `dot`.
+    has_fma: bool = True
+    converts_halves: bool = False
+
+    @property
+    def lanes(self) -> int:
+        """Floats in a register."""
+        return self.vector_bytes // 4
+
+    @property
+    def attributes(self) -> str:
+        # Windows would otherwise call its runtime library to probe a large frame.
+        return f'"tune-cpu"="{self.tuning}" "probe-stack"="inline-asm" "min-legal-vector-width"="512"'
+
+    def fma(self, a: Value, b: Operand, c: Operand) -> Value:
+        """a * b + c, rounded once where the CPU can."""
+        if not self.has_fma:
+            return a * b + c
+        return a.builder.intrinsic(f"llvm.fma.{a.type.suffix}", a.type, a, a.like(b), a.like(c))
+
+    def lookup16(self, table: Value, indices: Value) -> Value:
+        """table[i] for each byte i, which is below 16."""
+        b, count = table.builder, indices.type.lanes
+        inner, lookup = b.helper(f"lookup{count}")
+        if inner:  # Out of line: byte by byte in every kernel, this would take seconds to compile.
+            entries, in_place = inner.parameter(), inner.parameter()
+            for lane in range(count):
+                in_place[lane] = entries[in_place[lane]]
+        entries, in_place = b.stack(U8, 16), b.stack(U8, count)
+        entries.store(table)
+        in_place.store(indices)
+        lookup(entries, in_place)
+        return in_place.load(count)
+
+    def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> Value:
+        """even * u[2i] + odd * u[2i + 1] in 16-bit lanes. The weights are at most 64."""
+        pairs = unsigned.view(U16)
+        return (pairs & 0xFF) * even + (pairs >> 8) * odd
+
+    def dot2(self, unsigned: Value, signed: Value) -> Value:
+        """u[2i] * s[2i] + u[2i + 1] * s[2i + 1] in 16-bit lanes, which the sum must fit."""
+        u, s = unsigned.view(U16), signed.view(I16)
+        return (u & 0xFF).to(I16) * (s << 8 >> 8) + (u >> 8).to(I16) * (s >> 8)
+
+    def add_pairs(self, halves: Value) -> Value:
+        """h[2i] + h[2i + 1] in 32-bit lanes."""
+        pairs = halves.view(I32)
+        return (pairs << 16 >> 16) + (pairs >> 16)
+
+    def dot4(self, largest: int) -> Dot4:
+        """An empty sum of products with codes from 0 to `largest`."""
+        return NibbleDot4(self) if largest > 127 else PairwiseDot4(self, largest)
+
+    def from_half(self, bits: Value) -> Value:
+        """float16 bit patterns as float32."""
+        if self.converts_halves:
+            return bits.view(F16).to(F32)
+        wide = bits.to(U16).to(I32)
+        magnitude = wide & 0x7FFF
+        normal = (magnitude << 13) + (magnitude >= 0x7C00).select(wide.like(224 << 23), 112 << 23)
+        subnormal = (magnitude.to(F32) * 2.0**-24).view(I32)
+        return ((magnitude < 0x400).select(subnormal, normal) | (wide & 0x8000) << 16).view(F32)
+
+    def to_half(self, floats: Value) -> Value:
+        """The bit patterns of the nearest float16, ties to even."""
+        if self.converts_halves:
+            return floats.to(F16).view(U16)
+        magnitude = abs(floats).view(I32)
+        normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13
+        # Beside 0.5, a float32's last bit is worth 2**-24, as a subnormal float16's is.
+        subnormal = (abs(floats) + 0.5).view(I32) - 0x3F000000
+        rounded = (magnitude < 113 << 23).select(subnormal, normal.min(0x7C00))
+        sign = (floats.view(U32) >> 16).to(I32) & 0x8000
+        return (floats.ne(floats).select(0x7E00, rounded) | sign).to(U16)
+
+    def pin(self, value: Value) -> Value:
+        """The same value, computed by now. LLVM would reorder a long sum, and then run out of registers."""
+        return value
+
+    def pause(self, b: Builder) -> None:
+        """Tells the core that this thread is only waiting."""
+
+    def by_register(self, operation: Callable[..., Value], *operands: Value) -> Value:
+        """Applies an instruction to vectors of one register or more."""
+        parts = max(operands[0].type.nbytes // self.vector_bytes, 1)
+        pieces = zip(*(operand.split(parts) for operand in operands), strict=True)
+        return concatenate([operation(*piece) for piece in pieces])
+
+
+class Dot4:
+    """A running sum: each 32-bit lane gains the dot product of its four codes and four activations.
+
+    Codes are unsigned bytes, and activations signed bytes from -127 to 127. The sum is exact.
+    """
+
+    registers = 1
+
+    def add(self, codes: Value, activations: Value) -> None:
+        raise NotImplementedError
+
+    def total(self) -> Value:
+        raise NotImplementedError
+
+
+class PairwiseDot4(Dot4):
+    """Sums in 16 bits for as long as that is safe."""
+
+    def __init__(self, target: Target, largest: int) -> None:
+        self._target = target
+        # A step adds at most 2 * largest * 127: 43 steps fit at 2 bits, 8 at 4 bits, 1 at 7 bits.
+        self._safe_steps = 32767 // (2 * largest * 127)
+        self._steps = 0
+        self._wide: Value | None = None
+
+    def add(self, codes: Value, activations: Value) -> None:
+        if self._steps == self._safe_steps:
+            self._wide, self._steps = self._target.pin(self.total()), 0
+        products = self._target.dot2(codes, activations.view(I8))
+        self._narrow: Value = self._target.pin(self._narrow + products if self._steps else products)
+        self._steps += 1
+
+    def total(self) -> Value:
+        widened = self._target.add_pairs(self._narrow)
+        return widened if self._wide is None else self._wide + widened
+
+
+class NibbleDot4(Dot4):
+    """Whole bytes overflow a 16-bit sum at once, so their two halves are summed apart."""
+
+    registers = 2
+
+    def __init__(self, target: Target) -> None:
+        self._low, self._high = target.dot4(15), target.dot4(15)
+
+    def add(self, codes: Value, activations: Value) -> None:
+        self._low.add(codes & 15, activations)
+        self._high.add((codes.view(U32) >> 4).view(U8) & 15, activations)
+
+    def total(self) -> Value:
+        return self._low.total() + (self._high.total() << 4)
