@@ -3,11 +3,35 @@
 The public API is what this module and `bitmill.onnx` export. Everything else is private.
 """
 
-from bitmill import onnx
-from bitmill.formats.errors import FormatError
-from bitmill.ops.linear import Linear
-from bitmill.ops.quantize import quantize
-from bitmill.quant.quantized import Quantized
-from bitmill.runtime.pool import get_num_threads, set_num_threads
+import importlib
+from typing import TYPE_CHECKING
 
 __all__ = ["FormatError", "Linear", "Quantized", "get_num_threads", "onnx", "quantize", "set_num_threads"]
+
+if TYPE_CHECKING:
+    from bitmill import onnx
+    from bitmill.formats.errors import FormatError
+    from bitmill.ops.linear import Linear
+    from bitmill.ops.quantize import quantize
+    from bitmill.quant.quantized import Quantized
+    from bitmill.runtime.pool import get_num_threads, set_num_threads
+else:
+    # Each name loads on first use, so that a program pays only for the parts that it needs.
+    _HOMES = {
+        "FormatError": "formats.errors",
+        "Linear": "ops.linear",
+        "Quantized": "quant.quantized",
+        "get_num_threads": "runtime.pool",
+        "quantize": "ops.quantize",
+        "set_num_threads": "runtime.pool",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name == "onnx":
+            return importlib.import_module("bitmill.onnx")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'bitmill' has no attribute {name!r}")
+        return globals().setdefault(name, getattr(importlib.import_module(f"bitmill.{_HOMES[name]}"), name))
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -44,14 +44,15 @@ def multiply(b: Builder, layout: Layout) -> None:
             columns = [strip + vector * lanes for vector in range(vectors)]
             for first in range(0, layout.span, layout.group):
                 prepared = [row + first // layout.group * group_bytes for row in rows]
-                sums = [[target.dot4(largest) for _ in rows] for _ in columns]
+                sums = [[target.dot4(largest) for _ in columns] for _ in rows]
                 for k in range(0, layout.group, 4):
+                    reader.prefetch(first + k, strip, vectors * lanes)
                     codes = [reader.quad(first + k, column, lanes) for column in columns]
                     for row, group in enumerate(prepared):
                         q = (group + (groups.HEADER_BYTES + k)).view(I32).load().splat(lanes)
                         for vector in range(vectors):
-                            sums[vector][row].add(codes[vector], q)
-                for column, column_sums in zip(columns, sums, strict=True):
-                    groups.add_to_totals(reader, first, column, [s.total() for s in column_sums], prepared, totals)
+                            sums[row][vector].add(codes[vector], q)
+                finished = [[vector.total() for vector in row] for row in sums]
+                groups.add_to_totals(reader, first, columns, finished, prepared, totals)
 
     sweep(b, Product.parameter(b), layout, most_rows, layout.span // layout.group * group_bytes, accumulate)

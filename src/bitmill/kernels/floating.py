@@ -85,6 +85,8 @@ def _accumulate_from_registers(
             columns = [dequantized(reader, strip + vector * lanes, lanes) for vector in range(vectors)]
             activations = [row.view(F32) + chunk * CHUNK for row in rows]
             for k in range(CHUNK):
+                if k % 4 == 0:
+                    reader.prefetch(k, strip, vectors * lanes)
                 pieces.add([next(column) for column in columns], [row + k for row in activations])
         pieces.flush(totals + strip)
 
@@ -103,11 +105,12 @@ def _multiply_by_panels(b: Builder, product: Product, layout: Layout) -> None:
         with b.loop(product.first_tile, product.stop_tile) as tile:
             clear(b, totals, rows)
             with b.loop(0, matrix.padded_inputs // _SPAN) as span:
-                Reader(weights, tile, span, _SPAN).prefetch()
                 with b.loop(0, _SPAN // CHUNK) as chunk, b.loop(0, TILE, lanes) as column:
                     reader = Reader(weights, tile, span * (_SPAN // CHUNK) + chunk, CHUNK)
                     corner = panel + (chunk * CHUNK * TILE + column)
                     for k, weight in enumerate(dequantized(reader, column, lanes)):
+                        if k % 4 == 0:
+                            reader.prefetch(k, column, lanes)
                         corner[k * TILE] = weight
                 with b.loop(0, rows, most_rows) as row:
                     for height, function in enumerate(by_height, 1):

@@ -15,7 +15,7 @@ from bitmill.kernels.reader import Reader
 from bitmill.kernels.records import Matrix
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, FLOATS, I64
-from bitmill.simd.values import Operand, Value
+from bitmill.simd.values import Value
 
 HEADER_BYTES = 16
 _STEP, _BASE, _TOTAL = range(3)
@@ -45,17 +45,19 @@ def write_header(group: Value, *, step: Value, base: Value, total: Value) -> Non
 
 
 def add_to_totals(
-    reader: Reader, k: int, column: Operand, sums: list[Value], groups: list[Value], totals: Value
+    reader: Reader, k: int, columns: list[Value], sums: list[list[Value]], groups: list[Value], totals: Value
 ) -> None:
-    """totals += scale * (s * step + base - zero * total) + offset * total, for each row's sums s."""
-    fma, layout, lanes = totals.builder.target.fma, reader.layout, sums[0].type.lanes
-    scale = reader.scale(k, column, lanes)
-    zero = reader.zero(k, column, lanes) if layout.zeros else None
-    offset = reader.offset(k, column, lanes) if layout.offsets else None
-    for row, (integers, group) in enumerate(zip(sums, groups, strict=True)):
-        header, running = group.view(F32), totals + column + row * TILE
-        unscaled = fma(integers.to(F32), header[_STEP], header[_BASE])
-        if zero is not None:
-            unscaled = fma(-zero, header[_TOTAL], unscaled)
-        updated = fma(unscaled, scale, running.load(lanes))
-        running.store(updated if offset is None else fma(offset, header[_TOTAL], updated))
+    """totals += scale * (s * step + base - zero * total) + offset * total, for each s in sums[row][vector]."""
+    fma, layout, lanes = totals.builder.target.fma, reader.layout, sums[0][0].type.lanes
+    scales = [reader.scale(k, column, lanes) for column in columns]
+    zeros = [reader.zero(k, column, lanes) for column in columns if layout.zeros]
+    offsets = [reader.offset(k, column, lanes) for column in columns if layout.offsets]
+    for row, group in enumerate(groups):
+        step, base, total = (group.view(F32)[field].splat(lanes) for field in (_STEP, _BASE, _TOTAL))
+        for vector, column in enumerate(columns):
+            running = totals + column + row * TILE
+            unscaled = fma(sums[row][vector].to(F32), step, base)
+            if zeros:
+                unscaled = fma(-zeros[vector], total, unscaled)
+            updated = fma(unscaled, scales[vector], running.load(lanes))
+            running.store(fma(offsets[vector], total, updated) if offsets else updated)

@@ -14,6 +14,8 @@ from bitmill.simd.values import Value
 
 # A task's weights are read again for every few rows, so they should stay in the second-level cache.
 _CACHED_BYTES = 256 << 10
+_STREAMED_BYTES = 2 << 20  # With few rows they are read once, and longer runs stream better.
+_FEW_ROWS = 4
 _SMALLEST_TASK = 24 << 10  # Bytes of weights times rows. Less is not worth another thread's time.
 _FEWEST_ROWS = 48
 
@@ -32,7 +34,8 @@ def column_parts(matrix: Matrix, rows: Value, threads: Value) -> Value:
     """Into how many tasks to cut a matrix's tiles."""
     nbytes = matrix.tiles * matrix.tile_bytes
     helpful_threads = (nbytes * rows // _SMALLEST_TASK).min(threads).max(1)
-    return (nbytes.ceil_div(_CACHED_BYTES * helpful_threads) * helpful_threads).min(matrix.tiles).max(1)
+    per_task = (rows <= _FEW_ROWS).select(_STREAMED_BYTES, _CACHED_BYTES)
+    return (nbytes.ceil_div(per_task * helpful_threads) * helpful_threads).min(matrix.tiles).max(1)
 
 
 def _linear(b: Builder) -> None:

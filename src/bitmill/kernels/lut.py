@@ -19,6 +19,7 @@ from bitmill.kernels.sweep import sweep
 from bitmill.quant.coding import TERNARY
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
+from bitmill.simd.target import RunningSum
 from bitmill.simd.types import F32, I32, U8, U16, U32
 from bitmill.simd.values import Value, concatenate
 
@@ -45,7 +46,7 @@ def prepare(b: Builder, group: int) -> None:
         with b.loop(0, group, 16) as first:
             halves = []
             for quad in range(4):  # The eight entries with -x3. The others are their negatives.
-                x0, x1, x2, x3 = (floats[first + (4 * quad + i)] for i in range(4))
+                x0, x1, x2, x3 = (floats[first + (4 * quad + i)].splat(8) for i in range(4))
                 sums = b.target.fma(signs[2], x2, b.target.fma(signs[1], x1, b.target.fma(signs[0], x0, -x3)))
                 halves.append(numerics.nearest(sums, times=per_unit))
             low = (concatenate(halves) + 128).to(U8)
@@ -62,58 +63,69 @@ def multiply(b: Builder, layout: Layout) -> None:
     def accumulate(b: Builder, weights: Weights, tile: Value, span: Value, rows: list[Value], totals: Value) -> None:
         reader = Reader(weights, tile, span, layout.span)
         with b.loop(0, TILE, min(size, TILE)) as strip:
+            columns = [(strip + place) // 4 + half for place in places for half in (0, TILE // 2)]
             for first in range(0, layout.span, layout.group):
                 prepared = [row + first // layout.group * group_bytes for row in rows]
-                lookups = _Lookups(reader, first, strip, size, prepared)
-                sums = lookups.lone_plane(width - 1) if width % 2 else [[None] * len(rows) for _ in places]
+                group = _Group(reader, first, strip, size, places, prepared)
+                if width % 2:
+                    group.add_lone_plane(width - 1)
                 for plane in range(0, width - 1, 2):
-                    lookups.add_pair(plane, places, sums)
-                for place, place_sums in zip(places, sums, strict=True):
-                    column = (strip + place) // 4
-                    pairs = [s.view(U32) for s in place_sums if s is not None]
-                    even, odd = [(p & 0xFFFF).to(I32) for p in pairs], [(p >> 16).to(I32) for p in pairs]
-                    groups.add_to_totals(reader, first, column, even, prepared, totals)
-                    groups.add_to_totals(reader, first, column + TILE // 2, odd, prepared, totals)
+                    group.add_two_planes(plane)
+                groups.add_to_totals(reader, first, columns, group.widened(), prepared, totals)
 
     span_bytes = layout.span // layout.group * group_bytes
     sweep(b, Product.parameter(b), layout, b.target.lut_rows, span_bytes, accumulate)
 
 
-_Sums = list[list[Value | None]]  # [place][row], in 16-bit lanes; None before the first addition.
+class _Group:
+    """The 16-bit sums over one group of inputs, for `size` bytes at each of `places` in a line."""
 
+    def __init__(
+        self,
+        reader: Reader,
+        first: int,
+        strip: Value,
+        size: int,
+        places: tuple[int, ...],
+        prepared: list[Value],
+    ) -> None:
+        self._reader, self._first, self._strip, self._size = reader, first, strip, size
+        self._target, self._places, self._prepared = strip.builder.target, places, prepared
+        self._sums = [[RunningSum() for _ in places] for _ in prepared]
 
-class _Lookups:
-    """One group of inputs, for `size` bytes of each line."""
-
-    def __init__(self, reader: Reader, first: int, strip: Value, size: int, prepared: list[Value]) -> None:
-        self._reader, self._first, self._strip, self._size, self._prepared = reader, first, strip, size, prepared
-        self._target, self._inputs = strip.builder.target, range(0, reader.layout.group, 4)
-
-    def add_pair(self, plane: int, places: tuple[int, ...], sums: _Sums) -> None:
+    def add_two_planes(self, plane: int) -> None:
         weights = (1, 1) if self._reader.layout.coding == TERNARY else (1 << plane, 2 << plane)
-        for k in self._inputs:
-            indices = [self._nibbles(k, plane, 2 * TILE, place) for place in places]
-            for row in range(len(self._prepared)):
+        for k in range(0, self._reader.layout.group, 4):
+            if plane == 0:
+                self._prefetch(k)
+            indices = [self._nibbles(k, plane, 2 * TILE, place) for place in self._places]
+            for row, sums in enumerate(self._sums):
                 table = self._table(row, k)
-                for place_sums, nibbles in zip(sums, indices, strict=True):
-                    found = self._target.weigh_pairs(self._target.lookup16(table, nibbles), *weights)
-                    place_sums[row] = self._add(place_sums[row], found)
+                for total, nibbles in zip(sums, indices, strict=True):
+                    total.add(self._target.weigh_pairs(self._target.lookup16(table, nibbles), *weights))
 
-    def lone_plane(self, plane: int) -> _Sums:
+    def add_lone_plane(self, plane: int) -> None:
         """Adds pairs of columns as 16-bit numbers, and the odd columns again, which tells them apart."""
-        rows = range(len(self._prepared))
-        mixed: list[Value | None] = [None for _ in rows]
-        odd: list[Value | None] = [None for _ in rows]
-        for k in self._inputs:
+        partial = [(RunningSum(), RunningSum()) for _ in self._sums]
+        for k in range(0, self._reader.layout.group, 4):
+            if plane == 0:
+                self._prefetch(k)
             nibbles = self._nibbles(k, plane, TILE, 0)
-            for row in rows:
+            for row, (mixed, odd) in enumerate(partial):
                 found = self._target.lookup16(self._table(row, k), nibbles).view(U16)
-                mixed[row], odd[row] = self._add(mixed[row], found), self._add(odd[row], found >> 8)
-        both = [(m, o) for m, o in zip(mixed, odd, strict=True) if m is not None and o is not None]
-        return [[(m - (o << 8)).shifted(plane) for m, o in both], [o.shifted(plane) for _, o in both]]
+                mixed.add(found)
+                odd.add(found >> 8)
+        for (mixed, odd), (first, second) in zip(partial, self._sums, strict=True):
+            first.add((mixed.value - (odd.value << 8)).shifted(plane))
+            second.add(odd.value.shifted(plane))
 
-    def _add(self, total: Value | None, term: Value) -> Value:
-        return self._target.pin(term if total is None else total + term)
+    def widened(self) -> list[list[Value]]:
+        """For each row, the even lanes and then the odd ones of each place."""
+        rows = [[total.value.view(U32) for total in sums] for sums in self._sums]
+        return [[half.to(I32) for pairs in row for half in (pairs & 0xFFFF, pairs >> 16)] for row in rows]
+
+    def _prefetch(self, k: int) -> None:
+        self._reader.prefetch(self._first + k, self._strip, min(self._size, TILE))
 
     def _table(self, row: int, k: int) -> Value:
         return (self._prepared[row] + (groups.HEADER_BYTES + k // 4 * _TABLE_BYTES)).load(_TABLE_BYTES)

@@ -7,18 +7,19 @@ from bitmill.kernels.layout import CHUNK, TILE, Layout, Side, fields
 from bitmill.kernels.records import Matrix, SideArray
 from bitmill.simd import numerics
 from bitmill.simd.records import CACHE_LINE
-from bitmill.simd.types import F32, I32, U8, U16, U32
+from bitmill.simd.types import F32, I32, U8, U16, U32, Type
 from bitmill.simd.values import Operand, Value, concatenate
 
-_CODES_AHEAD = 1024  # Bytes between a read and its prefetch.
+_CODES_AHEAD = 2048  # Bytes between a read and its prefetch.
 _SIDES_AHEAD = 256
 
 
 def _small_integers(address: Value, lanes: int, bits: int) -> Value:
     count = min(lanes, 32 // bits)
     shifts = address.builder.constant(I32[count], range(0, count * bits, bits))
-    words = [address.view(I32)[word] >> shifts for word in range(lanes // count)]
-    return (concatenate(words) & (1 << bits) - 1).to(F32)
+    words = address.view(Type("unsigned", count * bits))
+    parts = [words[word].to(I32) >> shifts for word in range(lanes // count)]
+    return (concatenate(parts) & (1 << bits) - 1).to(F32)
 
 
 # For each `Blockwise.storage`: (address, lanes) to floats.
@@ -36,7 +37,12 @@ class Weights:
     """A matrix's addresses, loaded once ahead of the loops."""
 
     def __init__(self, layout: Layout, matrix: Matrix) -> None:
-        self.layout, self.codes, self.tile_bytes, self.zero = layout, matrix.codes, matrix.tile_bytes, matrix.zero
+        self.layout, self.codes, self.tile_bytes, self.zero = (
+            layout,
+            matrix.codes,
+            matrix.tile_bytes,
+            matrix.zero,
+        )
         arrays = (SideArray(matrix.sides, side.index) for side in layout.sides)
         self.sides = [(array.values, array.tile_bytes) for array in arrays]
 
@@ -49,13 +55,17 @@ class Reader:
         self._tile, self._index, self._length = tile, index, length
         self.codes = weights.codes + index * self.layout.code_bytes(length) + tile * weights.tile_bytes
 
-    def prefetch(self) -> None:
-        for offset in range(0, self.layout.code_bytes(self._length), CACHE_LINE):
-            (self.codes + (_CODES_AHEAD + offset)).prefetch()
+    def prefetch(self, k: int, strip: Value, columns: int) -> None:
+        """Fetches ahead as much as inputs k to k + 3 take in a strip. A burst of prefetches would stall."""
+        nbytes = self.layout.code_bytes(self._length) * columns // TILE
+        ahead = self.codes + strip * (nbytes // columns) + _CODES_AHEAD
+        for offset in range(0, nbytes, CACHE_LINE):
+            if k <= offset * self._length // nbytes < k + 4:
+                (ahead + offset).prefetch()
         for side in self.layout.sides:
-            if side.block:
-                for offset in range(0, max(self._length // side.block, 1) * side.line_bytes, CACHE_LINE):
-                    (self._line(side, 0) + (_SIDES_AHEAD + offset)).prefetch()
+            if side.block and k % side.block == 0:
+                for offset in range(0, side.line_bytes, CACHE_LINE):
+                    (self._line(side, k) + (_SIDES_AHEAD + offset)).prefetch()
 
     def quad(self, k: int, column: Value, lanes: int) -> Value:
         """The codes of inputs k to k + 3, a byte each, in each column's 32-bit lane."""

@@ -82,7 +82,11 @@ def _search_block(
             slope = (rd * n - r * d) / (dd * n - d * d).max(0.25)
             moved = allowed(zero.value - (r - slope * d) / n / (slope + 1).max(0.25))
             shift, zero.value = zero.value - moved, moved
-            dd, rd, rr = dd + shift * (2 * d + shift * n), rd + shift * (r - d - shift * n), rr - shift * (2 * r - shift * n)
+            dd, rd, rr = (
+                dd + shift * (2 * d + shift * n),
+                rd + shift * (r - d - shift * n),
+                rr - shift * (2 * r - shift * n),
+            )
         slope = rd / dd.max(2.0**-10)
         error.value = (rr - slope * rd) * scale.value * scale.value
         scale.value *= (slope + 1).max(2.0**-10)

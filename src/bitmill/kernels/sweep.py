@@ -12,13 +12,13 @@ lets each span of activations serve several tiles while it is in the nearest cac
 from collections.abc import Callable
 
 from bitmill.kernels.layout import TILE, Layout
-from bitmill.kernels.reader import Reader, Weights
+from bitmill.kernels.reader import Weights
 from bitmill.kernels.records import Matrix, Product
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, FLOATS, I64
 from bitmill.simd.values import Value
 
-BAND = 4
+BAND = 2
 
 # (builder, weights, tile, span index, each row's activations in that span, totals[row][column])
 Accumulate = Callable[[Builder, Weights, Value, Value, list[Value], Value], None]
@@ -54,7 +54,6 @@ def _band_function(outer: Builder, layout: Layout, height: int, span_bytes: int,
         activations = [row + span * span_bytes for row in rows]
         tile_totals = b.variable(totals)
         with b.loop(lead, stop_tile, gap) as tile:
-            Reader(weights, tile, span, layout.span).prefetch()
             accumulate(b, weights, tile, span, activations, tile_totals.value)
             tile_totals.value += height * TILE
     return address

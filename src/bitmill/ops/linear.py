@@ -64,4 +64,5 @@ class Linear:
 
     def __repr__(self) -> str:
         packed = self._packed
-        return f"Linear(N={packed.outputs}, K={packed.inputs}, bits={packed.layout.coding.name!r}, kernel={self.kernel!r})"
+        bits = packed.layout.coding.name
+        return f"Linear(N={packed.outputs}, K={packed.inputs}, {bits=}, kernel={self.kernel!r})"

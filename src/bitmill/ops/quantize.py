@@ -47,15 +47,15 @@ def quantize(floats: ArrayLike, *, bits: int | str, block_size: int | None = 32,
     stream = np.empty((len(rows), -(-inputs * coding.width // 8)), np.uint8)
     for part, x in _in_parts(rows):
         stream[part] = bitstream.pack(_encode(x, block, coding, scales[part], zeros[part]), coding.width)
-    stream, scales, zeros = (array.reshape(*leading, array.shape[-1]) for array in (stream, scales, zeros))
-    return from_stream(weights.shape, coding, stream, scales, zeros, block_size)
+    scales, zeros = (array.reshape(*leading, array.shape[-1]) for array in (scales, zeros))
+    return from_stream(weights.shape, coding, stream.reshape(*leading, stream.shape[-1]), scales, zeros, block_size)
 
 
 def _in_parts(rows: NDArray[Any]) -> Iterator[tuple[slice, Floats]]:
     count = max(_WEIGHTS_AT_ONCE // max(rows.shape[1], 1), 1)
     for start in range(0, len(rows) if rows.size else 0, count):
         with np.errstate(over="ignore"):
-            floats = np.require(rows[start : start + count], np.float32, "CA")
+            floats = np.ascontiguousarray(rows[start : start + count], np.float32)
         yield slice(start, start + count), floats
 
 
@@ -78,7 +78,10 @@ def _keep_exactly(
             has_zeros = np.logical_or.reduceat(x == 0, starts, axis=1) & (largest > 0)
             if (has_zeros & (symmetric | (low < 0) & (high > 0))).any():
                 return False
-            scales[part], zeros[part] = np.where(has_zeros, low + high, 2 * largest), np.where(has_zeros, 0, 0.5)
+            scales[part], zeros[part] = (
+                np.where(has_zeros, low + high, 2 * largest),
+                np.where(has_zeros, 0, 0.5),
+            )
     return True
 
 
@@ -97,7 +100,7 @@ def _to_16_bits(scales: Floats) -> Floats:
     """Rounds to float16, or to bfloat16 if some row's scales are out of its range."""
     largest = abs(scales).max(axis=1)
     fits = ((largest == 0) | (largest >= 2.0**-16) & (largest <= 65504)).all()
-    return scales.astype(np.float16 if fits else checks.BFLOAT16).astype(np.float32)
+    return scales.astype(np.float16 if fits else checks.small_float("bfloat16")).astype(np.float32)
 
 
 def _encode(x: Floats, block: int, coding: Coding, scales: Floats, zeros: Floats) -> NDArray[np.uint8]:

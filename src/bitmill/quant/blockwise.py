@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.quant.checks import BFLOAT16
+from bitmill.quant.checks import small_float
 
 _NARROW_INTEGERS = {"uint2": 2, "uint4": 4, "uint8": 8}  # All are uint8 in NumPy.
 
@@ -25,10 +25,10 @@ class Blockwise:
 
     @staticmethod
     def narrowest_floats(values: NDArray[np.float32], size: int | None) -> Blockwise:
-        for dtype in (np.dtype(np.float16), BFLOAT16):
-            # A glance at the first few spares most of the failing conversions.
-            if _exactly(values.flat[:64], dtype) is not None and (narrow := _exactly(values, dtype)) is not None:
-                return Blockwise(narrow, size, dtype.name)
+        if (halves := _exactly(values, np.dtype(np.float16))) is not None:
+            return Blockwise(halves, size, "float16")
+        if not (values.view(np.uint32) & 0xFFFF).any():
+            return Blockwise(values.astype(small_float("bfloat16")), size, "bfloat16")
         return Blockwise(values, size, "float32")
 
     @staticmethod

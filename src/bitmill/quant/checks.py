@@ -3,15 +3,25 @@
 import operator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
-FLOAT_TYPES = frozenset(map(np.dtype, (np.float16, np.float32, np.float64, BFLOAT16)))
+_NUMPY_FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
 
 MAX_INPUTS = 1 << 18
 MAX_OUTPUTS = 1 << 24
+
+
+def small_float(name: str) -> np.dtype[Any]:
+    """One of ml_dtypes' types. Importing it takes most of a second, so that waits until here."""
+    import ml_dtypes
+
+    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+    return dtype
+
+
+def is_float(dtype: np.dtype[Any]) -> bool:
+    return dtype in _NUMPY_FLOATS or dtype.name in ("bfloat16", "float16", "float32", "float64")
 
 
 def integer(name: str, value: Any, low: int, high: int) -> int:
@@ -24,7 +34,7 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
 
 def floats(name: str, value: Any) -> NDArray[Any]:
     array = np.asarray(value)
-    if array.dtype not in FLOAT_TYPES:
+    if not is_float(array.dtype):
         raise TypeError(
             f"{name} must be float32, float16, bfloat16 or float64, not {array.dtype}. "
             "Convert it with .astype(numpy.float32)."

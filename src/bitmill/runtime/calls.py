@@ -41,7 +41,9 @@ class Call(Record):
 
 
 @contextmanager
-def parallel(b: Builder, call: Call, count: Value, *shared: Value) -> Iterator[tuple[Builder, Call, Value, list[Value]]]:
+def parallel(
+    b: Builder, call: Call, count: Value, *shared: Value
+) -> Iterator[tuple[Builder, Call, Value, list[Value]]]:
     """The body becomes a task, run for each index below `count`, in any order and on any thread.
 
     It is a function of its own, so it gets its own builder, call, index and copies of `shared`.

@@ -2,19 +2,20 @@
 
 import ctypes
 import struct
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import jit
-from bitmill.runtime import pool
 from bitmill.runtime.calls import OPERANDS, Call
+from bitmill.runtime.pool import team
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, FieldValue, Memory, Record, aligned_bytes
-from bitmill.simd.types import BYTES
+from bitmill.simd.types import BYTES, I64
+from bitmill.simd.values import Value
 
 _MOST_ROWS = 512
 _SCRATCH_BUDGET = 32 << 20
@@ -75,11 +76,28 @@ class _Place(Record):
     bytes_per_row = Field()  # An argument's row, or the rows of all earlier buffers.
 
 
-def _run(b: Builder) -> None:
-    """A plan is itself a step."""
-    outer = Call.parameter(b)
+class _Request(Call):
+    """A call from Python. Its operands are array objects, whose data is slow to find from there."""
+
+    first_row = Field()
+
+
+def run_program(b: Builder) -> None:
+    """A plan as a step, for native callers."""
+    _run_rows(b, Call.parameter(b), b.constant(I64, 0))
+
+
+def _run_request(b: Builder) -> None:
+    given = _Request.parameter(b)
+    call = Call.on_stack(b, settings=given.settings, team=given.team, scratch=given.scratch, rows=given.rows)
+    for index in range(OPERANDS):  # NumPy's ABI puts the data pointer right after the object's header.
+        call.address_of("operand0")[index] = (given.operand(index) + object.__basicsize__).view(BYTES).load()
+    _run_rows(b, call, given.first_row)
+
+
+def _run_rows(b: Builder, outer: Call, first_row: Value) -> None:
     program = _Program(outer.settings)
-    with b.loop(0, outer.rows, program.rows_at_once) as first:
+    with b.loop(first_row, outer.rows, program.rows_at_once) as first:
         rows = (outer.rows - first).min(program.rows_at_once)
         scratch = outer.scratch + rows * program.buffer_bytes_per_row
         call = Call.on_stack(b, team=outer.team, scratch=scratch, rows=rows)
@@ -94,38 +112,19 @@ def _run(b: Builder) -> None:
             step.function(call.address)
 
 
-class _Scratch(threading.local):
-    """Each calling thread's scratch memory. It is lent out, so a signal handler's call gets its own."""
-
-    spare: tuple[int, int, object] | None = None
-
-
-_scratch = _Scratch()
-_pack_call = struct.Struct(f"{len(Call.fields)}q").pack
-_NO_OPERANDS = (0,) * OPERANDS
+# Scratch memory that no call is using, as (size, address, array). There is one per concurrent call.
+_spare_scratch: list[tuple[int, int, object]] = []
+_pack_request = struct.Struct(f"{len(_Request.fields)}q").pack
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-
-
-def new_scratch(nbytes: int) -> NDArray[Any]:
-    return aligned_bytes(nbytes)
-
-
-def address_of(array: NDArray[Any]) -> int:
-    try:  # Three times as fast as `array.ctypes`, but only for writable arrays of NumPy's own types.
-        return ctypes.addressof(ctypes.c_char.from_buffer(array))
-    except (TypeError, ValueError):
-        return array.ctypes.data
+_NOTHING = np.empty(0)
 
 
 class Plan:
     def __init__(self, steps: Steps) -> None:
         starts: dict[Buffer, int] = {}
         buffer_bytes = 0
-        self._row_bytes = [0] * OPERANDS
         for place in (place for _, places in steps for place in places):
-            if isinstance(place, Argument):
-                self._row_bytes[place.index] = place.row_bytes
-            elif place not in starts:
+            if isinstance(place, Buffer) and place not in starts:
                 starts[place] = buffer_bytes
                 buffer_bytes += whole_lines(place.row_bytes)
 
@@ -146,24 +145,37 @@ class Plan:
             for step, places in steps
         )
         self.program = _Program.fill(
-            steps=records, step_count=len(steps), rows_at_once=self.rows_at_once, buffer_bytes_per_row=buffer_bytes
+            steps=records,
+            step_count=len(steps),
+            rows_at_once=self.rows_at_once,
+            buffer_bytes_per_row=buffer_bytes,
         )
-        self.function = jit.native(_run)
         self.scratch_per_row, self.fixed_scratch = per_row, max(step.fixed_scratch for step, _ in steps)
         self._rows_per_call = max(16, _WORK_PER_CALL // max(1, sum(step.work_per_row for step, _ in steps)))
-        self._entry = _Entry(self.function)
+        self._entry = _Entry(jit.native(_run_request))
 
-    def __call__(self, rows: int, *arrays: NDArray[Any]) -> None:
+    def __call__(
+        self,
+        rows: int,
+        a: NDArray[Any] = _NOTHING,
+        b: NDArray[Any] = _NOTHING,
+        c: NDArray[Any] = _NOTHING,
+        d: NDArray[Any] = _NOTHING,
+    ) -> None:
         """The arrays must be contiguous, and hold `rows` rows of the sizes that the plan was made for."""
-        addresses = [*map(address_of, arrays), *_NO_OPERANDS[len(arrays) :]]
-        needed = self.fixed_scratch + self.scratch_per_row * min(rows, self.rows_at_once)
-        lent, _scratch.spare = _scratch.spare, None
-        if lent is None or lent[0] < needed:
-            memory = new_scratch(needed)
-            lent = (needed, memory.ctypes.data, memory)
-        while rows > self._rows_per_call:
-            self._entry(_pack_call(self.program.address, pool.team(), lent[1], self._rows_per_call, *addresses))
-            addresses = [at + self._rows_per_call * size for at, size in zip(addresses, self._row_bytes, strict=True)]
-            rows -= self._rows_per_call
-        self._entry(_pack_call(self.program.address, pool.team(), lent[1], rows, *addresses))
-        _scratch.spare = lent
+        needed = self.fixed_scratch + self.scratch_per_row * (rows if rows < self.rows_at_once else self.rows_at_once)
+        try:
+            scratch = _spare_scratch.pop()
+        except IndexError:
+            scratch = (-1, 0, None)
+        if scratch[0] < needed:
+            memory = aligned_bytes(needed)
+            scratch = (needed, memory.ctypes.data, memory)
+        first = 0
+        while first < rows:
+            stop = rows if rows - first < self._rows_per_call else first + self._rows_per_call
+            self._entry(
+                _pack_request(self.program.address, team(), scratch[1], stop, id(a), id(b), id(c), id(d), first)
+            )
+            first = stop
+        _spare_scratch.append(scratch)

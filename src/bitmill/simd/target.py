@@ -121,6 +121,19 @@ class Target:
         return concatenate([operation(*piece) for piece in pieces])
 
 
+class RunningSum:
+    """An unrolled sum, kept in the order written."""
+
+    value: Value
+
+    def __init__(self) -> None:
+        self.terms = 0
+
+    def add(self, term: Value) -> None:
+        self.value = term.builder.target.pin(self.value + term if self.terms else term)
+        self.terms += 1
+
+
 class Dot4:
     """A running sum: each 32-bit lane gains the dot product of its four codes and four activations.
 
@@ -143,19 +156,17 @@ class PairwiseDot4(Dot4):
         self._target = target
         # A step adds at most 2 * largest * 127: 43 steps fit at 2 bits, 8 at 4 bits, 1 at 7 bits.
         self._safe_steps = 32767 // (2 * largest * 127)
-        self._steps = 0
-        self._wide: Value | None = None
+        self._narrow, self._wide = RunningSum(), RunningSum()
 
     def add(self, codes: Value, activations: Value) -> None:
-        if self._steps == self._safe_steps:
-            self._wide, self._steps = self._target.pin(self.total()), 0
-        products = self._target.dot2(codes, activations.view(I8))
-        self._narrow: Value = self._target.pin(self._narrow + products if self._steps else products)
-        self._steps += 1
+        if self._narrow.terms == self._safe_steps:
+            self._wide.add(self._target.add_pairs(self._narrow.value))
+            self._narrow = RunningSum()
+        self._narrow.add(self._target.dot2(codes, activations.view(I8)))
 
     def total(self) -> Value:
-        widened = self._target.add_pairs(self._narrow)
-        return widened if self._wide is None else self._wide + widened
+        widened = self._target.add_pairs(self._narrow.value)
+        return self._wide.value + widened if self._wide.terms else widened
 
 
 class NibbleDot4(Dot4):

@@ -55,6 +55,6 @@ def describe(triple: str) -> Target:
         dot_tile=Tile(rows=4, vectors=2),
         lut_rows=4,
         float_tile=Tile(rows=6, vectors=2),
-        lut_widths=(1, 2),
+        lut_widths=(1, 2, 3),
         converts_halves=True,
     )
