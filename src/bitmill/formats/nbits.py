@@ -37,7 +37,7 @@ def read_nbits(
         if zero_points.dtype == np.uint8:
             packed = _table("zero_points", zero_points, (N, -(-blocks * coding.width // 8)), stated)
             zero_points = bitstream.unpack(packed, coding.width, blocks)
-        elif zero_points.dtype in checks.FLOAT_TYPES:
+        elif checks.is_float(zero_points.dtype):
             zero_points = _table("zero_points", zero_points, (N, blocks), stated)
         else:
             raise TypeError(f"zero_points must be packed uint8 or floats, not {zero_points.dtype}.")
@@ -53,7 +53,10 @@ def write_nbits(weights: Quantized) -> dict[str, NDArray[Any]]:
     assert scales.size and not weights.offsets and weights.order is None
     block_bytes = scales.size * width // 8
     stream = bitstream.pad_last(weights.stream, scales.values.shape[-1] * block_bytes)
-    tensors = {"B": stream.reshape(*scales.values.shape, block_bytes), "scales": scales.values.astype(np.float32)}
+    tensors = {
+        "B": stream.reshape(*scales.values.shape, block_bytes),
+        "scales": scales.values.astype(np.float32),
+    }
     zero = weights.zero
     if isinstance(zero, Blockwise) or zero != 2 ** (width - 1):
         zeros = zero.values.astype(np.float32) if isinstance(zero, Blockwise) else np.full_like(tensors["scales"], zero)

@@ -1,0 +1,185 @@
+"""Dense layers beside ONNX Runtime's MatMulNBits.
+
+python benchmarks/matmul.py [--write] [SECTION ...]
+"""
+
+import argparse
+import itertools
+import time
+from functools import partial
+
+import limits
+import numpy as np
+import report
+
+import bitmill
+from bitmill.cli import peer
+from bitmill.cli.timing import interleave
+from bitmill.formats.nbits import write_nbits
+from bitmill.quant.coding import coding_for
+
+DECODE_BYTES = 160e6
+ROUNDS = 15
+SQUARE = (4096, 4096)
+SHAPES = [SQUARE, (8192, 2048), (2560, 6912)]  # N, K. Then Llama 3.2 1B's up and BitNet 2B's down.
+rng = np.random.default_rng(0)
+
+
+def random_weights(shape, bits, block, zero_points=False):
+    top, blocks = coding_for(bits).top, (shape[0], shape[1] // block)
+    codes = rng.integers(0, top + 1, shape, np.uint8)
+    scales = rng.uniform(0.005, 0.02, blocks).astype(np.float16)
+    zeros = rng.integers(0, top + 1, blocks) if zero_points else None
+    return bitmill.Quantized.from_codes(codes, scales, zeros, bits=bits, block_size=block)
+
+
+def enough_weights(shape, bits, block, zero_points=False):
+    """So many that decode finds none of them in a cache."""
+    first = random_weights(shape, bits, block, zero_points)
+    count = int(DECODE_BYTES * 8 / first.bits_per_weight / np.prod(shape)) + 1
+    return [first.take(rng.permutation(shape[0])) for _ in range(count)]
+
+
+def run_all(layers, x):
+    for layer in layers:
+        layer(x)
+
+
+def compare(shape, bits, block, batch_sizes, *, zero_points=False, kernel="auto"):
+    """A row for each thread count and batch size."""
+    (n, k), weights = shape, enough_weights(shape, bits, block, zero_points)
+    for threads, m in itertools.product((1, 2), batch_sizes):
+        bitmill.set_num_threads(threads)
+        used = weights if m <= 4 else weights[:2]
+        layers = [bitmill.Linear(w, kernel=kernel) for w in used]
+        x = rng.standard_normal((m, k), np.float32)
+        tensors = list(map(write_nbits, used))
+        sessions = peer.matmul_sessions(
+            tensors, threads, exact=kernel == "float", K=k, N=n, bits=bits, block_size=block
+        )
+        contenders = {name: partial(session.run, None, {"A": x}) for name, session in sessions.items()}
+        contenders["bitmill"] = partial(run_all, layers, x)
+        if m == 1:
+            contenders["read"] = limits.reader([a for p in layers for a in (p._packed.codes, *p._packed.sides)])
+        seconds = interleave(contenders, ROUNDS)
+        best = min(sessions, key=seconds.get)
+        row = {
+            "N x K": f"{n} x {k}",
+            "Weights": f"{bits} bits, block {block}" + (", zero points" if zero_points else ""),
+            "M": m,
+            "Threads": threads,
+            "Kernel": layers[0].kernel,
+            "bitmill, ms": f"{seconds['bitmill'] / len(used) * 1e3:.3f}",
+            "ONNX Runtime, ms": f"{seconds[best] / len(used) * 1e3:.3f} ({best})",
+            "Speed-up": f"{seconds[best] / seconds['bitmill']:.2f}x",
+            "Of read limit": f"{seconds['read'] / seconds['bitmill']:.0%}" if m == 1 else "",
+        }
+        print(*row.values(), sep=" | ", flush=True)
+        yield row
+
+
+def headline():
+    for shape, (bits, block) in itertools.product(SHAPES, [(2, 64), (4, 32)]):
+        yield from compare(shape, bits, block, (1, 128))
+
+
+def others():
+    for bits, block in [(2, 64), (4, 32)]:
+        yield from compare(SQUARE, bits, block, (4, 16))
+        yield from compare(SQUARE, bits, block, (1, 128), zero_points=True)
+    for bits, block in [(2, 32), (2, 128), (4, 16), (4, 128), (8, 32), (8, 128)]:
+        yield from compare(SQUARE, bits, block, (1, 128))
+
+
+def exact():
+    for bits, block in [(2, 64), (4, 32), (8, 32)]:
+        yield from compare(SQUARE, bits, block, (1, 128), kernel="float")
+
+
+def kernels():
+    bitmill.set_num_threads(1)
+    for bits, block in itertools.product((1, "ternary", 2, 3, 4), (32, 64)):
+        weights, row = enough_weights(SQUARE, bits, block), {"Bits": bits, "Block": block}
+        for m, used in ((1, weights), (128, weights[:1])):
+            x = rng.standard_normal((m, SQUARE[1]), np.float32)
+            both = {
+                name: partial(run_all, [bitmill.Linear(w, kernel=name) for w in used], x) for name in ("lut", "dot")
+            }
+            row |= {
+                f"`{name}`, M={m}, ms": f"{s / len(used) * 1e3:.3f}" for name, s in interleave(both, ROUNDS).items()
+            }
+        print(*row.values(), sep=" | ", flush=True)
+        yield row
+
+
+def overheads():
+    weights, x = random_weights((256, 256), 2, 64), rng.standard_normal((1, 256), np.float32)
+    for threads in (1, 2):
+        bitmill.set_num_threads(threads)
+        sessions = peer.matmul_sessions([write_nbits(weights)], threads, K=256, N=256, bits=2, block_size=64)
+        contenders = {name: partial(session.run, None, {"A": x}) for name, session in sessions.items()}
+        seconds = interleave(contenders | {"bitmill": partial(bitmill.Linear(weights), x)}, 3 * ROUNDS)
+        ours, theirs = seconds.pop("bitmill"), min(seconds.values())
+        figure = f"{ours * 1e6:.1f} µs, {ours / theirs:.2f} of ONNX Runtime's time"
+        yield {"What": f"A call at M=1, 256 x 256, 2 bits, {threads} thread(s)", "Figure": figure}
+    bitmill.set_num_threads(1)
+    for bits in (1, 2, 3, 4, 8):
+        weights = random_weights(SQUARE, bits, 32, zero_points=True)
+        seconds = interleave({"pack": partial(bitmill.Linear, weights)}, ROUNDS)["pack"]
+        yield {
+            "What": f"Packing {bits}-bit codes, 1 thread",
+            "Figure": f"{weights.stream.nbytes / seconds / 1e6:.0f} MB/s",
+        }
+    yield {"What": "The slowest compile of a matrix kernel", "Figure": f"{max(compile_seconds()):.2f} s"}
+
+
+def compile_seconds():
+    from bitmill.jit import compiler
+    from bitmill.kernels.layout import Layout
+    from bitmill.kernels.packed import KERNELS
+    from bitmill.simd import targets
+    from bitmill.simd.builder import Builder
+
+    for name, bits, block in itertools.product(KERNELS, (1, 2, 3, 4, 8), (16, 32, 64)):
+        if name != "lut" or bits <= 4:
+            layout = Layout.of(random_weights((32, 128), bits, block, zero_points=True), name)
+            start, builder = time.perf_counter(), Builder(targets.current())
+            KERNELS[name].multiply(builder, layout)
+            compiler.to_object(builder.module(), builder.target)
+            yield time.perf_counter() - start
+
+
+def chart(rows):
+    import matplotlib.pyplot as plt
+
+    rows = [row for row in rows if row["N x K"] == "4096 x 4096"]
+    labels = [f"{r['Weights']}, {'decode' if r['M'] == 1 else 'prefill'}, {r['Threads']} thread(s)" for r in rows]
+    plt.rcParams["svg.fonttype"] = "none"
+    figure, axes = plt.subplots(figsize=(7.5, 3.2), layout="constrained")
+    axes.bar_label(axes.barh(labels, [float(r["Speed-up"][:-1]) for r in rows], color="#2a6f97"), fmt=" %.1fx")
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("Speed over ONNX Runtime's best, 4096 x 4096")
+    figure.savefig(report.DOCS / "matmul.svg", metadata={"Date": None})
+
+
+def main():
+    sections = {section.__name__: section for section in (headline, others, exact, kernels, overheads)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=", ".join(sections))
+    parser.add_argument("--write", action="store_true", help="update the manual")
+    arguments = parser.parse_args()
+    for name in arguments.sections or sections:
+        rows = list(sections[name]())
+        text = f"{report.table(rows)}\n\n{report.setting('onnxruntime')}"
+        if not arguments.write:
+            print(text)
+            continue
+        report.publish(f"matmul {name}", text)
+        if name == "headline":
+            chart(rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,5 @@
+"""`python -m bitmill`."""
+
+from bitmill.cli.main import main
+
+main()

@@ -1,0 +1,72 @@
+"""`bitmill bench`."""
+
+import json
+from dataclasses import asdict
+from functools import partial
+from typing import Annotated
+
+import typer
+from threadpoolctl import threadpool_limits
+
+import bitmill
+from bitmill.cli import options, peer, terminal
+from bitmill.cli.measure import PREFILL_ROWS, Measurement, Speed, linear_layers, measure_linear
+from bitmill.formats.hub import locate
+from bitmill.formats.safetensors import Safetensors
+from bitmill.ops.choice import choose_kernel
+from bitmill.simd import host, targets
+
+_HEADINGS = (
+    *("N x K", "Kernel"),
+    *("Decode\nµs", "Over\nNumPy", "Over\nORT"),
+    *("Prefill\nms", "Over\nNumPy", "Over\nORT"),
+    *("Kernel\nerror", "Quant.\nerror", "Bits"),
+)
+
+
+def bench(
+    model: options.Model,
+    bits: Annotated[str, typer.Option(help="1 to 8, or ternary.")] = "4",
+    block_size: Annotated[int, typer.Option(help="Weights that share a scale.")] = 32,
+    kernel: Annotated[str, typer.Option(help="auto, lut, dot or float.")] = "auto",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Quantize a model's linear layers, and time them beside NumPy and ONNX Runtime."""
+    threads, width = options.use_threads(threads), options.parse_bits(bits)
+    quantize = partial(bitmill.quantize, bits=width, block_size=block_size)
+    choose_kernel(quantize([[1.0]]), kernel)  # Refuses bad settings before a download.
+    tensors = Safetensors(locate(model))
+    if not (layers := linear_layers(tensors)):
+        raise bitmill.FormatError(f"{tensors.path} holds no float matrices to quantize.")
+    with threadpool_limits(threads), terminal.progress() as bars:
+        shapes = bars.track(layers.values(), description="Quantizing and timing")
+        results = [measure_linear(tensors, names, quantize, kernel) for names in shapes]
+
+    setting = {"model": model, "cpu": host.cpu_name(), "target": targets.current().name, "threads": threads}
+    if as_json:
+        print(json.dumps(setting | {"bits": width, "block_size": block_size, "layers": list(map(asdict, results))}))
+    else:
+        terminal.print_table(_HEADINGS, map(_row, results))
+        terminal.note(", ".join(f"{name} {value}" for name, value in setting.items()))
+        terminal.note(f"Decode is 1 row and prefill {PREFILL_ROWS}. NumPy is float32. Errors are relative L2.")
+        if not peer.is_installed():
+            terminal.note("Install onnxruntime to compare with it (ORT).")
+    if max(result.quantization_error for result in results) > 0.12:
+        terminal.note("Plain rounding with this much quantization error ruins an ordinary model's answers.", "yellow")
+
+
+def _row(result: Measurement) -> list[str]:
+    def speed(speed: Speed, unit: float, digits: int) -> list[str]:
+        ratios = (f"{ratio:.1f}x" if ratio else "-" for ratio in (speed.over_numpy, speed.over_onnxruntime))
+        return [f"{speed.seconds / unit:.{digits}f}", *ratios]
+
+    return [
+        "x".join(map(str, result.shape)),
+        result.kernel,
+        *speed(result.decode, 1e-6, 0),
+        *speed(result.prefill, 1e-3, 2),
+        f"{result.kernel_error:.2%}",
+        f"{result.quantization_error:.1%}",
+        f"{result.bits_per_weight:.2f}",
+    ]

@@ -1,0 +1,113 @@
+"""Speed and error of a model's real layers, beside NumPy and ONNX Runtime."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill import Linear, Quantized, get_num_threads
+from bitmill.cli import peer
+from bitmill.cli.timing import interleave
+from bitmill.formats.nbits import write_nbits
+from bitmill.formats.safetensors import Safetensors
+
+PREFILL_ROWS = 128
+_ROUNDS = 7
+_MOST_WEIGHTS = 64 << 20  # Per shape. Decode cycles through them, as it would in the model.
+_NOT_LINEAR = ("embed", "wte", "wpe", "shared.weight", "relative_attention_bias")
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Speed:
+    seconds: float
+    over_numpy: float
+    over_onnxruntime: float | None
+
+
+@dataclass(frozen=True)
+class Measurement:
+    layer: str
+    shape: tuple[int, ...]
+    count: int
+    kernel: str
+    decode: Speed
+    prefill: Speed
+    kernel_error: float
+    quantization_error: float
+    bits_per_weight: float
+
+
+def linear_layers(tensors: Safetensors) -> dict[tuple[int, ...], list[str]]:
+    """The names of the weight matrices, by shape."""
+    by_shape = defaultdict(list)
+    for name, shape in tensors.shapes.items():
+        is_matrix = len(shape) == 2 and min(shape) > 0 and tensors.types[name] in ("F16", "BF16", "F32", "F64")
+        if is_matrix and name.endswith("weight") and not any(part in name for part in _NOT_LINEAR):
+            by_shape[shape].append(name)
+    return by_shape
+
+
+def measure_linear(
+    tensors: Safetensors, names: list[str], quantize: Callable[[Floats], Quantized], kernel: str
+) -> Measurement:
+    shape = tensors.shapes[names[0]]
+    floats = [tensors[name].astype(np.float32) for name in names[: max(_MOST_WEIGHTS // math.prod(shape), 1)]]
+    weights = list(map(quantize, floats))
+    layers = [Linear(w, kernel=kernel) for w in weights]
+    x = np.random.default_rng(0).standard_normal((PREFILL_ROWS, shape[1]), np.float32)
+
+    def speed(x: Floats, count: int) -> Speed:
+        peers = _onnxruntime_runs(weights[:count], x, exact=layers[0].kernel == "float")
+        return race(
+            lambda: [layer(x) for layer in layers[:count]],
+            lambda: [x @ w.T for w in floats[:count]],
+            peers,
+            count,
+        )
+
+    return Measurement(
+        names[0],
+        shape,
+        len(names),
+        layers[0].kernel,
+        speed(x[:1], len(layers)),
+        speed(x, 1),
+        relative_error(layers[0](x), x.astype(np.float64) @ weights[0].dequantize().T),
+        float(np.mean([relative_error(w.dequantize(), f) for w, f in zip(weights[:8], floats, strict=False)])),
+        float(np.mean([w.bits_per_weight for w in weights])),
+    )
+
+
+def race(ours: Callable[[], Any], numpy: Callable[[], Any], peers: Sequence[Callable[[], Any]], calls: int) -> Speed:
+    contenders = {"bitmill": ours, "numpy": numpy} | {str(index): run for index, run in enumerate(peers)}
+    mine, numpys, *theirs = interleave(contenders, _ROUNDS).values()
+    return Speed(mine / calls, numpys / mine, min(theirs) / mine if theirs else None)
+
+
+def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:
+    return float(np.linalg.norm(found - expected) / (np.linalg.norm(expected) or 1))
+
+
+def onnxruntime_takes(weights: Quantized) -> bool:
+    return peer.is_installed() and weights.bits in (2, 4, 8) and weights.block_size in (16, 32, 64, 128, 256)
+
+
+def _onnxruntime_runs(weights: list[Quantized], x: Floats, exact: bool) -> list[Callable[[], Any]]:
+    first = weights[0]
+    if not onnxruntime_takes(first):
+        return []
+    attributes = {
+        "N": first.shape[0],
+        "K": first.shape[1],
+        "bits": first.coding.width,
+        "block_size": first.block_size or 0,
+    }
+    sessions = peer.matmul_sessions(list(map(write_nbits, weights)), get_num_threads(), exact=exact, **attributes)
+    return [partial(session.run, None, {"A": x}) for session in sessions.values()]

@@ -1,0 +1,42 @@
+"""Reading a model's own files, which come from strangers."""
+
+import json
+from pathlib import Path, PurePosixPath, PureWindowsPath
+from typing import Any
+
+from bitmill.formats.errors import FormatError
+
+MAX_JSON_BYTES = 128 << 20
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise FormatError(f"{path} is missing. Copy or download the model again.")
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise FormatError(f"{path} is over {MAX_JSON_BYTES >> 20} MB, too large for a model's settings.")
+    try:
+        content = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise FormatError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
+    return content
+
+
+def file_beside(source: Path, name: Any) -> Path:
+    """The file that `source` names, which must be within its folder.
+
+    Links may lead out of it only to the `blobs` folder of the same Hugging Face cache entry.
+    """
+    folder = source.parent
+    plain = isinstance(name, str) and "\0" not in name and len(name) < 256
+    if not plain or any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):
+        raise FormatError(f"{source} names {name!r}, which is not a path inside the model's folder.")
+    path: Path = folder / name
+    if not path.is_file():
+        raise FormatError(f"{source} needs {name}, which is missing. Copy or download the model again.")
+    real_folder = folder.resolve()
+    blobs = [(above.parent / "blobs").resolve() for above in real_folder.parents if above.name == "snapshots"]
+    if not any(path.resolve().is_relative_to(allowed) for allowed in (real_folder, *blobs)):
+        raise FormatError(f"{source} names {name}, a link that leads outside the model's folder. Copy the file in.")
+    return path
