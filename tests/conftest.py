@@ -1,0 +1,35 @@
+import os
+
+import pytest
+
+import bitmill
+from bitmill.simd import targets
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests leave the user's cache alone, unless told which folder to use."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ.setdefault("BITMILL_CACHE_DIR", str(shared / "cache"))
+
+
+@pytest.fixture(params=list(targets.available()))
+def target(request, monkeypatch):
+    """Runs a test on each target that this CPU has."""
+    monkeypatch.setenv("BITMILL_TARGET", request.param)
+    return targets.current()
+
+
+@pytest.fixture(params=["lut", "dot", "float"])
+def kernel(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def restore_threads():
+    before = bitmill.get_num_threads()
+    yield
+    bitmill.set_num_threads(before)
