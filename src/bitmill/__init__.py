@@ -6,13 +6,25 @@ The public API is what this module and `bitmill.onnx` export. Everything else is
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["FormatError", "Linear", "Quantized", "get_num_threads", "onnx", "quantize", "set_num_threads"]
+__all__ = [
+    "FormatError",
+    "Linear",
+    "MoE",
+    "Quantized",
+    "get_num_threads",
+    "onnx",
+    "quantize",
+    "route",
+    "set_num_threads",
+]
 
 if TYPE_CHECKING:
     from bitmill import onnx
     from bitmill.formats.errors import FormatError
     from bitmill.ops.linear import Linear
+    from bitmill.ops.moe import MoE
     from bitmill.ops.quantize import quantize
+    from bitmill.ops.route import route
     from bitmill.quant.quantized import Quantized
     from bitmill.runtime.pool import get_num_threads, set_num_threads
 else:
@@ -20,9 +32,11 @@ else:
     _HOMES = {
         "FormatError": "formats.errors",
         "Linear": "ops.linear",
+        "MoE": "ops.moe",
         "Quantized": "quant.quantized",
         "get_num_threads": "runtime.pool",
         "quantize": "ops.quantize",
+        "route": "ops.route",
         "set_num_threads": "runtime.pool",
     }
 

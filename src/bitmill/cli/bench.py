@@ -10,10 +10,12 @@ from threadpoolctl import threadpool_limits
 
 import bitmill
 from bitmill.cli import options, peer, terminal
-from bitmill.cli.measure import PREFILL_ROWS, Measurement, Speed, linear_layers, measure_linear
+from bitmill.cli.measure import PREFILL_ROWS, Measurement, Speed, linear_layers, measure_experts, measure_linear
+from bitmill.formats.experts import first_experts
 from bitmill.formats.hub import locate
 from bitmill.formats.safetensors import Safetensors
 from bitmill.ops.choice import choose_kernel
+from bitmill.quant.coding import coding_for
 from bitmill.simd import host, targets
 
 _HEADINGS = (
@@ -26,14 +28,15 @@ _HEADINGS = (
 
 def bench(
     model: options.Model,
-    bits: Annotated[str, typer.Option(help="1 to 8, or ternary.")] = "4",
-    block_size: Annotated[int, typer.Option(help="Weights that share a scale.")] = 32,
+    bits: Annotated[str, typer.Option(help="1 to 8, ternary, mxfp4 or nvfp4.")] = "4",
+    block_size: Annotated[int | None, typer.Option(help="Weights that share a scale.", show_default="32")] = None,
     kernel: Annotated[str, typer.Option(help="auto, lut, dot or float.")] = "auto",
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Quantize a model's linear layers, and time them beside NumPy and ONNX Runtime."""
     threads, width = options.use_threads(threads), options.parse_bits(bits)
+    block_size = coding_for(width).block if block_size is None else block_size
     quantize = partial(bitmill.quantize, bits=width, block_size=block_size)
     choose_kernel(quantize([[1.0]]), kernel)  # Refuses bad settings before a download.
     tensors = Safetensors(locate(model))
@@ -42,6 +45,9 @@ def bench(
     with threadpool_limits(threads), terminal.progress() as bars:
         shapes = bars.track(layers.values(), description="Quantizing and timing")
         results = [measure_linear(tensors, names, quantize, kernel) for names in shapes]
+        if experts := first_experts(tensors):
+            bars.add_task("Timing the experts", total=None)
+            results.append(measure_experts(*experts, quantize, kernel))
 
     setting = {"model": model, "cpu": host.cpu_name(), "target": targets.current().name, "threads": threads}
     if as_json:
@@ -62,7 +68,7 @@ def _row(result: Measurement) -> list[str]:
         return [f"{speed.seconds / unit:.{digits}f}", *ratios]
 
     return [
-        "x".join(map(str, result.shape)),
+        "x".join(map(str, result.shape)) + ("\nMoE" if len(result.shape) == 3 else ""),
         result.kernel,
         *speed(result.decode, 1e-6, 0),
         *speed(result.prefill, 1e-3, 2),

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill import Linear, Quantized, get_num_threads
+from bitmill import Linear, MoE, Quantized, get_num_threads, route
 from bitmill.cli import peer
 from bitmill.cli.timing import interleave
 from bitmill.formats.nbits import write_nbits
@@ -19,7 +19,7 @@ from bitmill.formats.safetensors import Safetensors
 PREFILL_ROWS = 128
 _ROUNDS = 7
 _MOST_WEIGHTS = 64 << 20  # Per shape. Decode cycles through them, as it would in the model.
-_NOT_LINEAR = ("embed", "wte", "wpe", "shared.weight", "relative_attention_bias")
+_NOT_LINEAR = ("embed", "wte", "wpe", "shared.weight", "relative_attention_bias", ".experts.")
 
 Floats = NDArray[np.float32]
 
@@ -83,6 +83,54 @@ def measure_linear(
         float(np.mean([relative_error(w.dequantize(), f) for w, f in zip(weights[:8], floats, strict=False)])),
         float(np.mean([w.bits_per_weight for w in weights])),
     )
+
+
+def measure_experts(
+    projections: dict[str, Floats], k: int, quantize: Callable[[Floats], Quantized], kernel: str
+) -> Measurement:
+    """`projections` are a layer's gate, up and down."""
+    weights = {name: quantize(floats) for name, floats in projections.items()}
+    moe = MoE(gate=weights["gate"], up=weights["up"], down=weights["down"], kernel=kernel)
+    (count, _, width), rng = weights["up"].shape, np.random.default_rng(0)
+    x = rng.standard_normal((PREFILL_ROWS, width), np.float32)
+    logits = rng.standard_normal((PREFILL_ROWS, count), np.float32)
+    sessions = []
+    if onnxruntime_takes(weights["up"]):
+        sessions = list(peer.moe_sessions([weights], k, get_num_threads(), exact=moe.kernel == "float").values())
+
+    def speed(batches: list[slice]) -> Speed:
+        def each_batch(run: Callable[[Floats, Floats], Any]) -> Callable[[], Any]:
+            return lambda: [run(x[rows], logits[rows]) for rows in batches]
+
+        ours = each_batch(lambda x, logits: moe(x, *route(logits, k=k)))
+        numpy = each_batch(lambda x, logits: _numpy_experts(projections, x, *route(logits, k=k)))
+        return race(ours, numpy, [each_batch(partial(peer.run_moe, session)) for session in sessions], len(batches))
+
+    dequantized = {name: w.dequantize() for name, w in weights.items()}
+    routes = route(logits, k=k)
+    return Measurement(
+        f"experts, top {k}",
+        weights["up"].shape,
+        1,
+        moe.kernel,
+        speed([slice(token, token + 1) for token in range(16)]),
+        speed([slice(None)]),
+        relative_error(moe(x, *routes), _numpy_experts(dequantized, x.astype(np.float64), *routes)),
+        float(np.mean([relative_error(dequantized[name], floats) for name, floats in projections.items()])),
+        float(np.mean([w.bits_per_weight for w in weights.values()])),
+    )
+
+
+def _numpy_experts(
+    projections: dict[str, Floats], x: NDArray[Any], experts: NDArray[Any], weights: Floats
+) -> NDArray[Any]:
+    y = np.zeros_like(x)
+    for expert in np.unique(experts):
+        tokens, slots = np.nonzero(experts == expert)
+        gate, up = (x[tokens] @ projections[name][expert].T for name in ("gate", "up"))
+        hidden = gate * (1 + np.tanh(gate / 2)) / 2 * up
+        y[tokens] += hidden @ projections["down"][expert].T * weights[tokens, slots, None]
+    return y
 
 
 def race(ours: Callable[[], Any], numpy: Callable[[], Any], peers: Sequence[Callable[[], Any]], calls: int) -> Speed:

@@ -8,6 +8,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill import Quantized
+from bitmill.formats.qmoe import write_experts
+
 # A node's inputs in order: the name of a graph input, a constant, or None for one left out.
 NodeInputs = Sequence[str | NDArray[Any] | None]
 Attributes = Mapping[str, float | str]
@@ -43,6 +46,31 @@ def matmul_sessions(
     if attributes["bits"] == 2 and attributes["N"] % 128 == 0:
         sessions["LUT"] = session("MatMulNBits", nodes, lossy, threads, lut=True)
     return sessions
+
+
+def moe_sessions(
+    layers: Sequence[Mapping[str, Quantized]], k: int, threads: int, *, exact: bool = False
+) -> dict[str, Any]:
+    """QMoE nodes for SwiGLU experts (gate, up and down), under each setting that may be the fastest."""
+    nodes: list[NodeInputs] = []
+    for layer in layers:
+        gate, up, down = (write_experts(layer[name]) for name in ("gate", "up", "down"))
+        fc1 = [
+            np.stack(pair, axis=2).reshape(len(pair[0]), -1, *pair[0].shape[2:]) for pair in zip(gate, up, strict=True)
+        ]
+        nodes.append(["input", "logits", *fc1[:2], None, *down[:2], *[None] * 4, *fc1[2:], *down[2:]])
+    first = layers[0]["up"]
+    attributes: dict[str, float | str] = {"k": k, "expert_weight_bits": first.bits, "activation_type": "swiglu"}
+    attributes |= {"swiglu_fusion": 1, "normalize_routing_weights": 1}
+    attributes |= {"block_size": first.block_size} if first.block_size else {}
+    levels = (0,) if exact else (0, 4)
+    return {
+        f"level {level}": session("QMoE", nodes, attributes | {"accuracy_level": level}, threads) for level in levels
+    }
+
+
+def run_moe(session: Any, x: NDArray[Any], logits: NDArray[Any]) -> Any:
+    return session.run(None, {"input": x, "logits": logits})
 
 
 def _model(operator: str, nodes: Sequence[NodeInputs], attributes: Attributes) -> bytes:

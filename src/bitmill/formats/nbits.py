@@ -26,6 +26,8 @@ def read_nbits(
 ) -> Quantized:
     K, N = checks.integer("K", K, 0, checks.MAX_INPUTS), checks.integer("N", N, 0, checks.MAX_OUTPUTS)
     coding, block_size = coding_for(bits), checks.integer("block_size", block_size, 16, checks.MAX_INPUTS)
+    if coding.levels:
+        raise ValueError(f"MatMulNBits takes integer codes, not bits={bits!r}. Use bitmill.Linear.")
     blocks, block_bytes = block_count(K, checks.block_size(block_size)), block_size * coding.width // 8
     stated = f"for K={K}, N={N}, block_size={block_size} and bits={bits!r}"
 

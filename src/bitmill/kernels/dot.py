@@ -34,7 +34,7 @@ def prepare(b: Builder, group: int) -> None:
 
 def multiply(b: Builder, layout: Layout) -> None:
     target, lanes, group_bytes = b.target, b.target.lanes, prepared_bytes(layout.group)
-    most_rows, largest = target.dot_tile.rows, layout.coding.top
+    most_rows, largest = target.dot_tile.rows, layout.coding.highest_level
     narrowest_strip = max(target.dot_tile.vectors // target.dot4(largest).registers, 1)
 
     def accumulate(b: Builder, weights: Weights, tile: Value, span: Value, rows: list[Value], totals: Value) -> None:

@@ -44,6 +44,9 @@ def multiply(b: Builder, layout: Layout) -> None:
 def dequantized(reader: Reader, column: Value, lanes: int) -> Iterator[Value]:
     """The weights of a chunk's inputs in turn."""
     layout = reader.layout
+    if layout.coding.is_plain_float:
+        yield from (reader.plain_float(k, column, lanes) for k in range(CHUNK))
+        return
     for first in range(0, CHUNK, layout.group):
         scale, zero = reader.scale(first, column, lanes), reader.zero(first, column, lanes)
         offset = reader.offset(first, column, lanes) if layout.offsets else None

@@ -119,4 +119,6 @@ def plane_lines(width: int) -> list[Line]:
 
 
 def lines(kernel: str, coding: Coding) -> list[Line]:
+    if coding.is_plain_float:  # A line for each input.
+        return [Line(tuple((k, bit) for bit in range(coding.width))) for k in range(CHUNK)]
     return plane_lines(coding.width) if kernel == "lut" else quad_lines(coding.width)

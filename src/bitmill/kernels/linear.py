@@ -6,7 +6,8 @@ A task is some tiles times some rows. K is never split, so no result depends on 
 from bitmill import jit
 from bitmill.kernels.packed import Packed
 from bitmill.kernels.records import Matrix, Product
-from bitmill.runtime.calls import Call, each_row, parallel, share
+from bitmill.kernels.shared_input import SharedInput, prepare_rows, shared_input
+from bitmill.runtime.calls import Call, parallel, share
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32
@@ -20,51 +21,59 @@ _SMALLEST_TASK = 24 << 10  # Bytes of weights times rows. Less is not worth anot
 _FEWEST_ROWS = 48
 
 
-def step(packed: Packed) -> Step:
-    """Operands: x and y, as float32."""
-    return Step(
-        jit.native(_linear),
-        Matrix.fill_array(packed.matrices()),
-        scratch_per_row=packed.prepared_bytes,
-        work_per_row=packed.outputs * packed.inputs,
-    )
+def step(*matrices: Packed) -> Step:
+    """Operands: x and y, as float32. The outputs of several matrices lie side by side in y."""
+    settings, prepared_bytes = shared_input(matrices)
+    work = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    return Step(jit.native(project), settings, scratch_per_row=prepared_bytes, work_per_row=work)
 
 
-def column_parts(matrix: Matrix, rows: Value, threads: Value) -> Value:
-    """Into how many tasks to cut a matrix's tiles."""
-    nbytes = matrix.tiles * matrix.tile_bytes
+def column_parts(tiles: Value, nbytes: Value, rows: Value, threads: Value) -> Value:
+    """Into how many tasks to cut so many tiles."""
     helpful_threads = (nbytes * rows // _SMALLEST_TASK).min(threads).max(1)
     per_task = (rows <= _FEW_ROWS).select(_STREAMED_BYTES, _CACHED_BYTES)
-    return (nbytes.ceil_div(per_task * helpful_threads) * helpful_threads).min(matrix.tiles).max(1)
+    return (nbytes.ceil_div(per_task * helpful_threads) * helpful_threads).min(tiles).max(1)
 
 
-def _linear(b: Builder) -> None:
+def project(b: Builder) -> None:
     call = Call.parameter(b)
-    matrix = Matrix(call.settings)
-    each_row(b, call, call.rows, matrix.inputs, _prepare_row)
+    shared = SharedInput(call.settings)
+    prepare_rows(b, call, shared)
 
-    across = column_parts(matrix, call.rows, call.threads)
+    tiles, nbytes, outputs = (b.variable(0) for _ in range(3))
+    with b.loop(0, shared.count) as index:
+        matrix = Matrix(shared.matrices, index)
+        tiles.value += matrix.tiles
+        nbytes.value += matrix.tiles * matrix.tile_bytes
+        outputs.value += matrix.outputs
+    across = column_parts(tiles.value, nbytes.value, call.rows, call.threads)
     down = ((call.threads - 1) * 8).ceil_div(across).min(call.rows // _FEWEST_ROWS).max(1)
-    with parallel(b, call, across * down, across, down) as (b, call, index, (across, down)):
-        matrix = Matrix(call.settings)
-        first_tile, stop_tile = share(matrix.tiles, index % across, across)
-        first_row, stop_row = share(call.rows, index // across, down)
-        product = Product.on_stack(
-            b,
-            matrix=matrix.address,
-            first_tile=first_tile,
-            stop_tile=stop_tile,
-            prepared=call.scratch + first_row * matrix.prepared_bytes,
-            prepared_stride=matrix.prepared_bytes,
-            row_list=0,
-            rows=stop_row - first_row,
-            output=call.operand(1).view(F32) + first_row * matrix.outputs,
-            output_stride=matrix.outputs,
-        )
-        matrix.multiply(product.address)
+    with parallel(b, call, across * down, across, down, tiles.value, outputs.value) as (b, call, index, known):
+        across, down, all_tiles, all_outputs = known
+        columns, rows = share(all_tiles, index % across, across), share(call.rows, index // across, down)
+        _multiply(b, call, columns, rows, all_outputs)
 
 
-def _prepare_row(b: Builder, call: Call, row: Value) -> None:
-    matrix = Matrix(call.settings)
-    x = call.operand(0).view(F32) + row * matrix.inputs
-    matrix.prepare(matrix.address, x, call.scratch + row * matrix.prepared_bytes)
+def _multiply(b: Builder, call: Call, tiles: tuple[Value, Value], rows: tuple[Value, Value], stride: Value) -> None:
+    """Tiles are counted through all the matrices."""
+    shared, earlier_tiles = SharedInput(call.settings), b.variable(0)
+    output = b.variable(call.operand(1).view(F32) + rows[0] * stride)
+    with b.loop(0, shared.count) as index:
+        matrix = Matrix(shared.matrices, index)
+        first, stop = (tiles[0] - earlier_tiles.value).max(0), (tiles[1] - earlier_tiles.value).min(matrix.tiles)
+        with b.when(first < stop):
+            product = Product.on_stack(
+                b,
+                matrix=matrix.address,
+                first_tile=first,
+                stop_tile=stop,
+                prepared=call.scratch + (rows[0] * shared.prepared_bytes + matrix.prepared_offset),
+                prepared_stride=shared.prepared_bytes,
+                row_list=0,
+                rows=rows[1] - rows[0],
+                output=output.value,
+                output_stride=stride,
+            )
+            matrix.multiply(product.address)
+        earlier_tiles.value += matrix.tiles
+        output.value += matrix.outputs

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -50,9 +50,10 @@ class Packed:
         nbytes = self.padded_inputs // group * KERNELS[self.layout.kernel].prepared_bytes(group)
         return whole_lines(nbytes) | CACHE_LINE
 
-    def realigned(self) -> Packed:
+    def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickled arrays may start anywhere."""
-        return replace(self, codes=_aligned_copy(self.codes), sides=tuple(map(_aligned_copy, self.sides)))
+        aligned = {"codes": _aligned_copy(state["codes"]), "sides": tuple(map(_aligned_copy, state["sides"]))}
+        self.__dict__.update(state | aligned)
 
     def matrices(self) -> list[dict[str, FieldValue]]:
         """The fields of each one's `Matrix`, with kernels compiled for the current target."""
@@ -67,7 +68,6 @@ class Packed:
             "zero": self.zero,
             "top": self.layout.coding.top,
             "prepare": jit.native(kernel.prepare, self.layout.group),
-            "prepared_bytes": self.prepared_bytes,
             "multiply": jit.native(kernel.multiply, self.layout),
         }
         return [

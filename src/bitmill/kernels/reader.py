@@ -7,7 +7,7 @@ from bitmill.kernels.layout import CHUNK, TILE, Layout, Side, fields
 from bitmill.kernels.records import Matrix, SideArray
 from bitmill.simd import numerics
 from bitmill.simd.records import CACHE_LINE
-from bitmill.simd.types import F32, I32, U8, U16, U32, Type
+from bitmill.simd.types import F32, I8, I16, I32, U8, U16, U32, Type
 from bitmill.simd.values import Operand, Value, concatenate
 
 _CODES_AHEAD = 2048  # Bytes between a read and its prefetch.
@@ -27,6 +27,10 @@ _LOADERS: dict[str, Callable[[Value, int], Value]] = {
     "float32": lambda at, lanes: at.view(F32).load(lanes),
     "float16": lambda at, lanes: at.builder.target.from_half(at.view(U16).load(lanes)),
     "bfloat16": lambda at, lanes: numerics.from_bfloat16(at.view(U16).load(lanes)),
+    # Zero stands for 2**-127, which is a subnormal float32.
+    "float8_e8m0fnu": lambda at, lanes: (at.load(lanes).to(I32) << 23).max(1 << 22).view(F32),
+    # Its bits fit a float16 whose exponent is 8 too small.
+    "float8_e4m3fn": lambda at, lanes: at.builder.target.from_half(at.view(I8).load(lanes).to(I16) << 7 & 0xBFFF) * 256,
     "uint8": lambda at, lanes: at.load(lanes).to(I32).to(F32),
     "uint4": lambda at, lanes: _small_integers(at, lanes, 4),
     "uint2": lambda at, lanes: _small_integers(at, lanes, 2),
@@ -68,7 +72,7 @@ class Reader:
                     (self._line(side, k) + (_SIDES_AHEAD + offset)).prefetch()
 
     def quad(self, k: int, column: Value, lanes: int) -> Value:
-        """The codes of inputs k to k + 3, a byte each, in each column's 32-bit lane."""
+        """The levels of inputs k to k + 3, a byte each, in each column's 32-bit lane."""
         chunk = (self.codes + self.layout.code_bytes(k - k % CHUNK)).view(U32) + column
         parts = []
         for first, size in fields(self.layout.coding.width):
@@ -76,10 +80,17 @@ class Reader:
             word = (chunk + (first + line) * TILE).load(lanes)
             mask = ((1 << size) - 1 << first) * 0x01010101
             parts.append(word if size == 8 else word.shifted(first - slot * size) & mask)
-        return reduce(Value.__or__, parts).view(U8)
+        codes, levels = reduce(Value.__or__, parts).view(U8), self.layout.coding.levels
+        b = codes.builder
+        return b.target.lookup16(b.constant(U8[16], levels), codes) if levels else codes
+
+    def plain_float(self, k: int, column: Value, lanes: int) -> Value:
+        coding = self.layout.coding
+        return _LOADERS[str(coding.name)](self.codes + column * (coding.width // 8) + self.layout.code_bytes(k), lanes)
 
     def scale(self, k: int, column: Operand, lanes: int) -> Value:
-        return self._product(self.layout.scales, k, column, lanes)
+        scale, unit = self._product(self.layout.scales, k, column, lanes), self.layout.coding.unit
+        return scale if unit == 1 else scale * unit
 
     def zero(self, k: int, column: Operand, lanes: int) -> Value:
         zeros = self.layout.zeros

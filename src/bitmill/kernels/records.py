@@ -19,7 +19,7 @@ class Matrix(Record):
     zero = Field(F32)  # The zero point if all blocks share one, else 0.
     top = Field(F32)  # The largest code.
     prepare = Field(BYTES)  # prepare(matrix, floats, prepared) readies one row of activations.
-    prepared_bytes = Field()
+    prepared_offset = Field()  # Where this form starts, in a row that is prepared in several.
     multiply = Field(BYTES)  # multiply(product)
 
 

@@ -1,5 +1,6 @@
 """ONNX Runtime's operators on bitmill's kernels."""
 
 from bitmill.onnx.matmul_nbits import MatMulNBits
+from bitmill.onnx.qmoe import QMoE
 
-__all__ = ["MatMulNBits"]
+__all__ = ["MatMulNBits", "QMoE"]

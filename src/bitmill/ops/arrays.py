@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.quant import checks
+from bitmill.quant.quantized import Quantized, unquantized
 
 FLOAT32 = np.dtype(np.float32)
 
@@ -47,5 +48,15 @@ def bias(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[np.float32] |
     if value is None:
         return None
     array = checks.finite_float32(name, value)
-    checks.require_shape(name, array, shape, "one per output")
+    checks.require_shape(name, array, shape, "one for each output")
     return array
+
+
+def weights(name: str, value: Any) -> Quantized:
+    if isinstance(value, Quantized):
+        return value
+    if not isinstance(value, np.ndarray):
+        raise TypeError(
+            f"{name} must be a Quantized or a float array, not {type(value).__name__}. See bitmill.quantize."
+        )
+    return unquantized(name, value)

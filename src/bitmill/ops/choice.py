@@ -16,7 +16,11 @@ def check_kernel(kernel: Any) -> str:
 
 def choose_kernel(weights: Quantized, kernel: str) -> str:
     coding = weights.coding
-    has_planes = coding.width <= lut.WIDEST
+    has_planes = coding.width <= lut.WIDEST and not coding.levels
+    if coding.is_plain_float:
+        if check_kernel(kernel) not in ("auto", "float"):
+            raise ValueError(f"kernel={kernel!r} takes quantized weights, not {coding.name}. Use kernel='auto'.")
+        return "float"
     if check_kernel(kernel) == "auto":
         return "lut" if has_planes and coding.width in targets.current().lut_widths else "dot"
     if kernel == "lut" and not has_planes:

@@ -18,12 +18,11 @@ class Linear:
     """`y = x @ w.T + bias` for quantized weights `w` of shape [N, K], which are packed once.
 
     `kernel` is "lut" (table lookup), "dot" (int8), "float" (float32), or "auto" for the faster of
-    the first two on this CPU.
+    the first two on this CPU. `w` may also be a plain float array, which runs on "float".
     """
 
-    def __init__(self, w: Quantized, bias: ArrayLike | None = None, *, kernel: str = "auto") -> None:
-        if not isinstance(w, Quantized):
-            raise TypeError(f"w must be a Quantized, not {type(w).__name__}. Make one with bitmill.quantize.")
+    def __init__(self, w: Quantized | NDArray[Any], bias: ArrayLike | None = None, *, kernel: str = "auto") -> None:
+        w = arrays.weights("w", w)
         if len(w.shape) != 2:
             raise ValueError(f"w must have shape [N, K], not {list(w.shape)}. For experts, use bitmill.MoE.")
         self._bind(pack(w, arrays.bias("bias", bias, w.shape[:1]), choose_kernel(w, kernel)))
@@ -60,7 +59,7 @@ class Linear:
         return {"packed": self._packed}
 
     def __setstate__(self, state: dict[str, Packed]) -> None:
-        self._bind(state["packed"].realigned())
+        self._bind(state["packed"])
 
     def __repr__(self) -> str:
         packed = self._packed

@@ -12,6 +12,7 @@ from bitmill.kernels import search
 from bitmill.quant import bitstream, checks
 from bitmill.quant.blockwise import block_count
 from bitmill.quant.coding import TERNARY, Coding, coding_for
+from bitmill.quant.fp4 import quantize_fp4
 from bitmill.quant.quantized import Quantized, from_stream
 from bitmill.runtime.plan import Argument, Plan, Step
 
@@ -22,16 +23,30 @@ _WEIGHTS_AT_ONCE = 1 << 17
 _SHRINK = {1: 0.7, 2: 0.55, 3: 0.35, 4: 0.2, 5: 0.1, 6: 0.05, 7: 0.03, 8: 0.015}
 
 
-def quantize(floats: ArrayLike, *, bits: int | str, block_size: int | None = 32, symmetric: bool = False) -> Quantized:
+class _Default(int):
+    """Tells a default from the same number given on purpose."""
+
+
+_USUAL_BLOCK = _Default(32)
+
+
+def quantize(
+    floats: ArrayLike, *, bits: int | str, block_size: int | None = _USUAL_BLOCK, symmetric: bool = False
+) -> Quantized:
     """Quantizes [N, K] or [E, N, K] weights, with each block's scale chosen for the least error.
 
-    `bits` is 1 to 8 or "ternary". `block_size` is a multiple of 16, or None for one scale per row.
+    `bits` is 1 to 8, "ternary", "mxfp4" (block 32) or "nvfp4" (block 16).
+    `block_size` is a multiple of 16, or None for one scale per row.
     Unless `symmetric`, each block also gets a zero point. Weights that are already ternary or
     binary are kept exactly.
     """
     weights, coding = checks.floats("floats", floats), coding_for(bits)
     checks.weight_shape("floats", weights.shape)
-    block_size = checks.block_size(block_size)
+    block_size = coding.block if block_size is _USUAL_BLOCK else checks.block_size(block_size)
+    if coding.levels:
+        if block_size != coding.block:
+            raise ValueError(f"bits={bits!r} has blocks of {coding.block}, not {block_size}. Leave block_size out.")
+        return quantize_fp4(weights, coding)
     *leading, inputs = weights.shape
     rows, block = weights.reshape(math.prod(leading), inputs), min(block_size or inputs, inputs)
     symmetric = bool(symmetric) or coding == TERNARY

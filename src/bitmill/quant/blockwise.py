@@ -24,7 +24,10 @@ class Blockwise:
     storage: str  # The type that a packed layer holds them in.
 
     @staticmethod
-    def narrowest_floats(values: NDArray[np.float32], size: int | None) -> Blockwise:
+    def narrowest_floats(values: NDArray[np.float32], size: int | None, byte_type: str | None = None) -> Blockwise:
+        """In the first type that loses nothing: `byte_type`, float16, bfloat16 or float32."""
+        if byte_type and (small := _exactly(values, small_float(byte_type))) is not None:
+            return Blockwise(small, size, byte_type)
         if (halves := _exactly(values, np.dtype(np.float16))) is not None:
             return Blockwise(halves, size, "float16")
         if not (values.view(np.uint32) & 0xFFFF).any():

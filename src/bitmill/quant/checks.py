@@ -1,5 +1,6 @@
 """Checks of users' arguments. Each error names the argument and the fix."""
 
+import numbers
 import operator
 from typing import Any
 
@@ -10,6 +11,7 @@ _NUMPY_FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
 
 MAX_INPUTS = 1 << 18
 MAX_OUTPUTS = 1 << 24
+MAX_EXPERTS = 1 << 16
 
 
 def small_float(name: str) -> np.dtype[Any]:
@@ -30,6 +32,14 @@ def integer(name: str, value: Any, low: int, high: int) -> int:
     if not low <= value <= high:
         raise ValueError(f"{name} must be from {low:,} to {high:,}, not {value}.")
     return operator.index(value)
+
+
+def number(name: str, value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number, not {value!r}.")
+    if not abs(float(value)) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"{name} must be finite in float32, not {value}.")
+    return float(value)
 
 
 def floats(name: str, value: Any) -> NDArray[Any]:

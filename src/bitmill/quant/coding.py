@@ -6,18 +6,42 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Coding:
+    """A code's value is `(level - zero) * unit`, where its level is the code itself or its entry in `levels`."""
+
     name: int | str
     width: int  # Bits that a code takes.
     top: int  # The largest code.
     zero: float  # The default zero point.
+    levels: tuple[int, ...] = ()  # A codebook of 16 bytes.
+    unit: float = 1
+    block: int = 32  # The usual block size.
+    scale_type: str | None = None  # The one-byte float that its scales usually are.
+
+    @property
+    def highest_level(self) -> int:
+        return max(self.levels, default=self.top)
+
+    @property
+    def is_plain_float(self) -> bool:
+        return self.width > 8
 
 
 def _integers(width: int) -> Coding:
     return Coding(width, width, top=2**width - 1, zero=2 ** (width - 1) if width > 1 else 0.5)
 
 
+def codebook(name: str, values: list[int], **details: Any) -> Coding:
+    zero = -min(values)
+    return Coding(name, 4, top=15, zero=zero, levels=tuple(value + zero for value in values), **details)
+
+
+_E2M1_DOUBLED = [sign * magnitude for sign in (1, -1) for magnitude in (0, 1, 2, 3, 4, 6, 8, 12)]
+
 TERNARY = Coding("ternary", 2, top=2, zero=1)
-CODINGS = {coding.name: coding for coding in (*map(_integers, range(1, 9)), TERNARY)}
+MXFP4 = codebook("mxfp4", _E2M1_DOUBLED, unit=0.5, scale_type="float8_e8m0fnu")
+NVFP4 = codebook("nvfp4", _E2M1_DOUBLED, unit=0.5, block=16, scale_type="float8_e4m3fn")
+CODINGS = {coding.name: coding for coding in (*map(_integers, range(1, 9)), TERNARY, MXFP4, NVFP4)}
+PLAIN_FLOATS = {name: Coding(name, bits, 0, 0) for name, bits in (("float16", 16), ("bfloat16", 16), ("float32", 32))}
 
 
 def coding_for(bits: Any) -> Coding:

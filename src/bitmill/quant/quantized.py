@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from bitmill.quant import bitstream, checks
 from bitmill.quant.blockwise import Blockwise, block_count
-from bitmill.quant.coding import Coding, coding_for
+from bitmill.quant.coding import PLAIN_FLOATS, Coding, coding_for
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -39,8 +39,13 @@ class Quantized:
         *,
         bits: int | str,
         block_size: int | None,
+        global_scale: ArrayLike | None = None,
     ) -> Quantized:
-        """From one uint8 per weight, and scales and zero points of shape [..., N, ceil(K / block_size)]."""
+        """From one uint8 per weight, and scales and zero points of shape [..., N, ceil(K / block_size)].
+
+        With bits="mxfp4" or "nvfp4", a code is the four bits of an E2M1 float. `global_scale`, a number
+        or one per expert, multiplies all scales.
+        """
         coding, block_size, codes = coding_for(bits), checks.block_size(block_size), np.asarray(codes)
         if codes.dtype != np.uint8:
             raise TypeError(f"codes must be uint8, one per weight, not {codes.dtype}.")
@@ -48,7 +53,7 @@ class Quantized:
         if (largest := codes.max(initial=0)) > coding.top:
             raise ValueError(f"codes must be from 0 to {coding.top} for bits={bits!r}, but one is {largest}.")
         stream = bitstream.pack(codes, coding.width)
-        return from_stream(codes.shape, coding, stream, scales, zero_points, block_size)
+        return from_stream(codes.shape, coding, stream, scales, zero_points, block_size, global_scale)
 
     @property
     def bits(self) -> int | str:
@@ -70,8 +75,13 @@ class Quantized:
         def product(factors: tuple[Blockwise, ...]) -> NDArray[np.float32]:
             return functools.reduce(np.multiply, (factor.per_weight(inputs) for factor in factors))
 
-        weights = bitstream.unpack(self.stream, self.coding.width, inputs).astype(np.float32)
+        coding = self.coding
+        if coding.is_plain_float:
+            return self.stream.view(str(coding.name)).astype(np.float32)
+        codes = bitstream.unpack(self.stream, coding.width, inputs)
+        weights = np.array(coding.levels, np.float32)[codes] if coding.levels else codes.astype(np.float32)
         weights -= self.zero.per_weight(inputs) if isinstance(self.zero, Blockwise) else np.float32(self.zero)
+        weights *= coding.unit
         weights *= product(self.scales)
         if self.offsets:
             weights += product(self.offsets)
@@ -111,6 +121,7 @@ def from_stream(
     scales: ArrayLike,
     zero_points: ArrayLike | None,
     block_size: int | None,
+    global_scale: ArrayLike | None = None,
 ) -> Quantized:
     """Checks the scales and zero points, and stores them in the fewest bits that lose nothing."""
     expected = (*shape[:-1], block_count(shape[-1], block_size))
@@ -119,8 +130,28 @@ def from_stream(
     checks.require_shape("scales", scales, expected, meaning)
     zero: Blockwise | float = coding.zero
     if zero_points is not None:
+        if coding.levels:
+            raise ValueError(f"bits={coding.name!r} takes no zero_points.")
         zero_points = checks.finite_float32("zero_points", zero_points)
         checks.require_shape("zero_points", zero_points, expected, meaning)
         first = float(zero_points.flat[0]) if zero_points.size else coding.zero
         zero = first if (zero_points == first).all() else Blockwise.narrowest(zero_points, block_size)
-    return Quantized(shape, coding, stream, (Blockwise.narrowest_floats(scales, block_size),), zero)
+    factors = [Blockwise.narrowest_floats(scales, block_size, coding.scale_type)]
+    if global_scale is not None:
+        overall = checks.finite_float32("global_scale", global_scale)
+        if overall.ndim:
+            checks.require_shape("global_scale", overall, shape[:-2], "one per expert, or a single number")
+        if (overall != 1).any():
+            per_row = np.broadcast_to(overall[..., None, None], (*shape[:-1], 1))
+            factors.append(Blockwise(per_row.copy(), None, "float32"))
+    return Quantized(shape, coding, stream, tuple(factors), zero)
+
+
+def unquantized(name: str, floats: NDArray[Any]) -> Quantized:
+    """Plain floats, as codes that are their own values."""
+    checks.weight_shape(name, checks.floats(name, floats).shape)
+    if floats.dtype.name in PLAIN_FLOATS and floats.dtype.isnative:
+        checks.require_finite(name, floats)
+    else:
+        floats = checks.finite_float32(name, floats)
+    return Quantized(floats.shape, PLAIN_FLOATS[floats.dtype.name], np.ascontiguousarray(floats).view(np.uint8), (), 0)

@@ -40,10 +40,11 @@ class Call(Record):
         return self.address_of("operand0")[index]
 
 
+Task = tuple[Builder, Call, Value, list[Value]]
+
+
 @contextmanager
-def parallel(
-    b: Builder, call: Call, count: Value, *shared: Value
-) -> Iterator[tuple[Builder, Call, Value, list[Value]]]:
+def parallel(b: Builder, call: Call, count: Value, *shared: Value) -> Iterator[Task]:
     """The body becomes a task, run for each index below `count`, in any order and on any thread.
 
     It is a function of its own, so it gets its own builder, call, index and copies of `shared`.
@@ -71,11 +72,17 @@ def share(total: Value, index: Value, parts: Value) -> tuple[Value, Value]:
     return total * index // parts, total * (index + 1) // parts
 
 
+@contextmanager
+def parallel_rows(b: Builder, call: Call, rows: Value, floats_per_row: Operand, *shared: Value) -> Iterator[Task]:
+    """As `parallel`, for each of `rows`, on only as many threads as the work is worth."""
+    parts = (rows * floats_per_row // _SMALLEST_SHARE).min(call.threads * 4).min(rows).max(1)
+    with parallel(b, call, parts, rows, parts, *shared) as (b, call, index, (rows, parts, *copies)):
+        with b.loop(*share(rows, index, parts)) as row:
+            yield b, call, row, copies
+
+
 def each_row(
     b: Builder, call: Call, rows: Value, floats_per_row: Operand, body: Callable[[Builder, Call, Value], None]
 ) -> None:
-    """Runs `body` on every row, on several threads if there is enough to do."""
-    parts = (rows * floats_per_row // _SMALLEST_SHARE).min(call.threads * 4).min(rows).max(1)
-    with parallel(b, call, parts, rows, parts) as (b, call, index, (rows, parts)):
-        with b.loop(*share(rows, index, parts)) as row:
-            body(b, call, row)
+    with parallel_rows(b, call, rows, floats_per_row) as (b, call, row, _):
+        body(b, call, row)

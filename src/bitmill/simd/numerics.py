@@ -1,5 +1,7 @@
 """Float functions built from operations that round alike on every CPU."""
 
+import math
+
 from bitmill.simd.types import F32, I32, U16, U32
 from bitmill.simd.values import Operand, Value
 
@@ -30,3 +32,20 @@ def largest_magnitude(x: Value) -> Value:
 
 def from_bfloat16(bits: Value) -> Value:
     return (bits.to(U16).to(U32) << 16).view(F32)
+
+
+def exp(x: Value) -> Value:
+    """e**x = 2**n * e**r, with n whole and |r| at most ln(2) / 2, to about one unit in the last place."""
+    fma, inside = x.builder.target.fma, x.max(-87).min(88)
+    n = rounded(inside * math.log2(math.e))
+    coarse_ln2 = 355 / 512  # So few bits that n times it is exact.
+    r = fma(n, coarse_ln2 - math.log(2), fma(n, -coarse_ln2, inside))
+    series = r.like(1 / math.factorial(7))
+    for power in range(6, -1, -1):
+        series = fma(series, r, 1 / math.factorial(power))
+    result = series * (nearest(n) + 127 << 23).view(F32)
+    return (x < -87).select(0, (x > 88).select(math.inf, result))
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (exp(-x) + 1)

@@ -1,0 +1,96 @@
+"""The weight tensors of ONNX Runtime's QMoE, as `Quantized`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bitmill.formats.nbits import packed_bytes
+from bitmill.quant import bitstream, checks
+from bitmill.quant.blockwise import Blockwise, block_count
+from bitmill.quant.coding import MXFP4, NVFP4, Coding, coding_for
+from bitmill.quant.quantized import Quantized, from_stream
+
+Tensors = Mapping[str, ArrayLike | None]
+
+_FP4 = {"fp4": MXFP4, "nvfp4": NVFP4}
+
+
+def read_experts(
+    tensors: Tensors, fc: str, inputs: int, *, bits: int, block_size: int, quant_type: str, weights_prepacked: int
+) -> Quantized:
+    """The projection whose tensors' names start with `fc`. A `block_size` of 0 means none."""
+    coding = _coding(quant_type, bits, block_size, weights_prepacked)
+    name, scales = f"{fc}_experts_weights", scales_of(tensors, fc)
+    stream, rows = packed_bytes(name, _required(tensors, name)), scales.shape[:2]
+    checks.weight_shape(name, (*rows, inputs))
+    expected = (*rows, -(-inputs * coding.width // 8))
+    if coding.levels and stream.shape == (rows[0], inputs, rows[1] // 2):
+        stream = stream.reshape(expected)  # The schema declares FP4 weights this way round, over the same bytes.
+    checks.require_shape(name, stream, expected, f"[E, N, K * bits / 8] for K={inputs} and {coding.width} bits")
+
+    per_row = scales.ndim == 2
+    block = coding.block if coding.levels else None if per_row else checks.block_size(block_size or None)
+    if not per_row and block is None and scales.shape[2] != 1:
+        raise ValueError(f"{fc}_scales has one scale per block, so block_size must be set.")
+    blocks = block_count(inputs, block)
+    scales = scales[..., None] if per_row else scales
+    checks.require_shape(f"{fc}_scales", scales, (*rows, blocks), f"one per block of {block} of K={inputs}")
+
+    zeros, global_scale = tensors.get(f"{fc}_zero_points"), tensors.get(f"{fc}_global_scale")
+    if coding.scale_type:
+        if zeros is not None:
+            raise ValueError(f"{fc}_zero_points does not go with quant_type={quant_type!r}.")
+        scales = scales.view(checks.small_float(coding.scale_type)) if scales.dtype == np.uint8 else scales
+    elif global_scale is not None:
+        raise ValueError(f"{fc}_global_scale goes with quant_type 'fp4' or 'nvfp4', not with 'int'.")
+    if zeros is not None:
+        zeros, counts = packed_bytes(f"{fc}_zero_points", zeros), rows if per_row else (*rows, blocks)
+        packed_shape = (*counts[:-1], -(-counts[-1] * bits // 8))
+        checks.require_shape(f"{fc}_zero_points", zeros, packed_shape, "the scales' shape, with its last axis packed")
+        zeros = bitstream.unpack(zeros, bits, counts[-1]).reshape(scales.shape)
+    scales = checks.finite_float32(f"{fc}_scales", scales)
+    return from_stream((*rows, inputs), coding, stream, scales, zeros, block, global_scale)
+
+
+def write_experts(weights: Quantized) -> list[NDArray[Any]]:
+    """Weights, scales and any zero points. These must be whole, and only blocks may have them."""
+    (scales,), zero = weights.scales, weights.zero
+    tensors: list[NDArray[Any]] = [
+        weights.stream,
+        scales.values.astype(np.float32) if scales.size else scales.values[..., 0].astype(np.float32),
+    ]
+    if isinstance(zero, Blockwise):
+        assert zero.size and zero.values.dtype == np.uint8
+        tensors.append(bitstream.pack(zero.values, weights.coding.width))
+    return tensors
+
+
+def scales_of(tensors: Tensors, fc: str) -> NDArray[Any]:
+    scales = _required(tensors, f"{fc}_scales")
+    if scales.ndim not in (2, 3):
+        raise ValueError(f"{fc}_scales must have shape [E, N] or [E, N, blocks], not {list(scales.shape)}.")
+    return scales
+
+
+def _required(tensors: Tensors, name: str) -> NDArray[Any]:
+    if tensors.get(name) is None:
+        raise ValueError(f"{name} is needed, but was not given.")
+    return np.asarray(tensors[name])
+
+
+def _coding(quant_type: str, bits: int, block_size: int, weights_prepacked: int) -> Coding:
+    if quant_type == "int":
+        if weights_prepacked == 1 and bits != 8:  # At 8 bits, the CPU's layout is the raw one.
+            raise ValueError("weights_prepacked=1 is one provider's own layout. Export with weights_prepacked=0.")
+        return coding_for(bits)
+    if quant_type not in _FP4:
+        problem = "uses FP8, which bitmill does not run" if quant_type in ("fp8", "wfp4afp8") else "is unknown"
+        raise ValueError(f"quant_type={quant_type!r} {problem}. Use 'int', 'fp4' or 'nvfp4'.")
+    coding = _FP4[quant_type]
+    if bits != 4 or block_size not in (0, coding.block):
+        raise ValueError(f"quant_type={quant_type!r} needs expert_weight_bits=4 and block_size={coding.block}.")
+    if weights_prepacked != 1:
+        raise ValueError(f"quant_type={quant_type!r} needs weights_prepacked=1, with the bytes as [E, N, K / 2].")
+    return coding

@@ -1,0 +1,179 @@
+"""com.microsoft.QMoE."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from bitmill.formats.qmoe import read_experts, scales_of
+from bitmill.kernels.routing import Router
+from bitmill.onnx.matmul_nbits import kernel_for
+from bitmill.ops import arrays
+from bitmill.ops.moe import check_activation, kernel_names, make_mixture
+from bitmill.ops.route import check_k
+from bitmill.quant import checks
+from bitmill.quant.quantized import Quantized
+from bitmill.runtime.plan import Argument, Buffer, Place, Plan, Steps
+
+_ACTIVATIONS = ("relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu")
+_FP8_INPUTS = ("fc1_act_scale", "fc2_act_scale", "fc1_act_block_scale", "fc2_act_block_scale")
+
+
+class QMoE:
+    """A routed mixture of experts, with ONNX Runtime's inputs and attributes as NumPy arrays and numbers.
+
+    `kernel=None` means "auto" at `accuracy_level=4`, and for 2- or 8-bit blocks and FP4; else "float".
+    """
+
+    def __init__(
+        self,
+        *,
+        fc1_experts_weights: ArrayLike,
+        fc1_scales: ArrayLike,
+        fc2_experts_weights: ArrayLike,
+        fc2_scales: ArrayLike,
+        fc1_experts_bias: ArrayLike | None = None,
+        fc2_experts_bias: ArrayLike | None = None,
+        fc3_experts_weights: ArrayLike | None = None,
+        fc3_scales: ArrayLike | None = None,
+        fc3_experts_bias: ArrayLike | None = None,
+        fc1_zero_points: ArrayLike | None = None,
+        fc2_zero_points: ArrayLike | None = None,
+        fc3_zero_points: ArrayLike | None = None,
+        fc1_global_scale: ArrayLike | None = None,
+        fc2_global_scale: ArrayLike | None = None,
+        k: int = 1,
+        expert_weight_bits: int = 4,
+        fc1_expert_weight_bits: int | None = None,
+        fc2_expert_weight_bits: int | None = None,
+        fc3_expert_weight_bits: int | None = None,
+        block_size: int | None = None,
+        quant_type: str = "int",
+        weights_prepacked: int = -1,
+        activation_type: str = "relu",
+        activation_alpha: float = 1.0,
+        activation_beta: float = 0.0,
+        swiglu_fusion: int = 0,
+        swiglu_limit: float | None = None,
+        swiglu_limit_after_activation: int = 0,
+        normalize_routing_weights: int = 0,
+        use_sparse_mixer: int = 0,
+        accuracy_level: int = 0,
+        kernel: str | None = None,
+        **refused: object,
+    ) -> None:
+        given = dict(locals())
+        _refuse(refused, swiglu_limit_after_activation)
+        fusion = checks.integer("swiglu_fusion", swiglu_fusion, 0, 2)
+        has_fc3 = any(
+            value is not None for name, value in given.items() if name.startswith("fc3") and "bits" not in name
+        )
+        _check_layout(activation_type, fusion, has_fc3)
+        if fusion and fc3_expert_weight_bits not in (None, fc1_expert_weight_bits or expert_weight_bits):
+            raise ValueError("With swiglu_fusion, FC3 is part of FC1, so fc3_expert_weight_bits must equal its width.")
+
+        def read(fc: str, inputs: int) -> tuple[Quantized, NDArray[np.float32] | None]:
+            own_bits = given[f"{fc}_expert_weight_bits"]
+            weights = read_experts(
+                given,
+                fc,
+                inputs,
+                bits=checks.integer("expert_weight_bits", expert_weight_bits if own_bits is None else own_bits, 1, 8),
+                block_size=block_size or 0,
+                quant_type=quant_type,
+                weights_prepacked=checks.integer("weights_prepacked", weights_prepacked, -1, 1),
+            )
+            return weights, arrays.bias(f"{fc}_experts_bias", given[f"{fc}_experts_bias"], weights.shape[:2])
+
+        width, fc1_rows = scales_of(given, "fc2").shape[1], scales_of(given, "fc1").shape[1]
+        if fusion and fc1_rows % 2:
+            raise ValueError(f"With swiglu_fusion, FC1 holds gate and up rows in pairs, but it has {fc1_rows} rows.")
+        hidden = fc1_rows // 2 if fusion else fc1_rows
+        (fc1, bias), down = read("fc1", width), read("fc2", hidden)
+        if fusion:
+            halves = (np.s_[:, 0::2], np.s_[:, 1::2]) if fusion == 1 else (np.s_[:, :hidden], np.s_[:, hidden:])
+            first = [(fc1.take(rows), None if bias is None else bias[rows]) for rows in halves]
+        else:
+            first = [(fc1, bias), *([read("fc3", width)] if has_fc3 else [])]
+
+        self._k = check_k(k, fc1.shape[0])
+        self._normalize = bool(checks.integer("normalize_routing_weights", int(normalize_routing_weights), 0, 1))
+        self._sparse_mixer = bool(checks.integer("use_sparse_mixer", int(use_sparse_mixer), 0, 1))
+        if self._sparse_mixer and self._k != 2:
+            raise ValueError(f"use_sparse_mixer=1 needs k=2, not k={k}.")
+        swiglu = (activation_alpha, activation_beta, swiglu_limit) if activation_type == "swiglu" else (1, 0, None)
+        activation = check_activation(activation_type.replace("geglu", "gelu"), *swiglu, gated=len(first) == 2)
+        lossy = any(w.coding.levels or (w.block_size and w.bits in (2, 8)) for w, _ in (*first, down))
+        gate = first[0] if len(first) == 2 else (None, None)
+        self._mixture = make_mixture(
+            gate, first[-1], down, activation, kernel_for(kernel, accuracy_level, lossy_anyway=lossy)
+        )
+        self._plans: dict[bool, Plan] = {}
+        self._plan(weighted=False)
+
+    @property
+    def kernel(self) -> str:
+        """The kernel really used, or several joined by "+"."""
+        return kernel_names(self._mixture)
+
+    def __call__(
+        self, input: ArrayLike, router_probs: ArrayLike, router_weights: ArrayLike | None = None
+    ) -> NDArray[Any]:
+        """`input` is [..., H]. The others are [tokens, E], and `router_probs` holds logits."""
+        x = arrays.activations("input", input, self._mixture.width)
+        tokens = math.prod(x.shape[:-1])
+        routing = [self._per_expert("router_probs", router_probs, tokens)]
+        if router_weights is not None:
+            routing.append(self._per_expert("router_weights", router_weights, tokens))
+        result = np.empty(x.shape, arrays.FLOAT32)
+        self._plan(router_weights is not None)(tokens, result, arrays.as_float32(x), *routing)
+        return arrays.deliver(result, x.dtype)
+
+    def _per_expert(self, name: str, value: ArrayLike, tokens: int) -> NDArray[np.float32]:
+        array = checks.floats(name, value)
+        checks.require_shape(name, array, (tokens, self._mixture.experts), "tokens by experts")
+        return arrays.as_float32(array)
+
+    def _steps(self, y: Place, x: Place, logits: Place, given_weights: Place | None = None) -> Steps:
+        if given_weights and self._sparse_mixer:
+            raise ValueError("router_weights and use_sparse_mixer=1 both set the experts' weights. Use one.")
+        scoring = "given" if given_weights else "sparsemixer" if self._sparse_mixer else "softmax"
+        router = Router(self._mixture.experts, self._k, scoring, self._normalize)
+        chosen, weights = Buffer(4 * self._k), Buffer(4 * self._k)
+        return [
+            (router.step(), [logits, chosen, weights, given_weights or logits]),
+            (self._mixture.step(self._k), [x, chosen, weights, y]),
+        ]
+
+    def _plan(self, weighted: bool) -> Plan:
+        if weighted not in self._plans:
+            sizes = [self._mixture.width] * 2 + [self._mixture.experts] * (1 + weighted)
+            self._plans[weighted] = Plan(self._steps(*(Argument(index, 4 * size) for index, size in enumerate(sizes))))
+        return self._plans[weighted]
+
+    def __getstate__(self) -> dict[str, object]:
+        return self.__dict__ | {"_plans": {}}
+
+
+def _refuse(others: dict[str, object], limit_after_activation: int) -> None:
+    if limit_after_activation:
+        raise ValueError("swiglu_limit_after_activation=1 is not supported: bitmill clamps before the activation.")
+    for name, value in others.items():
+        if name == "swiglu_interleaved":
+            raise ValueError(f"swiglu_interleaved is retired. Use swiglu_fusion={1 if value else 2} in its place.")
+        if name not in _FP8_INPUTS:
+            raise TypeError(f"QMoE has no input or attribute {name!r}.")
+        if value is not None:
+            raise ValueError(f"{name} is for FP8 activations, which bitmill does not run.")
+
+
+def _check_layout(activation: str, fusion: int, has_fc3: bool) -> None:
+    if activation not in _ACTIVATIONS:
+        raise ValueError(f"activation_type must be one of {', '.join(map(repr, _ACTIVATIONS))}, not {activation!r}.")
+    if fusion and not activation.endswith("glu"):
+        raise ValueError(f"swiglu_fusion={fusion} needs activation_type 'swiglu' or 'geglu', not {activation!r}.")
+    if fusion and has_fc3:
+        raise ValueError(f"swiglu_fusion={fusion} puts the up rows in FC1, so there can be no fc3 inputs. Use 0.")
+    if activation.endswith("glu") and not fusion and not has_fc3:
+        raise ValueError(f"activation_type={activation!r} needs fc3_experts_weights, or swiglu_fusion=1 or 2.")
