@@ -1,5 +1,7 @@
 """ONNX Runtime as an oracle."""
 
+import ml_dtypes
+import moe_reference
 import numpy as np
 import onnxruntime
 from onnx import helper, numpy_helper
@@ -66,3 +68,86 @@ def nbits_case(rng, m, n, k, block, bits, zeros=None, g_idx=None, bias=False, dt
     weights = (codes.reshape(n, -1)[:, :k] - points.astype(float)[:, group]) * scales.astype(float)[:, group]
     expected = inputs["A"].astype(float) @ weights.T + (inputs["bias"] if bias else 0)
     return inputs, {"K": k, "N": n, "block_size": block, "bits": bits}, expected
+
+
+QMOE_INPUTS = (
+    *("input", "router_probs"),
+    *(f"fc{n}_{part}" for n in (1, 2, 3) for part in ("experts_weights", "scales", "experts_bias")),
+    *(
+        "fc1_zero_points",
+        "fc2_zero_points",
+        "fc3_zero_points",
+        "router_weights",
+        "fc1_global_scale",
+        "fc2_global_scale",
+    ),
+)
+
+
+def expert_tensors(rng, fc, shape, bits, block, zeros, bias, dtype=np.float32):
+    """One projection of a QMoE, and its float64 weights. `bits` may also be "fp4" or "nvfp4"."""
+    experts, outputs, inputs = shape
+    blocks, groups = (-(-inputs // block), np.arange(inputs) // block) if block else (1, np.zeros(inputs, int))
+    width = bits if isinstance(bits, int) else 4
+    codes, per_block = rng.integers(0, 2**width, shape), (experts, outputs, blocks)
+    tensors = {f"{fc}_experts_weights": pack_bits(codes, width)}
+    tensors[f"{fc}_experts_bias"] = rng.standard_normal(shape[:2]).astype(dtype) if bias else None
+    if bits in ("fp4", "nvfp4"):
+        scale_type = ml_dtypes.float8_e8m0fnu if bits == "fp4" else ml_dtypes.float8_e4m3fn
+        scales = tensors[f"{fc}_scales"] = rng.uniform(0.5, 4, per_block).astype(scale_type)
+        overall = tensors[f"{fc}_global_scale"] = rng.uniform(0.01, 0.02, experts).astype(np.float32)
+        values = codes.astype(np.uint8).view(ml_dtypes.float4_e2m1fn).astype(float)
+        return tensors, values * scales.astype(float)[..., groups] * overall[:, None, None]
+    scales = (rng.uniform(2, 4, per_block) / 2**bits / np.sqrt(inputs)).astype(dtype)
+    points = rng.integers(0, 2**bits, per_block) if zeros else np.full(per_block, 2 ** (bits - 1))
+    tensors[f"{fc}_scales"] = scales if block else scales[..., 0]
+    tensors[f"{fc}_zero_points"] = pack_bits(points if block else points[..., 0], bits) if zeros else None
+    return tensors, (codes - points[..., groups]) * scales.astype(float)[..., groups]
+
+
+def qmoe_case(
+    rng, tokens, bits, block, *, zeros=False, bias=True, fc3=False, dtype=np.float32, sizes=(4, 128, 256), **attributes
+):
+    """QMoE's inputs, its attributes, and the float64 result that the operator's definition gives."""
+    (experts, width, hidden), fusion = sizes, attributes.get("swiglu_fusion", 0)
+    attributes = {"k": 2, "normalize_routing_weights": 1, "activation_type": "swiglu"} | attributes
+    attributes |= (
+        {"expert_weight_bits": bits} if isinstance(bits, int) else {"quant_type": bits, "weights_prepacked": 1}
+    )
+    attributes |= {"block_size": block} if block else {}
+    inputs = dict.fromkeys(QMOE_INPUTS)
+    inputs["input"], inputs["router_probs"] = (rng.standard_normal((tokens, n)).astype(dtype) for n in (width, experts))
+    shapes = {"fc1": (hidden * (2 if fusion else 1), width), "fc2": (width, hidden)} | (
+        {"fc3": (hidden, width)} if fc3 else {}
+    )
+    values = {}
+    for fc, shape in shapes.items():
+        own_bits = attributes.get(f"{fc}_expert_weight_bits", bits)
+        tensors, values[fc] = expert_tensors(rng, fc, (experts, *shape), own_bits, block, zeros, bias, dtype)
+        inputs |= tensors
+
+    everything = slice(None)
+    sources = {
+        0: {"gate": ("fc1", everything), "up": ("fc3", everything)} if fc3 else {"up": ("fc1", everything)},
+        1: {"gate": ("fc1", slice(0, None, 2)), "up": ("fc1", slice(1, None, 2))},
+        2: {"gate": ("fc1", slice(hidden)), "up": ("fc1", slice(hidden, None))},
+    }[fusion] | {"down": ("fc2", everything)}
+    matrices = {name: values[fc][:, rows] for name, (fc, rows) in sources.items()}
+    biases = {name: inputs[f"{fc}_experts_bias"][:, rows] for name, (fc, rows) in sources.items() if bias}
+
+    def reference(router_weights=None):
+        logits = inputs["router_probs"].astype(float)
+        chosen = moe_reference.top(logits, attributes["k"])
+        weights = np.take_along_axis(
+            moe_reference.softmax(logits) if router_weights is None else router_weights, chosen, 1
+        )
+        if attributes.get("use_sparse_mixer"):
+            weights = moe_reference.sparse_mixer(logits)[1]
+        elif attributes["normalize_routing_weights"]:
+            weights = weights / weights.sum(1, keepdims=True)
+        swiglu = {"activation_alpha": 1, "activation_beta": 0, "swiglu_limit": np.inf}
+        settings = [attributes.get(name, default) for name, default in swiglu.items()]
+        activation = attributes["activation_type"].replace("geglu", "gelu")
+        return moe_reference.mixture(inputs["input"], chosen, weights, matrices, biases, activation, *settings)
+
+    return inputs, attributes, reference

@@ -43,6 +43,19 @@ def test_bench_prints_a_table(folder):
     assert "ruins" not in done.stderr
 
 
+def test_bench_shows_a_layer_of_experts(tmp_path):
+    shapes = {"w1": (96, 64), "w3": (96, 64), "w2": (64, 96)}
+    names = {f"layers.0.moe.experts.{e}.{part}.weight": shape for e in range(4) for part, shape in shapes.items()}
+    rng = np.random.default_rng(0)
+    tensors = {name: rng.standard_normal(s, np.float32) for name, s in (names | {"q.weight": (64, 64)}).items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text('{"num_experts_per_tok": 3}')
+    dense, experts = json.loads(bitmill("bench", tmp_path, "--json").stdout)["layers"]
+    assert (dense["shape"], experts["shape"], experts["layer"]) == ([64, 64], [4, 96, 64], "experts, top 3")
+    assert 0 < experts["kernel_error"] < 0.03
+    assert experts["prefill"]["over_onnxruntime"] > 0
+
+
 def test_info():
     lines = dict(line.split(":", 1) for line in bitmill("info", BITMILL_NUM_THREADS="3").stdout.splitlines())
     assert lines["Threads"].strip() == "3"

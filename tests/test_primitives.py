@@ -96,3 +96,14 @@ def test_largest_magnitude_sees_what_is_not_finite(target, rng):
     x[1, 7], x[2, 31] = np.nan, -np.inf
     found = apply(numerics.largest_magnitude, np.float32, 4, x, lanes=[32])
     np.testing.assert_array_equal(found, [abs(x[0]).max(), np.nan, np.nan, abs(x[3]).max()])
+
+
+def test_exp(target):
+    x = np.linspace(-87, 88, 1 << 16, dtype=np.float32)
+    np.testing.assert_allclose(
+        apply(numerics.exp, np.float32, x.size, x, lanes=[16]), np.exp(x.astype(float)), rtol=2e-7
+    )
+    edges = np.array([0, -np.inf, -1e30, np.inf, 1e30, np.nan], np.float32)
+    np.testing.assert_array_equal(
+        apply(numerics.exp, np.float32, 6, edges, lanes=[1]), [1, 0, 0, np.inf, np.inf, np.nan]
+    )

@@ -1,0 +1,89 @@
+"""Mixtures of experts beside ONNX Runtime's QMoE.
+
+python benchmarks/moe.py [--write]
+"""
+
+import argparse
+import itertools
+
+import limits
+import numpy as np
+import report
+
+import bitmill
+from bitmill.cli import peer
+from bitmill.cli.timing import interleave
+
+ROUNDS = 11
+WORKING_SET = 160e6
+# Experts, top k, hidden, intermediate.
+SHAPES = {"Granite 1B": (32, 8, 1024, 512), "Qwen3-30B-A3B": (128, 8, 2048, 768)}
+ENCODINGS = [(4, 32), (4, None), (2, 64)]
+rng = np.random.default_rng(0)
+
+
+def random_experts(shape, bits, block):
+    codes = rng.integers(0, 2**bits, shape[1:], np.uint8)
+    scales = rng.uniform(0.002, 0.01, (shape[1], shape[2] // (block or shape[2]))).astype(np.float16)
+    rows = bitmill.Quantized.from_codes(codes, scales, bits=bits, block_size=block)
+    return rows.take(rng.integers(0, shape[1], shape[:2]))
+
+
+def compare(name, bits, block, token_counts=(1, 16, 128)):
+    experts, k, width, hidden = SHAPES[name]
+    shapes = {"gate": (experts, hidden, width), "up": (experts, hidden, width), "down": (experts, width, hidden)}
+    depth = int(WORKING_SET / (3 * experts * width * hidden * bits / 8)) + 1
+    layers = [{part: random_experts(shape, bits, block) for part, shape in shapes.items()} for _ in range(depth)]
+    mixtures = [bitmill.MoE(**layer) for layer in layers]
+    for threads in (1, 2):
+        bitmill.set_num_threads(threads)
+        sessions = peer.moe_sessions(layers, k, threads)
+        for tokens in token_counts:
+            seconds = interleave(contenders(mixtures, sessions, SHAPES[name], tokens), ROUNDS)
+            best = min(sessions, key=seconds.get)
+            row = {
+                "Shape": name,
+                "Weights": f"{bits} bits, {f'block {block}' if block else 'per row'}",
+                "Tokens": tokens,
+                "Threads": threads,
+                "bitmill, ms": f"{seconds['bitmill'] / depth * 1e3:.2f}",
+                "ONNX Runtime, ms": f"{seconds[best] / depth * 1e3:.2f} ({best})",
+                "Speed-up": f"{seconds[best] / seconds['bitmill']:.2f}x",
+                "Of read limit": f"{seconds['read'] / seconds['bitmill']:.0%}" if tokens == 1 else "",
+            }
+            print(*row.values(), sep=" | ", flush=True)
+            yield row
+
+
+def contenders(mixtures, sessions, shape, tokens):
+    """Each call takes the next of the same routes."""
+    experts, k, width, _ = shape
+    x, routes = rng.standard_normal((tokens, width), np.float32), rng.standard_normal((32, tokens, experts), np.float32)
+
+    def cycling(run, inputs=routes):
+        upcoming = itertools.cycle(inputs)
+        return lambda: run(next(upcoming))
+
+    def reader(logits):
+        chosen = bitmill.route(logits, k=k)[0][0]
+        stacks = [stack for moe in mixtures for stack in moe._mixture.stacks]
+        return limits.reader([array[e] for stack in stacks for e in chosen for array in (stack.codes, *stack.sides)])
+
+    runs = {name: cycling(lambda logits, s=session: peer.run_moe(s, x, logits)) for name, session in sessions.items()}
+    runs["bitmill"] = cycling(lambda logits: [moe(x, *bitmill.route(logits, k=k)) for moe in mixtures])
+    if tokens == 1:
+        runs["read"] = cycling(lambda read: read(), list(map(reader, routes)))
+    return runs
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--write", action="store_true", help="update the manual")
+    write = parser.parse_args().write
+    rows = [row for name, encoding in itertools.product(SHAPES, ENCODINGS) for row in compare(name, *encoding)]
+    if write:
+        report.publish("moe", f"{report.table(rows)}\n\n{report.setting('onnxruntime')}")
+
+
+if __name__ == "__main__":
+    main()
