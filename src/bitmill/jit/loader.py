@@ -18,7 +18,8 @@ def load(code: bytes, target: Target) -> int:
             "provide. Please report this, with the output of `bitmill info`."
         )
     context = llvm.create_context()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), compiler.machine(target))
+    # llvmlite's memory manager keeps code and constants together. LLVM's may put them out of each other's reach.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly("", context), compiler.machine(target), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     address = int(engine.get_function_address(ENTRY))

@@ -52,7 +52,7 @@ def multiply(b: Builder, layout: Layout) -> None:
                         q = (group + (groups.HEADER_BYTES + k)).view(I32).load().splat(lanes)
                         for vector in range(vectors):
                             sums[row][vector].add(codes[vector], q)
-                finished = [[vector.total() for vector in row] for row in sums]
-                groups.add_to_totals(reader, first, columns, finished, prepared, totals)
+                finished = ([vector.total() for vector in row] for row in sums)
+                groups.add_to_totals(reader, first, columns, lanes, finished, prepared, totals)
 
     sweep(b, Product.parameter(b), layout, most_rows, layout.span // layout.group * group_bytes, accumulate)

@@ -80,7 +80,9 @@ class _Pieces:
 def _accumulate_from_registers(
     b: Builder, weights: Weights, tile: Value, span: Value, rows: list[Value], totals: Value
 ) -> None:
-    lanes, vectors = b.target.lanes, strip_vectors(b, len(rows), _FEW_ROWS, 2)
+    # Plain floats need no registers for unpacking, and need more sums in flight to keep up with memory.
+    lanes = b.target.lanes
+    vectors = min(4 if weights.layout.coding.is_plain_float else 2, TILE // lanes)
     with b.loop(0, TILE, vectors * lanes) as strip:
         pieces = _Pieces(b, len(rows), vectors)
         with b.loop(0, _SPAN // CHUNK) as chunk:

@@ -7,7 +7,7 @@ that the kernel finds for a column:
     sum of x                         =  total
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from bitmill.kernels.layout import TILE
@@ -45,18 +45,27 @@ def write_header(group: Value, *, step: Value, base: Value, total: Value) -> Non
 
 
 def add_to_totals(
-    reader: Reader, k: int, columns: list[Value], sums: list[list[Value]], groups: list[Value], totals: Value
+    reader: Reader,
+    k: int,
+    columns: list[Value],
+    lanes: int,
+    sums: Iterable[list[Value]],
+    groups: list[Value],
+    totals: Value,
 ) -> None:
-    """totals += scale * (s * step + base - zero * total) + offset * total, for each s in sums[row][vector]."""
-    fma, layout, lanes = totals.builder.target.fma, reader.layout, sums[0][0].type.lanes
+    """totals += scale * (s * step + base - zero * total) + offset * total, for each row's vectors s.
+
+    `sums` is lazy, so that only one row's take registers at a time.
+    """
+    fma, layout = totals.builder.target.fma, reader.layout
     scales = [reader.scale(k, column, lanes) for column in columns]
     zeros = [reader.zero(k, column, lanes) for column in columns if layout.zeros]
     offsets = [reader.offset(k, column, lanes) for column in columns if layout.offsets]
-    for row, group in enumerate(groups):
+    for row, (group, row_sums) in enumerate(zip(groups, sums, strict=True)):
         step, base, total = (group.view(F32)[field].splat(lanes) for field in (_STEP, _BASE, _TOTAL))
         for vector, column in enumerate(columns):
             running = totals + column + row * TILE
-            unscaled = fma(sums[row][vector].to(F32), step, base)
+            unscaled = fma(row_sums[vector].to(F32), step, base)
             if zeros:
                 unscaled = fma(-zeros[vector], total, unscaled)
             updated = fma(unscaled, scales[vector], running.load(lanes))

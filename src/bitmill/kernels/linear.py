@@ -4,6 +4,7 @@ A task is some tiles times some rows. K is never split, so no result depends on 
 """
 
 from bitmill import jit
+from bitmill.kernels.layout import TILE
 from bitmill.kernels.packed import Packed
 from bitmill.kernels.records import Matrix, Product
 from bitmill.kernels.shared_input import SharedInput, prepare_rows, shared_input
@@ -24,7 +25,7 @@ _FEWEST_ROWS = 48
 def step(*matrices: Packed) -> Step:
     """Operands: x and y, as float32. The outputs of several matrices lie side by side in y."""
     settings, prepared_bytes = shared_input(matrices)
-    work = sum(matrix.outputs * matrix.inputs for matrix in matrices)
+    work = sum((matrix.outputs + TILE) * (matrix.inputs + TILE) for matrix in matrices)
     return Step(jit.native(project), settings, scratch_per_row=prepared_bytes, work_per_row=work)
 
 

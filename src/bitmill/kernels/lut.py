@@ -11,6 +11,8 @@ A bit is (sign + 1) / 2, and a code is the sum of 2**plane * bit. So, with `top`
 Ternary codes have two planes of weight 1. The nibbles' places are in `layout.plane_lines`.
 """
 
+from collections.abc import Iterator
+
 from bitmill.kernels import groups
 from bitmill.kernels.layout import CHUNK, TILE, Layout
 from bitmill.kernels.reader import Reader, Weights
@@ -71,7 +73,7 @@ def multiply(b: Builder, layout: Layout) -> None:
                     group.add_lone_plane(width - 1)
                 for plane in range(0, width - 1, 2):
                     group.add_two_planes(plane)
-                groups.add_to_totals(reader, first, columns, group.widened(), prepared, totals)
+                groups.add_to_totals(reader, first, columns, size // 4, group.widened(), prepared, totals)
 
     span_bytes = layout.span // layout.group * group_bytes
     sweep(b, Product.parameter(b), layout, b.target.lut_rows, span_bytes, accumulate)
@@ -102,7 +104,7 @@ class _Group:
             for row, sums in enumerate(self._sums):
                 table = self._table(row, k)
                 for total, nibbles in zip(sums, indices, strict=True):
-                    total.add(self._target.weigh_pairs(self._target.lookup16(table, nibbles), *weights))
+                    total.add(*self._target.weigh_pairs(self._target.lookup16(table, nibbles), *weights))
 
     def add_lone_plane(self, plane: int) -> None:
         """Adds pairs of columns as 16-bit numbers, and the odd columns again, which tells them apart."""
@@ -119,10 +121,11 @@ class _Group:
             first.add((mixed.value - (odd.value << 8)).shifted(plane))
             second.add(odd.value.shifted(plane))
 
-    def widened(self) -> list[list[Value]]:
+    def widened(self) -> Iterator[list[Value]]:
         """For each row, the even lanes and then the odd ones of each place."""
-        rows = [[total.value.view(U32) for total in sums] for sums in self._sums]
-        return [[half.to(I32) for pairs in row for half in (pairs & 0xFFFF, pairs >> 16)] for row in rows]
+        for sums in self._sums:
+            row = [self._target.pin(total.value).view(U32) for total in sums]
+            yield [half.to(I32) for pairs in row for half in (pairs & 0xFFFF, pairs >> 16)]
 
     def _prefetch(self, k: int) -> None:
         self._reader.prefetch(self._first + k, self._strip, min(self._size, TILE))

@@ -60,8 +60,8 @@ def _band_function(outer: Builder, layout: Layout, height: int, span_bytes: int,
 
 
 def strip_vectors(b: Builder, height: int, most_rows: int, vectors: int) -> int:
-    """How many vectors of columns to take at once. Fewer rows leave registers for more."""
-    return min(vectors << (most_rows // height).bit_length() - 1, TILE // b.target.lanes)
+    """How many vectors of columns to take at once. Far fewer rows leave registers for more."""
+    return min(vectors << max((most_rows - 1) // height, 1).bit_length() - 1, TILE // b.target.lanes)
 
 
 def clear(b: Builder, totals: Value, rows: Value) -> None:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from bitmill import jit
 from bitmill.runtime.calls import OPERANDS, Call
 from bitmill.runtime.pool import team
+from bitmill.simd import targets
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, FieldValue, Memory, Record, aligned_bytes
 from bitmill.simd.types import BYTES, I64
@@ -19,8 +20,8 @@ from bitmill.simd.values import Value
 
 _MOST_ROWS = 512
 _SCRATCH_BUDGET = 32 << 20
-# Python gets a turn, and so a chance to see Ctrl-C, after about this many multiplications.
-_WORK_PER_CALL = 1 << 32
+_SECONDS_PER_CALL = 0.5  # Then Python gets a turn, and so a chance to see Ctrl-C.
+_FEWEST_ROWS_PER_CALL = 16
 
 
 def whole_lines(nbytes: int) -> int:
@@ -151,7 +152,8 @@ class Plan:
             buffer_bytes_per_row=buffer_bytes,
         )
         self.scratch_per_row, self.fixed_scratch = per_row, max(step.fixed_scratch for step, _ in steps)
-        self._rows_per_call = max(16, _WORK_PER_CALL // max(1, sum(step.work_per_row for step, _ in steps)))
+        seconds_per_row = max(1, sum(step.work_per_row for step, _ in steps)) / targets.current().products_per_second
+        self._rows_per_call = max(_FEWEST_ROWS_PER_CALL, int(_SECONDS_PER_CALL / seconds_per_row))
         self._entry = _Entry(jit.native(_run_request))
 
     def __call__(

@@ -17,6 +17,21 @@ if TYPE_CHECKING:
 
 ENTRY = "entry"
 
+_PAGE, _SPILL_BYTES = 4096, 3072
+# Windows wants stack pages touched in order. LLVM would call the C runtime for that, so this does it.
+_TOUCH = f"""define internal void @touch(i64 %left, ptr %kept) #0 {{
+%half = alloca [{_PAGE // 2} x i8]
+store volatile i8 0, ptr %half
+%done = icmp eq i64 %left, 0
+br i1 %done, label %back, label %deeper
+deeper:
+%fewer = sub i64 %left, 1
+notail call void @touch(i64 %fewer, ptr %half)
+br label %back
+back:
+ret void
+}}"""
+
 
 class Variable:
     """A value that loops and branches may change. LLVM keeps it in a register."""
@@ -58,7 +73,7 @@ class Builder:
         self._parameters: list[Value] = []
         self._allocations: list[str] = []
         self._body: list[str] = []
-        self._names = 0
+        self._names = self._stack_bytes = 0
 
     # Functions
 
@@ -93,8 +108,17 @@ class Builder:
             linkage = "" if function._name == ENTRY else "internal "
             parameters = ", ".join(map(str, function._parameters))
             body = "\n".join([*function._allocations, *function._body, "ret i64 0"])
-            parts.append(f"define {linkage}i64 @{function._name}({parameters}) #0 {{\n{body}\n}}")
-        parts.append(f'attributes #0 = {{ nounwind "no-builtins" {self.target.attributes} }}')
+            name, pages = function._name, (function._stack_bytes + _SPILL_BYTES) // _PAGE
+            if pages and self.target.grows_stack_page_by_page:
+                calls = (
+                    f"call void @touch(i64 {2 * pages + 2}, ptr null)\n%result = call i64 @{name}.body({parameters})"
+                )
+                parts.append(f"define {linkage}i64 @{name}({parameters}) #0 {{\n{calls}\nret i64 %result\n}}")
+                name, linkage = f"{name}.body", "internal "
+            parts.append(f"define {linkage}i64 @{name}({parameters}) #0 {{\n{body}\n}}")
+        if self.target.grows_stack_page_by_page:
+            parts.append(_TOUCH)
+        parts.append(f'attributes #0 = {{ nounwind "no-builtins" "no-stack-arg-probe" {self.target.attributes} }}')
         return "\n".join(parts)
 
     # Instructions
@@ -137,6 +161,7 @@ class Builder:
         """A pointer to uninitialized elements that live as long as the call."""
         name = f"%{self.label()}"
         alignment = 64 if count * type.nbytes > 64 else 8
+        self._stack_bytes += count * type.nbytes + alignment
         self._allocations.append(f"{name} = alloca [{count} x {type}], align {alignment}")
         return Value(self, type.pointer, name)
 

@@ -35,6 +35,8 @@ class Target:
     lut_widths: tuple[int, ...] = ()  # The widths at which `lut` beats `dot`.
     has_fma: bool = True
     converts_halves: bool = False
+    checks_itself: bool = False  # For instructions that our tests could compile, but not run.
+    products_per_second: int = 1 << 33  # Roughly, for a slow core and the slowest kernel.
 
     @property
     def lanes(self) -> int:
@@ -42,9 +44,12 @@ class Target:
         return self.vector_bytes // 4
 
     @property
+    def grows_stack_page_by_page(self) -> bool:
+        return "windows" in self.triple
+
+    @property
     def attributes(self) -> str:
-        # Windows would otherwise call its runtime library to probe a large frame.
-        return f'"tune-cpu"="{self.tuning}" "probe-stack"="inline-asm" "min-legal-vector-width"="512"'
+        return f'"tune-cpu"="{self.tuning}" "min-legal-vector-width"="512"'
 
     def fma(self, a: Value, b: Operand, c: Operand) -> Value:
         """a * b + c, rounded once where the CPU can."""
@@ -66,10 +71,10 @@ class Target:
         lookup(entries, in_place)
         return in_place.load(count)
 
-    def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> Value:
-        """even * u[2i] + odd * u[2i + 1] in 16-bit lanes. The weights are at most 64."""
+    def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> list[Value]:
+        """Terms that add up to even * u[2i] + odd * u[2i + 1], in 16-bit lanes. The weights are at most 64."""
         pairs = unsigned.view(U16)
-        return (pairs & 0xFF) * even + (pairs >> 8) * odd
+        return [(pairs & 0xFF) * even + (pairs >> 8) * odd]
 
     def dot2(self, unsigned: Value, signed: Value) -> Value:
         """u[2i] * s[2i] + u[2i + 1] * s[2i + 1] in 16-bit lanes, which the sum must fit."""
@@ -129,9 +134,10 @@ class RunningSum:
     def __init__(self) -> None:
         self.terms = 0
 
-    def add(self, term: Value) -> None:
-        self.value = term.builder.target.pin(self.value + term if self.terms else term)
-        self.terms += 1
+    def add(self, *terms: Value) -> None:
+        for term in terms:
+            self.value = term.builder.target.pin(self.value + term if self.terms else term)
+            self.terms += 1
 
 
 class Dot4:
@@ -170,12 +176,11 @@ class PairwiseDot4(Dot4):
 
 
 class NibbleDot4(Dot4):
-    """Whole bytes overflow a 16-bit sum at once, so their two halves are summed apart."""
-
-    registers = 2
+    """Whole bytes are too much for most instructions, so their two halves are summed apart."""
 
     def __init__(self, target: Target) -> None:
         self._low, self._high = target.dot4(15), target.dot4(15)
+        self.registers = 2 * self._low.registers
 
     def add(self, codes: Value, activations: Value) -> None:
         self._low.add(codes & 15, activations)

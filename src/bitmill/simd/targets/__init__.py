@@ -5,11 +5,12 @@ import os
 
 from bitmill.simd import host
 from bitmill.simd.target import Target
-from bitmill.simd.targets import avx2, portable
+from bitmill.simd.targets import avx2, avx512, avxvnni, dotprod, neon, portable
 
 # By architecture, fastest first.
 TARGETS = {
-    "x86_64": {"avx2": avx2.describe},
+    "x86_64": {"avx512": avx512.describe, "avxvnni": avxvnni.describe, "avx2": avx2.describe},
+    "aarch64": {"dotprod": dotprod.describe, "neon": neon.describe},
 }
 
 
@@ -17,9 +18,9 @@ TARGETS = {
 def available() -> dict[str, Target]:
     """The targets that this CPU can run, fastest first."""
     triple, features = host.triple(), host.features()
-    described = (describe(triple) for describe in TARGETS.get(host.architecture(), {}).values())
+    described = (describe(triple, features) for describe in TARGETS.get(host.architecture(), {}).values())
     runnable = {target.name: target for target in described if features.issuperset(target.features)}
-    return runnable | {"portable": portable.describe(triple, x86_fma="fma" in features)}
+    return runnable | {"portable": portable.describe(triple, features)}
 
 
 def current() -> Target:

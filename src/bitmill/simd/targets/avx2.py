@@ -20,8 +20,8 @@ class Avx2(Target):
         # Each 16 bytes of a register look up in their own copy of the table.
         return self._instruction("pshufb", table.type, table.repeat(indices.type.lanes // 16), indices)
 
-    def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> Value:
-        return self.dot2(unsigned, unsigned.builder.constant(I8[unsigned.type.lanes], [even, odd])).to(U16)
+    def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> list[Value]:
+        return [self.dot2(unsigned, unsigned.builder.constant(I8[unsigned.type.lanes], [even, odd])).to(U16)]
 
     def dot2(self, unsigned: Value, signed: Value) -> Value:
         return self._instruction("pmaddubsw", I16, unsigned, signed)
@@ -44,7 +44,7 @@ class Avx2(Target):
         return self.by_register(apply, *operands)
 
 
-def describe(triple: str) -> Target:
+def describe(triple: str, features: frozenset[str]) -> Target:
     # Of 16 registers, 8 to 12 hold sums. The rest hold weights, an activation and a product.
     return Avx2(
         "avx2",

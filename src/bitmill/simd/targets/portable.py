@@ -3,7 +3,11 @@
 from bitmill.simd.target import Target
 
 
-def describe(triple: str, *, x86_fma: bool = False) -> Target:
-    # Of those CPUs, only x86 may lack a fused multiply-add.
-    has_fma = x86_fma or not triple.startswith("x86_64")
-    return Target("portable", triple, features=("fma",) if x86_fma else (), has_fma=has_fma)
+def describe(triple: str, features: frozenset[str]) -> Target:
+    return Target(
+        "portable",
+        triple,
+        features=tuple(features & {"fma"}),
+        has_fma="fma" in features or not triple.startswith("x86_64"),  # Only x86 may lack it.
+        products_per_second=1 << 29,
+    )
