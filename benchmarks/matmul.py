@@ -16,7 +16,11 @@ import bitmill
 from bitmill.cli import peer
 from bitmill.cli.timing import interleave
 from bitmill.formats.nbits import write_nbits
+from bitmill.jit import compiler, generate
+from bitmill.kernels.layout import Layout
+from bitmill.kernels.packed import KERNELS
 from bitmill.quant.coding import coding_for
+from bitmill.simd import targets
 
 DECODE_BYTES = 160e6
 ROUNDS = 15
@@ -134,18 +138,11 @@ def overheads():
 
 
 def compile_seconds():
-    from bitmill.jit import compiler
-    from bitmill.kernels.layout import Layout
-    from bitmill.kernels.packed import KERNELS
-    from bitmill.simd import targets
-    from bitmill.simd.builder import Builder
-
     for name, bits, block in itertools.product(KERNELS, (1, 2, 3, 4, 8), (16, 32, 64)):
         if name != "lut" or bits <= 4:
             layout = Layout.of(random_weights((32, 128), bits, block, zero_points=True), name)
-            start, builder = time.perf_counter(), Builder(targets.current())
-            KERNELS[name].multiply(builder, layout)
-            compiler.to_object(builder.module(), builder.target)
+            start, target = time.perf_counter(), targets.current()
+            compiler.to_object(generate(target, KERNELS[name].multiply, layout), target)
             yield time.perf_counter() - start
 
 

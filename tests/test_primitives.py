@@ -42,7 +42,7 @@ def test_lookup16(target, rng):
 @pytest.mark.parametrize("weights", [(1, 1), (1, 2), (4, 8)])
 def test_weigh_pairs(target, rng, weights):
     u = rng.choice(np.array([0, 1, 127, 128, 200, 255], np.uint8), 1024)
-    found = apply(lambda v: target.weigh_pairs(v, *weights), np.uint16, 512, u, lanes=[target.vector_bytes])
+    found = apply(lambda v: sum(target.weigh_pairs(v, *weights)), np.uint16, 512, u, lanes=[target.vector_bytes])
     assert np.array_equal(found, u.reshape(-1, 2) @ np.array(weights))
 
 
@@ -66,7 +66,8 @@ def test_dot4_is_exact_at_the_extremes(target, rng, largest):
 def test_every_half_converts(target):
     halves = np.arange(1 << 16, dtype=np.uint16)
     found = apply(target.from_half, np.float32, 1 << 16, halves, lanes=[target.lanes])
-    np.testing.assert_array_equal(found, halves.view(np.float16).astype(np.float32))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(found, halves.view(np.float16).astype(np.float32))
 
 
 def test_floats_round_to_the_nearest_half(target):
