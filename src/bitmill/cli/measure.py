@@ -96,7 +96,11 @@ def measure_experts(
     logits = rng.standard_normal((PREFILL_ROWS, count), np.float32)
     sessions = []
     if onnxruntime_takes(weights["up"]):
-        sessions = list(peer.moe_sessions([weights], k, get_num_threads(), exact=moe.kernel == "float").values())
+        sessions = list(
+            peer.moe_sessions(
+                [weights], k, get_num_threads(), levels=(0,) if moe.kernel == "float" else (0, 4)
+            ).values()
+        )
 
     def speed(batches: list[slice]) -> Speed:
         def each_batch(run: Callable[[Floats, Floats], Any]) -> Callable[[], Any]:
@@ -157,5 +161,7 @@ def _onnxruntime_runs(weights: list[Quantized], x: Floats, exact: bool) -> list[
         "bits": first.coding.width,
         "block_size": first.block_size or 0,
     }
-    sessions = peer.matmul_sessions(list(map(write_nbits, weights)), get_num_threads(), exact=exact, **attributes)
+    sessions = peer.matmul_sessions(
+        list(map(write_nbits, weights)), get_num_threads(), exact=exact, hook=False, **attributes
+    )
     return [partial(session.run, None, {"A": x}) for session in sessions.values()]

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from bitmill.formats.nbits import packed_bytes
 from bitmill.quant import bitstream, checks
@@ -12,18 +12,17 @@ from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import MXFP4, NVFP4, Coding, coding_for
 from bitmill.quant.quantized import Quantized, from_stream
 
-Tensors = Mapping[str, ArrayLike | None]
+Node = Mapping[str, Any]  # Inputs and attributes by name.
 
 _FP4 = {"fp4": MXFP4, "nvfp4": NVFP4}
 
 
-def read_experts(
-    tensors: Tensors, fc: str, inputs: int, *, bits: int, block_size: int, quant_type: str, weights_prepacked: int
-) -> Quantized:
-    """The projection whose tensors' names start with `fc`. A `block_size` of 0 means none."""
-    coding = _coding(quant_type, bits, block_size, weights_prepacked)
-    name, scales = f"{fc}_experts_weights", scales_of(tensors, fc)
-    stream, rows = packed_bytes(name, _required(tensors, name)), scales.shape[:2]
+def read_experts(node: Node, fc: str, inputs: int) -> Quantized:
+    """The projection whose tensors' names start with `fc`."""
+    coding, block_size = coding_of(node, fc), node.get("block_size")
+    bits = coding.width
+    name, scales = f"{fc}_experts_weights", scales_of(node, fc)
+    stream, rows = packed_bytes(name, _required(node, name)), scales.shape[:2]
     checks.weight_shape(name, (*rows, inputs))
     expected = (*rows, -(-inputs * coding.width // 8))
     if coding.levels and stream.shape == (rows[0], inputs, rows[1] // 2):
@@ -38,10 +37,10 @@ def read_experts(
     scales = scales[..., None] if per_row else scales
     checks.require_shape(f"{fc}_scales", scales, (*rows, blocks), f"one per block of {block} of K={inputs}")
 
-    zeros, global_scale = tensors.get(f"{fc}_zero_points"), tensors.get(f"{fc}_global_scale")
+    zeros, global_scale = node.get(f"{fc}_zero_points"), node.get(f"{fc}_global_scale")
     if coding.scale_type:
         if zeros is not None:
-            raise ValueError(f"{fc}_zero_points does not go with quant_type={quant_type!r}.")
+            raise ValueError(f"{fc}_zero_points does not go with FP4 weights.")
         scales = scales.view(checks.small_float(coding.scale_type)) if scales.dtype == np.uint8 else scales
     elif global_scale is not None:
         raise ValueError(f"{fc}_global_scale goes with quant_type 'fp4' or 'nvfp4', not with 'int'.")
@@ -67,20 +66,25 @@ def write_experts(weights: Quantized) -> list[NDArray[Any]]:
     return tensors
 
 
-def scales_of(tensors: Tensors, fc: str) -> NDArray[Any]:
-    scales = _required(tensors, f"{fc}_scales")
+def scales_of(node: Node, fc: str) -> NDArray[Any]:
+    scales = _required(node, f"{fc}_scales")
     if scales.ndim not in (2, 3):
         raise ValueError(f"{fc}_scales must have shape [E, N] or [E, N, blocks], not {list(scales.shape)}.")
     return scales
 
 
-def _required(tensors: Tensors, name: str) -> NDArray[Any]:
-    if tensors.get(name) is None:
+def _required(node: Node, name: str) -> NDArray[Any]:
+    if node.get(name) is None:
         raise ValueError(f"{name} is needed, but was not given.")
-    return np.asarray(tensors[name])
+    return np.asarray(node[name])
 
 
-def _coding(quant_type: str, bits: int, block_size: int, weights_prepacked: int) -> Coding:
+def coding_of(node: Node, fc: str) -> Coding:
+    own_bits, quant_type = node.get(f"{fc}_expert_weight_bits"), node.get("quant_type", "int")
+    bits = checks.integer(
+        "expert_weight_bits", node.get("expert_weight_bits", 4) if own_bits is None else own_bits, 1, 8
+    )
+    weights_prepacked = checks.integer("weights_prepacked", node.get("weights_prepacked", -1), -1, 1)
     if quant_type == "int":
         if weights_prepacked == 1 and bits != 8:  # At 8 bits, the CPU's layout is the raw one.
             raise ValueError("weights_prepacked=1 is one provider's own layout. Export with weights_prepacked=0.")
@@ -89,7 +93,7 @@ def _coding(quant_type: str, bits: int, block_size: int, weights_prepacked: int)
         problem = "uses FP8, which bitmill does not run" if quant_type in ("fp8", "wfp4afp8") else "is unknown"
         raise ValueError(f"quant_type={quant_type!r} {problem}. Use 'int', 'fp4' or 'nvfp4'.")
     coding = _FP4[quant_type]
-    if bits != 4 or block_size not in (0, coding.block):
+    if bits != 4 or node.get("block_size") not in (None, 0, coding.block):
         raise ValueError(f"quant_type={quant_type!r} needs expert_weight_bits=4 and block_size={coding.block}.")
     if weights_prepacked != 1:
         raise ValueError(f"quant_type={quant_type!r} needs weights_prepacked=1, with the bytes as [E, N, K / 2].")

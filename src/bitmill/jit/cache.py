@@ -35,14 +35,19 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    partial = folder() / f"{uuid.uuid4().hex}.partial"
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        try:
-            partial.write_bytes(_checksum(key, code) + code)
-            partial.replace(folder() / key)
-        finally:
-            partial.unlink(missing_ok=True)
+        replace_file(folder() / key, _checksum(key, code) + code)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Others see the old file or the new one, and never a part."""
+    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def _checksum(key: str, code: bytes) -> bytes:

@@ -20,11 +20,11 @@ def _initialize() -> None:
     llvm.initialize_native_asmparser()
 
 
-def machine(target: Target) -> Any:
+def machine(target: Target, for_linker: bool = False) -> Any:
     _initialize()
     features = ",".join(f"+{feature}" for feature in target.features)
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        features=features, opt=3, reloc="pic", codemodel="small", jit=True
+        features=features, opt=3, reloc="pic", codemodel="small", jit=not for_linker
     )
 
 
@@ -34,17 +34,17 @@ def fingerprint(source: str, target: Target) -> str:
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
-def to_object(source: str, target: Target) -> bytes:
-    return bytes(_emit(source, target, "emit_object"))
+def to_object(source: str, target: Target, *, for_linker: bool = False) -> bytes:
+    return bytes(_emit(source, target, "emit_object", for_linker))
 
 
 def to_assembly(source: str, target: Target) -> str:
     return str(_emit(source, target, "emit_assembly"))
 
 
-def _emit(source: str, target: Target, method: str) -> Any:
+def _emit(source: str, target: Target, method: str, for_linker: bool = False) -> Any:
     # A private context, because Numba may be using the global one.
-    with llvm.create_context() as context, machine(target) as generator:
+    with llvm.create_context() as context, machine(target, for_linker) as generator:
         with llvm.parse_assembly(source, context) as module:
             module.triple, module.data_layout = target.triple, str(generator.target_data)
             module.verify()

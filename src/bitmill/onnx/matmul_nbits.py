@@ -5,8 +5,10 @@ from typing import Any
 from numpy.typing import ArrayLike, NDArray
 
 from bitmill.formats.nbits import read_nbits
+from bitmill.kernels import linear
 from bitmill.ops.linear import Linear
 from bitmill.quant import checks
+from bitmill.runtime.plan import Place, Steps
 
 INT8_LEVEL = 4
 
@@ -49,3 +51,6 @@ class MatMulNBits:
 
     def __call__(self, A: ArrayLike) -> NDArray[Any]:
         return self._layer(A)
+
+    def _steps(self, y: Place, x: Place) -> Steps:
+        return [(linear.step(self._layer._packed), [x, y])]

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.formats.qmoe import read_experts, scales_of
+from bitmill.formats.qmoe import coding_of, read_experts, scales_of
 from bitmill.kernels.routing import Router
 from bitmill.onnx.matmul_nbits import kernel_for
 from bitmill.ops import arrays
@@ -17,7 +17,7 @@ from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Argument, Buffer, Place, Plan, Steps
 
 _ACTIVATIONS = ("relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu")
-_FP8_INPUTS = ("fc1_act_scale", "fc2_act_scale", "fc1_act_block_scale", "fc2_act_block_scale")
+FP8_INPUTS = ("fc1_act_scale", "fc2_act_scale", "fc1_act_block_scale", "fc2_act_block_scale")
 
 
 class QMoE:
@@ -64,26 +64,13 @@ class QMoE:
         **refused: object,
     ) -> None:
         given = dict(locals())
-        _refuse(refused, swiglu_limit_after_activation)
-        fusion = checks.integer("swiglu_fusion", swiglu_fusion, 0, 2)
-        has_fc3 = any(
-            value is not None for name, value in given.items() if name.startswith("fc3") and "bits" not in name
-        )
-        _check_layout(activation_type, fusion, has_fc3)
-        if fusion and fc3_expert_weight_bits not in (None, fc1_expert_weight_bits or expert_weight_bits):
-            raise ValueError("With swiglu_fusion, FC3 is part of FC1, so fc3_expert_weight_bits must equal its width.")
+        if unknown := refused.keys() - {*FP8_INPUTS, "swiglu_interleaved"}:
+            raise TypeError(f"QMoE has no input or attribute {unknown.pop()!r}.")
+        check_attributes({name: value for name, value in (given | refused).items() if value is not None})
+        fusion, has_fc3 = swiglu_fusion, fc3_experts_weights is not None
 
         def read(fc: str, inputs: int) -> tuple[Quantized, NDArray[np.float32] | None]:
-            own_bits = given[f"{fc}_expert_weight_bits"]
-            weights = read_experts(
-                given,
-                fc,
-                inputs,
-                bits=checks.integer("expert_weight_bits", expert_weight_bits if own_bits is None else own_bits, 1, 8),
-                block_size=block_size or 0,
-                quant_type=quant_type,
-                weights_prepacked=checks.integer("weights_prepacked", weights_prepacked, -1, 1),
-            )
+            weights = read_experts(given, fc, inputs)
             return weights, arrays.bias(f"{fc}_experts_bias", given[f"{fc}_experts_bias"], weights.shape[:2])
 
         width, fc1_rows = scales_of(given, "fc2").shape[1], scales_of(given, "fc1").shape[1]
@@ -98,10 +85,7 @@ class QMoE:
             first = [(fc1, bias), *([read("fc3", width)] if has_fc3 else [])]
 
         self._k = check_k(k, fc1.shape[0])
-        self._normalize = bool(checks.integer("normalize_routing_weights", int(normalize_routing_weights), 0, 1))
-        self._sparse_mixer = bool(checks.integer("use_sparse_mixer", int(use_sparse_mixer), 0, 1))
-        if self._sparse_mixer and self._k != 2:
-            raise ValueError(f"use_sparse_mixer=1 needs k=2, not k={k}.")
+        self._normalize, self._sparse_mixer = bool(normalize_routing_weights), bool(use_sparse_mixer)
         swiglu = (activation_alpha, activation_beta, swiglu_limit) if activation_type == "swiglu" else (1, 0, None)
         activation = check_activation(activation_type.replace("geglu", "gelu"), *swiglu, gated=len(first) == 2)
         lossy = any(w.coding.levels or (w.block_size and w.bits in (2, 8)) for w, _ in (*first, down))
@@ -156,24 +140,34 @@ class QMoE:
         return self.__dict__ | {"_plans": {}}
 
 
-def _refuse(others: dict[str, object], limit_after_activation: int) -> None:
-    if limit_after_activation:
+def check_attributes(given: dict[str, Any]) -> None:
+    """All that can be refused without the weights. `given` also names the inputs that are present."""
+    if "swiglu_interleaved" in given:
+        fusion = 1 if given["swiglu_interleaved"] else 2
+        raise ValueError(f"swiglu_interleaved is retired. Use swiglu_fusion={fusion} in its place.")
+    if given.get("swiglu_limit_after_activation"):
         raise ValueError("swiglu_limit_after_activation=1 is not supported: bitmill clamps before the activation.")
-    for name, value in others.items():
-        if name == "swiglu_interleaved":
-            raise ValueError(f"swiglu_interleaved is retired. Use swiglu_fusion={1 if value else 2} in its place.")
-        if name not in _FP8_INPUTS:
-            raise TypeError(f"QMoE has no input or attribute {name!r}.")
-        if value is not None:
-            raise ValueError(f"{name} is for FP8 activations, which bitmill does not run.")
+    if fp8 := [name for name in FP8_INPUTS if name in given]:
+        raise ValueError(f"{fp8[0]} is for FP8 activations, which bitmill does not run.")
+    for flag in ("normalize_routing_weights", "use_sparse_mixer"):
+        if given.get(flag, 0) not in (0, 1):
+            raise ValueError(f"{flag} must be 0 or 1, not {given[flag]!r}.")
+    if given.get("use_sparse_mixer") and given.get("k") != 2:
+        raise ValueError(f"use_sparse_mixer=1 needs k=2, not k={given.get('k', 1)}.")
 
-
-def _check_layout(activation: str, fusion: int, has_fc3: bool) -> None:
+    codings = {fc: coding_of(given, fc) for fc in ("fc1", "fc2", "fc3")}
+    activation = given.get("activation_type", "relu")
+    fusion = checks.integer("swiglu_fusion", given.get("swiglu_fusion", 0), 0, 2)
+    fc3_inputs = [name for name in given if name.startswith("fc3") and "bits" not in name]
     if activation not in _ACTIVATIONS:
         raise ValueError(f"activation_type must be one of {', '.join(map(repr, _ACTIVATIONS))}, not {activation!r}.")
     if fusion and not activation.endswith("glu"):
         raise ValueError(f"swiglu_fusion={fusion} needs activation_type 'swiglu' or 'geglu', not {activation!r}.")
-    if fusion and has_fc3:
+    if fusion and fc3_inputs:
         raise ValueError(f"swiglu_fusion={fusion} puts the up rows in FC1, so there can be no fc3 inputs. Use 0.")
-    if activation.endswith("glu") and not fusion and not has_fc3:
+    if fusion and "fc3_expert_weight_bits" in given and codings["fc3"] != codings["fc1"]:
+        raise ValueError("With swiglu_fusion, FC3 is part of FC1, so fc3_expert_weight_bits must equal its width.")
+    if activation.endswith("glu") and not fusion and "fc3_experts_weights" not in given:
         raise ValueError(f"activation_type={activation!r} needs fc3_experts_weights, or swiglu_fusion=1 or 2.")
+    if fc3_inputs and "fc3_experts_weights" not in given:
+        raise ValueError(f"{fc3_inputs[0]} needs fc3_experts_weights.")

@@ -29,7 +29,7 @@ _allocate_lock = _python_function("PyThread_allocate_lock", ctypes.c_void_p)
 _acquire = _python_function("PyThread_acquire_lock", ctypes.c_int, ctypes.c_void_p, ctypes.c_int)
 _release = _python_function("PyThread_release_lock", None, ctypes.c_void_p)
 _start_thread = _python_function("PyThread_start_new_thread", ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
-_keep_forever = _python_function("Py_IncRef", None, ctypes.py_object)
+keep_forever = _python_function("Py_IncRef", None, ctypes.py_object)
 
 
 def function_address(function: Any) -> int:
@@ -64,7 +64,7 @@ class _Threads:
         self._parallel_for, self._work = jit.native(workers.parallel_for), jit.native(workers.work)
         self._teams: dict[int, Memory] = {}
         self._started = 0
-        _keep_forever(self)  # Workers outlive the interpreter's clean-up.
+        keep_forever(self)  # Workers outlive the interpreter's clean-up.
 
     def team(self, threads: int) -> int:
         for index in range(self._started, threads - 1):

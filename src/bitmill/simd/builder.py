@@ -97,8 +97,6 @@ class Builder:
     def finish(self, result: Operand = 0) -> None:
         """Returns from the function."""
         value = self.value(I64, result)
-        if value.type.pointee:
-            value = self.emit(I64, f"ptrtoint {value} to i64")
         self.statement(f"ret {value}\n{self.label()}:")
 
     def module(self) -> str:

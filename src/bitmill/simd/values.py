@@ -222,6 +222,10 @@ class Value:
         """A vector fills the elements from `index` on."""
         (self + index).store(value)
 
+    def as_integer(self) -> Value:
+        """An address as a number. Never turn it back: LLVM has miscompiled that."""
+        return self.builder.emit(I64, f"ptrtoint {self} to i64")
+
     def prefetch(self) -> None:
         """A hint, harmless at any address."""
         read, keep, data = (self.builder.constant(I32, flag) for flag in (0, 3, 1))

@@ -1,0 +1,165 @@
+"""The parts of ONNX Runtime's C API that a custom operator needs."""
+
+import contextlib
+import ctypes
+import math
+from ctypes import CFUNCTYPE, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.quant.checks import small_float
+
+VERSION = 17  # The first with KernelContext_ParallelFor.
+INVALID_ARGUMENT = 2
+_VERSION_WITH_CONFIG = 24
+
+# Places in the table of functions, which only ever grows.
+SLOTS = {
+    "CreateStatus": 0,
+    "GetErrorMessage": 2,
+    "CreateCustomOpDomain": 26,
+    "CustomOpDomain_Add": 27,
+    "AddCustomOpDomain": 28,
+    "CreateTensorAsOrtValue": 48,
+    "GetTensorMutableData": 51,
+    "GetTensorElementType": 60,
+    "GetDimensionsCount": 61,
+    "GetDimensions": 62,
+    "GetTensorTypeAndShape": 65,
+    "GetAllocatorWithDefaultOptions": 78,
+    "KernelInfoGetAttribute_float": 85,
+    "KernelInfoGetAttribute_int64": 86,
+    "KernelInfoGetAttribute_string": 87,
+    "KernelContext_GetInput": 90,
+    "KernelContext_GetOutput": 91,
+    "ReleaseStatus": 93,
+    "ReleaseValue": 96,
+    "ReleaseTensorTypeAndShapeInfo": 99,
+    "KernelInfo_GetInputCount": 230,
+    "KernelInfo_GetInputName": 232,
+    "KernelInfo_GetOutputName": 233,
+    "GetSessionConfigEntry": 238,
+    "KernelInfo_GetNodeName": 244,
+    "KernelInfo_GetLogger": 245,
+    "KernelInfoGetConstantInput_tensor": 249,
+    "KernelContext_ParallelFor": 274,
+    "GetKeyValue": 297,
+    "ReleaseKeyValuePairs": 300,
+    "KernelInfo_GetConfigEntries": 391,
+}
+
+FLOAT32, FLOAT16, BFLOAT16, E4M3, E8M0 = 1, 10, 16, 17, 26  # The last is 24 in ONNX files, but not here.
+_NUMPY_TYPES = {FLOAT32: "float32", 2: "uint8", 3: "int8", 6: "int32", 7: "int64", FLOAT16: "float16", 11: "float64"}
+_SMALL_FLOATS = {BFLOAT16: "bfloat16", E4M3: "float8_e4m3fn", E8M0: "float8_e8m0fnu"}
+
+
+class OrtError(RuntimeError):
+    pass
+
+
+class Api:
+    """Python may hold two copies of ONNX Runtime, since onnxruntime-genai loads its own."""
+
+    def __init__(self, base: int) -> None:
+        get_api, get_version = (c_size_t * 2).from_address(base)
+        self.version: str = CFUNCTYPE(c_char_p)(get_version)().decode()
+        self.minor_version = int(self.version.split(".")[1])
+        self.address: int = CFUNCTYPE(c_void_p, c_uint32)(get_api)(min(VERSION, self.minor_version))
+
+    def call(self, name: str, *arguments: Any) -> int:
+        """Every argument is an integer, a string or a reference, and takes one word."""
+        function = c_void_p.from_address(self.address + 8 * SLOTS[name]).value or 0
+        return CFUNCTYPE(c_void_p, *[c_void_p] * len(arguments))(function)(*arguments) or 0
+
+    def checked(self, name: str, *arguments: Any) -> None:
+        if status := self.call(name, *arguments):
+            message = ctypes.string_at(self.call("GetErrorMessage", status))
+            self.call("ReleaseStatus", status)
+            raise OrtError(message.decode(errors="replace"))
+
+    def get(self, kind: Any, name: str, *arguments: Any) -> Any:
+        """The result of a function whose last argument receives it."""
+        result = kind()
+        self.checked(name, *arguments, byref(result))
+        return result.value
+
+    def text(self, name: str, *arguments: Any) -> str:
+        size = c_size_t(self.get(c_size_t, name, *arguments, None))
+        buffer = ctypes.create_string_buffer(size.value)
+        self.checked(name, *arguments, buffer, byref(size))
+        return buffer.value.decode(errors="replace")
+
+    def status(self, message: str) -> int:
+        return self.call("CreateStatus", INVALID_ARGUMENT, message.encode(errors="replace"))
+
+    def knows_type(self, element_type: int) -> bool:
+        allocator = self.get(c_void_p, "GetAllocatorWithDefaultOptions")
+        with contextlib.suppress(OrtError):
+            self.call("ReleaseValue", self.get(c_void_p, "CreateTensorAsOrtValue", allocator, None, 0, element_type))
+            return True
+        return False
+
+    def array(self, tensor: int) -> NDArray[Any]:
+        """A view, good only while ONNX Runtime keeps the tensor."""
+        info = self.get(c_void_p, "GetTensorTypeAndShape", tensor)
+        try:
+            kind = self.get(c_int, "GetTensorElementType", info)
+            shape = (c_int64 * self.get(c_size_t, "GetDimensionsCount", info))()
+            self.checked("GetDimensions", info, shape, len(shape))
+        finally:
+            self.call("ReleaseTensorTypeAndShapeInfo", info)
+        if kind not in _NUMPY_TYPES and kind not in _SMALL_FLOATS:
+            raise TypeError(f"an input has ONNX element type {kind}, which bitmill does not take.")
+        dtype = np.dtype(_NUMPY_TYPES[kind]) if kind in _NUMPY_TYPES else small_float(_SMALL_FLOATS[kind])
+        data, nbytes = self.get(c_void_p, "GetTensorMutableData", tensor), math.prod(shape) * dtype.itemsize
+        return np.asarray(_Foreign(data, nbytes) if nbytes else np.empty(0, np.uint8)).view(dtype).reshape(shape)
+
+
+class _Foreign:
+    """Shows memory to NumPy. A ctypes array would leave a new type behind for every size."""
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.__array_interface__ = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address, True)}
+
+
+class NodeInfo:
+    """A node, while its kernel is being made."""
+
+    def __init__(self, api: Api, info: int) -> None:
+        self.api, self._info = api, info
+        self.name = (
+            api.text("KernelInfo_GetNodeName", info) or f"with output {api.text('KernelInfo_GetOutputName', info, 0)}"
+        )
+        self.session: int = api.get(c_void_p, "KernelInfo_GetLogger", info)  # Each session has its own.
+
+    def attributes(self, kinds: dict[str, type]) -> dict[str, Any]:
+        """Those of them that the node has."""
+        found = {}
+        for name, kind in kinds.items():
+            with contextlib.suppress(OrtError):
+                if kind is str:
+                    found[name] = self.api.text("KernelInfoGetAttribute_string", self._info, name.encode())
+                else:
+                    suffix, c_type = ("int64", c_int64) if kind is int else ("float", c_float)
+                    found[name] = self.api.get(c_type, f"KernelInfoGetAttribute_{suffix}", self._info, name.encode())
+        return found
+
+    def connected_inputs(self) -> list[int]:
+        count = self.api.get(c_size_t, "KernelInfo_GetInputCount", self._info)
+        return [index for index in range(count) if self.api.text("KernelInfo_GetInputName", self._info, index)]
+
+    def constant(self, index: int) -> NDArray[Any] | None:
+        is_constant = c_int()
+        tensor = self.api.get(c_void_p, "KernelInfoGetConstantInput_tensor", self._info, index, byref(is_constant))
+        return self.api.array(tensor) if is_constant.value else None
+
+    def session_setting(self, key: str) -> str | None:
+        if self.api.minor_version < _VERSION_WITH_CONFIG:
+            return None
+        entries = self.api.get(c_void_p, "KernelInfo_GetConfigEntries", self._info)
+        value = self.api.call("GetKeyValue", entries, key.encode())
+        text = ctypes.string_at(value).decode() if value else None
+        self.api.call("ReleaseKeyValuePairs", entries)
+        return text

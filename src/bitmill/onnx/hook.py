@@ -1,0 +1,159 @@
+"""Registers bitmill's operators under the names of ONNX Runtime's own, which they then replace."""
+
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from ctypes import CFUNCTYPE, c_size_t, c_void_p
+from pathlib import Path
+from typing import Any
+
+from bitmill import jit
+from bitmill.jit import cache, compiler
+from bitmill.onnx import c_api, compute, library, nodes
+from bitmill.onnx.c_api import Api, NodeInfo, OrtError
+from bitmill.onnx.operators import OPERATORS
+from bitmill.ops.choice import check_kernel
+from bitmill.runtime.pool import function_address, keep_forever
+from bitmill.simd import targets
+
+_REGISTERED = "bitmill.kernel"  # A session setting that marks options as done.
+_OPTIONAL, _REQUIRED, _ANY_TYPE = 1, 0, 0
+_SCALE_TYPES = (c_api.FLOAT32, c_api.FLOAT16, c_api.BFLOAT16, c_api.E4M3, c_api.E8M0)
+_lock = threading.RLock()
+
+
+def register(session_options: Any, *, kernel: str | None = None) -> None:
+    """Makes sessions created with these options run MatMulNBits and QMoE on bitmill.
+
+    `kernel=None` follows each node's `accuracy_level`.
+    """
+    if not hasattr(session_options, "register_custom_ops_library"):
+        raise TypeError(f"session_options must be an onnxruntime.SessionOptions, not {type(session_options).__name__}.")
+    name = _kernel_name(kernel)
+    with contextlib.suppress(RuntimeError):
+        if (earlier := session_options.get_session_config_entry(_REGISTERED)) != name:
+            raise ValueError(f"These options were registered with the {earlier} kernel. Make new ones for another.")
+        return
+    with _lock:
+        path = _private_library(kernel)
+    session_options.register_custom_ops_library(path)
+    session_options.add_session_config_entry(_REGISTERED, name)
+
+
+def write_library(folder: str | os.PathLike[str], *, kernel: str | None = None) -> str:
+    """For hosts that take a custom-op library by path, such as onnxruntime-genai: writes one, and returns its path.
+
+    It works only in a process that has made this call.
+    """
+    path = Path(folder).resolve() / library.file_name(f"bitmill-{_kernel_name(kernel)}")
+    with _lock:
+        content = _library_bytes()
+        if not path.is_file() or path.read_bytes() != content:
+            cache.replace_file(path, content)
+        return _activate(str(path), kernel)
+
+
+def _kernel_name(kernel: str | None) -> str:
+    return "default" if kernel is None else check_kernel(kernel)
+
+
+@functools.cache
+def _library_bytes() -> bytes:
+    if sys.platform == "linux":
+        return library.build()
+    key = compiler.fingerprint(Path(library.__file__).read_text(encoding="utf-8"), targets.current())
+    if (content := cache.read(key)) is None:
+        cache.write(key, content := library.build())
+    return content
+
+
+@functools.cache
+def _private_library(kernel: str | None) -> str:
+    if sys.platform != "linux":
+        cache.root().mkdir(parents=True, exist_ok=True)
+        return write_library(cache.root(), kernel=kernel)
+    descriptor = os.memfd_create("bitmill")  # Needs no disk that is both writable and executable.
+    os.write(descriptor, _library_bytes())
+    return _activate(f"/proc/self/fd/{descriptor}", kernel)
+
+
+@functools.cache
+def _activate(path: str, kernel: str | None) -> str:
+    def register_custom_ops(options: int, api_base: int) -> int:
+        api = _api(api_base)
+        try:
+            if api.minor_version < c_api.VERSION:
+                raise OrtError(f"ONNX Runtime {api.version} is too old. Install 1.22 or later.")
+            uses_lut = False
+            with contextlib.suppress(OrtError):
+                uses_lut = api.text("GetSessionConfigEntry", options, nodes.LUT_SETTING.encode()) == "1"
+            return api.call("AddCustomOpDomain", options, _domain(api, kernel, uses_lut))
+        except BaseException as error:  # Nothing may unwind into ONNX Runtime, or be lost on the way.
+            return api.status(f"bitmill: {error!r}")
+
+    c_void_p.in_dll(ctypes.CDLL(path), library.POINTER).value = _callback(register_custom_ops, 2)
+    return path
+
+
+_api = functools.cache(Api)
+
+
+def _callback(function: Callable[..., int], arguments: int) -> int:
+    wrapped = CFUNCTYPE(c_size_t, *[c_size_t] * arguments)(function)
+    keep_forever(wrapped)
+    return function_address(wrapped)
+
+
+@functools.cache
+def _domain(api: Api, kernel: str | None, uses_lut: bool) -> int:
+    domain: int = api.get(c_void_p, "CreateCustomOpDomain", b"com.microsoft")
+    for operator in OPERATORS:
+        # "Any type" leaves out the scales of MXFP4, so QMoE's scale types are listed one by one.
+        listed = filter(api.knows_type, _SCALE_TYPES) if "fc1_scales" in operator.inputs else [_ANY_TYPE]
+        for types in itertools.product((c_api.FLOAT32, c_api.FLOAT16), listed):
+            api.checked(
+                "CustomOpDomain_Add", domain, _custom_op(nodes.Variant(api, operator, *types, kernel, uses_lut))
+            )
+    return domain
+
+
+def _custom_op(variant: nodes.Variant) -> int:
+    """An OrtCustomOp: a version, and a table of functions."""
+    operator, name = variant.operator, ctypes.create_string_buffer(variant.operator.name.encode())
+
+    def create_kernel(op: int, api: int, info: int, result: int) -> int:
+        label = f"bitmill's {operator.name}"
+        try:
+            node = NodeInfo(variant.api, info)
+            label = nodes.label(variant, node)
+            c_void_p.from_address(result).value = nodes.create(variant, node)
+        except BaseException as error:
+            return variant.api.status(f"{label}: {str(error) or type(error).__name__}")
+        return 0
+
+    def input_type(op: int, index: int) -> int:
+        if operator.inputs[index] in ("fc1_scales", "fc2_scales"):
+            return variant.scale_type
+        return variant.element_type if operator.inputs[index] in operator.activations else _ANY_TYPE
+
+    table = (c_size_t * 22)(c_api.VERSION)
+    table[2] = _callback(lambda op: ctypes.addressof(name), 1)  # GetName
+    table[3] = _callback(lambda op: 0, 1)  # GetExecutionProviderType: the CPU
+    table[4] = _callback(input_type, 2)
+    table[5] = _callback(lambda op: len(operator.inputs), 1)
+    table[6] = _callback(lambda op, index: variant.element_type, 2)  # GetOutputType
+    table[7] = _callback(lambda op: 1, 1)  # GetOutputTypeCount
+    table[9] = jit.native(compute.destroy)
+    table[10] = _callback(lambda op, index: _OPTIONAL if index else _REQUIRED, 2)  # GetInputCharacteristic
+    table[11] = _callback(lambda op, index: _REQUIRED, 2)  # GetOutputCharacteristic
+    table[12] = _callback(lambda op, index: 0, 2)  # GetInputMemoryType: the default
+    table[13:17] = [_callback(lambda op: 1, 1)] * 4  # The arity and homogeneity of variadic arguments.
+    table[17] = _callback(create_kernel, 4)
+    table[18] = jit.native(compute.compute)
+    keep_forever(table)
+    return ctypes.addressof(table)

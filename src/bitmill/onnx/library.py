@@ -1,0 +1,125 @@
+"""The shared library that ONNX Runtime loads. Its `RegisterCustomOps` jumps through a pointer that Python sets."""
+
+import importlib.util
+import shutil
+import struct
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from bitmill.jit import compiler
+from bitmill.simd import host
+from bitmill.simd.target import Target
+
+POINTER = "bitmill_hook"
+_ENTRY = "RegisterCustomOps"
+_UNSET = b"This library works only in a Python process that has called bitmill.onnx.write_library.\0"
+
+# While the pointer is unset, this returns a status with the message that follows the pointer.
+_JUMP = """
+define ptr @jump(ptr %options, ptr %api_base, ptr %pointer) nounwind {
+  %hook = load ptr, ptr %pointer
+  %unset = icmp eq ptr %hook, null
+  br i1 %unset, label %refuse, label %go
+go:
+  %result = call ptr %hook(ptr %options, ptr %api_base)
+  ret ptr %result
+refuse:
+  %get_api = load ptr, ptr %api_base
+  %api = call ptr %get_api(i32 1)
+  %create_status = load ptr, ptr %api
+  %message = getelementptr ptr, ptr %pointer, i64 1
+  %status = call ptr %create_status(i32 1, ptr %message)
+  ret ptr %status
+}
+"""
+
+_PAGE = 1 << 16  # The largest that Linux uses.
+_ELF_MACHINES = {"x86_64": 62, "aarch64": 183}
+
+
+def build() -> bytes:
+    return elf(host.triple()) if sys.platform == "linux" and host.architecture() in _ELF_MACHINES else linked()
+
+
+def file_name(stem: str) -> str:
+    return stem + {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
+
+
+def elf(triple: str) -> bytes:
+    """The whole file, by hand. It is mapped twice: as code, and a page further on as writable data."""
+    architecture = triple.partition("-")[0]
+    sections = llvm.ObjectFileRef.from_data(compiler.to_object(_JUMP, Target("hook", triple))).sections()
+    jump = next(section.data() for section in sections if section.is_text())
+    names = f"\0{_ENTRY}\0{POINTER}\0".encode()
+    dynamic_at, hash_at, symbols_at, names_at, pointer_at, code_at = 0x120, 0x180, 0x1A0, 0x1F0, 0x220, 0x300
+
+    # The entry puts the pointer's address in the third argument, and runs on into `jump`.
+    distance = _PAGE + pointer_at - code_at
+    if architecture == "x86_64":
+        code = b"\x48\x8d\x15" + struct.pack("<i", distance - 7) + jump  # lea rdx, [rip + ...]
+    else:
+        code = struct.pack("<I", 0x10000002 | distance >> 2 << 5) + jump  # adr x2, ...
+    size = code_at + len(code)
+
+    def segment(kind: int, flags: int, offset: int, address: int, length: int, alignment: int) -> bytes:
+        return struct.pack("<IIQQQQQQ", kind, flags, offset, address, address, length, length, alignment)
+
+    def symbol(name: str, kind: int, address: int) -> bytes:
+        return struct.pack("<IBxHQQ", names.index(name.encode()), 0x10 | kind, 1, address, 8)
+
+    load, dynamic, stack, read_execute, read_write = 1, 2, 0x6474E551, 5, 6
+    header = struct.pack("<HHIQQQI6H", 3, _ELF_MACHINES[architecture], 1, 0, 64, 0, 0, 64, 56, 4, 64, 0, 0)
+    parts = {
+        0: b"\x7fELF\x02\x01\x01".ljust(16, b"\0")
+        + header
+        + segment(load, read_execute, 0, 0, size, _PAGE)
+        + segment(load, read_write, 0, _PAGE, size, _PAGE)
+        + segment(dynamic, read_write, dynamic_at, _PAGE + dynamic_at, hash_at - dynamic_at, 8)
+        + segment(stack, read_write, 0, 0, 0, 16),
+        # DT_HASH, DT_STRTAB, DT_SYMTAB, DT_STRSZ, DT_SYMENT, and the end.
+        dynamic_at: struct.pack("<12Q", 4, hash_at, 5, names_at, 6, symbols_at, 10, len(names), 11, 24, 0, 0),
+        hash_at: struct.pack("<6I", 1, 3, 1, 0, 2, 0),  # One bucket, which chains both symbols.
+        symbols_at: bytes(24) + symbol(_ENTRY, 2, code_at) + symbol(POINTER, 1, _PAGE + pointer_at),
+        names_at: names,
+        pointer_at: bytes(8) + _UNSET,
+        code_at: code,
+    }
+    image = bytearray(size)
+    for offset, content in parts.items():
+        image[offset : offset + len(content)] = content
+    return bytes(image)
+
+
+def linkable_object(triple: str) -> bytes:
+    export = "dllexport" if "windows" in triple else "dso_local" if "darwin" in triple else ""
+    message = "".join(f"\\{byte:02X}" for byte in _UNSET)
+    source = f"""{_JUMP.replace("define", "define internal")}
+        @{POINTER} = {export} global {{ ptr, [{len(_UNSET)} x i8] }} {{ ptr null, [{len(_UNSET)} x i8] c"{message}" }}
+        define {export} ptr @{_ENTRY}(ptr %options, ptr %api_base) nounwind {{
+          %result = call ptr @jump(ptr %options, ptr %api_base, ptr @{POINTER})
+          ret ptr %result
+        }}"""
+    return compiler.to_object(source, Target("hook", triple), for_linker=True)
+
+
+def linked() -> bytes:
+    linkers = [[path] for name in ("cc", "clang", "gcc") if (path := shutil.which(name))]
+    if importlib.util.find_spec("ziglang"):
+        linkers.insert(0, [sys.executable, "-m", "ziglang", "cc"])
+    complaint = "none was found"
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(folder, "hook.o"), Path(folder, file_name("hook"))
+        source.write_bytes(linkable_object(host.triple()))
+        for linker in linkers:
+            done = subprocess.run([*linker, "-shared", "-o", library, source], capture_output=True, text=True)
+            if done.returncode == 0:
+                return library.read_bytes()
+            complaint = f"{linker[0]} said: {done.stderr.strip()}"
+    raise OSError(
+        f"On this system bitmill needs a linker once, to hook into ONNX Runtime, and {complaint}. "
+        "Run `pip install ziglang`, or on macOS `xcode-select --install`."
+    )

@@ -1,0 +1,133 @@
+"""Turns a session's nodes into records for `compute`, and keeps them until the session drops them."""
+
+import ctypes
+import warnings
+from ctypes import CFUNCTYPE, c_void_p
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill import jit
+from bitmill.kernels import halves
+from bitmill.onnx import compute
+from bitmill.onnx.c_api import FLOAT16, Api, NodeInfo
+from bitmill.onnx.operators import Operator, Settings
+from bitmill.runtime import plan
+from bitmill.runtime.cores import usable_cores
+from bitmill.runtime.plan import Argument, Buffer, Plan
+from bitmill.runtime.pool import function_address, keep_forever
+from bitmill.simd.records import FieldValue, Memory
+
+LUT_SETTING = "mlas.use_lut_gemm"
+
+
+@dataclass(frozen=True)
+class Variant:
+    """An operator as it was registered."""
+
+    api: Api
+    operator: Operator
+    element_type: int
+    scale_type: int
+    kernel: str | None
+    uses_lut: bool
+
+
+class _Node:
+    def __init__(self, variant: Variant, info: NodeInfo) -> None:
+        self.variant, self.session, operator = variant, info.session, variant.operator
+        self.label = label(variant, info)
+        connected = {operator.inputs[index]: index for index in info.connected_inputs()}
+        self._attributes = info.attributes(operator.attributes)
+        self.departure = operator.review(self._attributes, connected)
+        self._uses_lut = variant.uses_lut or info.session_setting(LUT_SETTING) == "1"
+        self._activations = {name: index for name, index in connected.items() if name in operator.activations}
+        self._weights = {name: index for name, index in connected.items() if name not in operator.activations}
+
+        constants = {name: info.constant(index) for name, index in self._weights.items()}
+        if any(array is None for array in constants.values()):
+            self.record = compute.Node.fill(through_python=function_address(_run_with_fed_weights), **_lifetime())
+        else:
+            self.record = self._pack(constants)
+
+    def run_with_fed_weights(self, context: int) -> int:
+        api = self.variant.api
+        tensors = {name: api.get(c_void_p, "KernelContext_GetInput", context, i) for name, i in self._weights.items()}
+        record = self._pack({name: api.array(tensor) for name, tensor in tensors.items()})
+        return _Compute(jit.native(compute.compute))(record.address, context) or 0
+
+    def _pack(self, weights: Settings) -> Memory:
+        built = self.variant.operator.build(weights | self._attributes, self.variant.kernel, self._uses_lut)
+        widths = [built.outputs, *(built.widths[name] for name in self._activations)]
+        if self.variant.element_type == FLOAT16:
+            places = [(Argument(index, 2 * width), Buffer(4 * width)) for index, width in enumerate(widths)]
+            output, *inputs = ((halves.step(widths[i], widen=i > 0), pair) for i, pair in enumerate(places))
+            steps = Plan([*inputs, *built.steps(*(floats for _, floats in places)), output])
+        else:
+            steps = Plan(built.steps(*(Argument(index, 4 * width) for index, width in enumerate(widths))))
+        expected = compute.Input.fill_array(
+            {
+                "index": index,
+                "width": built.widths[name],
+                "misshapen": self._message(f"{name} must have a row of {built.widths[name]} values for each token."),
+            }
+            for name, index in self._activations.items()
+        )
+        return compute.Node.fill(
+            api=self.variant.api.address,
+            inputs=expected,
+            input_count=len(self._activations),
+            outputs=built.outputs,
+            run_program=jit.native(plan.run_program),
+            program=steps.program,
+            rows_at_once=steps.rows_at_once,
+            scratch_per_row=steps.scratch_per_row,
+            fixed_scratch=steps.fixed_scratch,
+            threads=usable_cores(),  # This only shapes the tasks. The session's own pool runs them.
+            allocate=function_address(ctypes.pythonapi.PyMem_RawMalloc),
+            free=function_address(ctypes.pythonapi.PyMem_RawFree),
+            out_of_memory=self._message("out of memory."),
+            **_lifetime(),
+        )
+
+    def _message(self, text: str) -> NDArray[np.uint8]:
+        return np.frombuffer(f"{self.label}: {text}\0".encode(), np.uint8)
+
+
+_nodes: dict[int, _Node] = {}
+_Compute = CFUNCTYPE(c_void_p, c_void_p, c_void_p)
+
+
+def label(variant: Variant, info: NodeInfo) -> str:
+    return f"bitmill's {variant.operator.name}, node {info.name!r}"
+
+
+def create(variant: Variant, info: NodeInfo) -> int:
+    """The address of the node's record."""
+    node = _Node(variant, info)
+    if node.departure and not any(other.departure and other.session == node.session for other in list(_nodes.values())):
+        warnings.warn(f"{node.label}, {node.departure}. Other nodes may be affected too.", stacklevel=1)
+    _nodes[node.record.address] = node
+    return node.record.address
+
+
+def _lifetime() -> dict[str, FieldValue]:
+    is_running = function_address(ctypes.pythonapi.Py_IsInitialized)
+    return {"python_is_running": is_running, "release": function_address(_release)}
+
+
+def _drop(address: int) -> None:
+    del _nodes[address]
+
+
+def _run_fed(address: int, context: int) -> int:
+    node = _nodes[address]
+    try:
+        return node.run_with_fed_weights(context)
+    except BaseException as error:  # Nothing may unwind into ONNX Runtime, or be lost on the way.
+        return node.variant.api.status(f"{node.label}: {str(error) or type(error).__name__}")
+
+
+_release, _run_with_fed_weights = CFUNCTYPE(None, c_void_p)(_drop), _Compute(_run_fed)
+keep_forever((_nodes, _release, _run_with_fed_weights))
