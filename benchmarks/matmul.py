@@ -49,7 +49,7 @@ def run_all(layers, x):
         layer(x)
 
 
-def compare(shape, bits, block, batch_sizes, *, zero_points=False, kernel="auto"):
+def compare(shape, bits, block, batch_sizes, *, zero_points=False, kernel="auto", hooked=False):
     """A row for each thread count and batch size."""
     (n, k), weights = shape, enough_weights(shape, bits, block, zero_points)
     for threads, m in itertools.product((1, 2), batch_sizes):
@@ -63,6 +63,11 @@ def compare(shape, bits, block, batch_sizes, *, zero_points=False, kernel="auto"
         )
         contenders = {name: partial(session.run, None, {"A": x}) for name, session in sessions.items()}
         contenders["bitmill"] = partial(run_all, layers, x)
+        if hooked:
+            (inside,) = peer.matmul_sessions(
+                tensors, threads, hook=True, K=k, N=n, bits=bits, block_size=block
+            ).values()
+            contenders["hooked"] = partial(inside.run, None, {"A": x})
         if m == 1:
             contenders["read"] = limits.reader([a for p in layers for a in (p._packed.codes, *p._packed.sides)])
         seconds = interleave(contenders, ROUNDS)
@@ -78,13 +83,15 @@ def compare(shape, bits, block, batch_sizes, *, zero_points=False, kernel="auto"
             "Speed-up": f"{seconds[best] / seconds['bitmill']:.2f}x",
             "Of read limit": f"{seconds['read'] / seconds['bitmill']:.0%}" if m == 1 else "",
         }
+        if hooked:
+            row["Speed-up inside it"] = f"{seconds[best] / seconds['hooked']:.2f}x"
         print(*row.values(), sep=" | ", flush=True)
         yield row
 
 
 def headline():
     for shape, (bits, block) in itertools.product(SHAPES, [(2, 64), (4, 32)]):
-        yield from compare(shape, bits, block, (1, 128))
+        yield from compare(shape, bits, block, (1, 128), hooked=True)
 
 
 def others():

@@ -34,12 +34,14 @@ def compare(name, bits, block, token_counts=(1, 16, 128)):
     shapes = {"gate": (experts, hidden, width), "up": (experts, hidden, width), "down": (experts, width, hidden)}
     depth = int(WORKING_SET / (3 * experts * width * hidden * bits / 8)) + 1
     layers = [{part: random_experts(shape, bits, block) for part, shape in shapes.items()} for _ in range(depth)]
-    mixtures = [bitmill.MoE(**layer) for layer in layers]
+    nodes = (peer.qmoe_node(layer, k) for layer in layers)
+    mixtures = [bitmill.onnx.QMoE(**tensors, **attributes, accuracy_level=4) for tensors, attributes in nodes]
     for threads in (1, 2):
         bitmill.set_num_threads(threads)
         sessions = peer.moe_sessions(layers, k, threads)
+        hooked = {"hooked": peer.moe_sessions(layers, k, threads, levels=[4], hook=True)["level 4"]}
         for tokens in token_counts:
-            seconds = interleave(contenders(mixtures, sessions, SHAPES[name], tokens), ROUNDS)
+            seconds = interleave(contenders(mixtures, sessions | hooked, SHAPES[name], tokens), ROUNDS)
             best = min(sessions, key=seconds.get)
             row = {
                 "Shape": name,
@@ -50,6 +52,7 @@ def compare(name, bits, block, token_counts=(1, 16, 128)):
                 "ONNX Runtime, ms": f"{seconds[best] / depth * 1e3:.2f} ({best})",
                 "Speed-up": f"{seconds[best] / seconds['bitmill']:.2f}x",
                 "Of read limit": f"{seconds['read'] / seconds['bitmill']:.0%}" if tokens == 1 else "",
+                "Speed-up inside it": f"{seconds[best] / seconds['hooked']:.2f}x",
             }
             print(*row.values(), sep=" | ", flush=True)
             yield row
@@ -70,7 +73,7 @@ def contenders(mixtures, sessions, shape, tokens):
         return limits.reader([array[e] for stack in stacks for e in chosen for array in (stack.codes, *stack.sides)])
 
     runs = {name: cycling(lambda logits, s=session: peer.run_moe(s, x, logits)) for name, session in sessions.items()}
-    runs["bitmill"] = cycling(lambda logits: [moe(x, *bitmill.route(logits, k=k)) for moe in mixtures])
+    runs["bitmill"] = cycling(lambda logits: [moe(x, logits) for moe in mixtures])
     if tokens == 1:
         runs["read"] = cycling(lambda read: read(), list(map(reader, routes)))
     return runs

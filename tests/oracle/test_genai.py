@@ -1,0 +1,55 @@
+"""A real model, exported by onnxruntime-genai's builder."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import onnxruntime
+import onnxruntime_genai as og
+import ort_oracle
+import pytest
+from support import error
+
+import bitmill
+from bitmill.formats.hub import locate
+from bitmill.onnx import nodes
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path, source = tmp_path_factory.mktemp("genai"), locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source, "-p", "int4", "-e", "cpu"]
+    subprocess.run([*builder, "-o", path, "-c", path / "cache", "--extra_options", "hf_token=false"], check=True)
+    return path
+
+
+def test_float_logits_match_stock_and_genai_answers(folder):
+    exact = onnx.load(folder / "model.onnx")
+    for attribute in (attribute for node in exact.graph.node for attribute in node.attribute):
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+    stock, options = onnxruntime.InferenceSession(exact.SerializeToString()), ort_oracle.options()
+    bitmill.onnx.register(options, kernel="float")
+    feed = {"input_ids": np.arange(1000, 1040)[None], "attention_mask": np.ones((1, 40), np.int64)}
+    feed |= {i.name: np.zeros((1, 3, 0, 64), np.float32) for i in stock.get_inputs() if "past" in i.name}
+    ours = onnxruntime.InferenceSession(folder / "model.onnx", options)
+    assert error(ours.run(["logits"], feed)[0], stock.run(["logits"], feed)[0]) < 1e-4
+
+    before = len(nodes._nodes)
+    config = og.Config(str(folder))
+    session_options = {"custom_ops_library": bitmill.onnx.write_library(folder)}
+    config.overlay(json.dumps({"model": {"decoder": {"session_options": session_options}}}))
+    model = og.Model(config)
+    assert len(nodes._nodes) - before == sum(node.op_type == "MatMulNBits" for node in exact.graph.node)
+
+    tokenizer, parameters = og.Tokenizer(model), og.GeneratorParams(model)
+    parameters.set_search_options(max_length=40)
+    generator = og.Generator(model, parameters)
+    generator.append_tokens(
+        tokenizer.encode("<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n")
+    )
+    while not generator.is_done():
+        generator.generate_next_token()
+    assert "Paris" in tokenizer.decode(generator.get_sequence(0))
