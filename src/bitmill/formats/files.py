@@ -6,16 +6,24 @@ from typing import Any
 
 from bitmill.formats.errors import FormatError
 
-MAX_JSON_BYTES = 128 << 20
+MAX_TEXT_BYTES = 128 << 20
+
+
+def read_text(path: Path) -> str:
+    if not path.is_file():
+        raise FormatError(f"{path} is missing. Copy or download the model again.")
+    if path.stat().st_size > MAX_TEXT_BYTES:
+        raise FormatError(f"{path} is over {MAX_TEXT_BYTES >> 20} MB, too large for a model's settings.")
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise FormatError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise FormatError(f"{path} is missing. Copy or download the model again.")
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise FormatError(f"{path} is over {MAX_JSON_BYTES >> 20} MB, too large for a model's settings.")
+    text = read_text(path)
     try:
-        content = json.loads(path.read_bytes())
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(content, dict):

@@ -12,6 +12,8 @@ from bitmill.quant.coding import Coding, coding_for
 from bitmill.quant.quantized import Quantized, from_stream
 from bitmill.quant.regroup import regroup
 
+INPUTS = ("A", "B", "scales", "zero_points", "g_idx", "bias")
+
 
 def read_nbits(
     B: ArrayLike,

@@ -14,13 +14,27 @@ from bitmill.quant.quantized import Quantized, from_stream
 
 Node = Mapping[str, Any]  # Inputs and attributes by name.
 
+ACTIVATIONS = ("input", "router_probs", "router_weights")
+FP8_INPUTS = ("fc1_act_scale", "fc2_act_scale", "fc1_act_block_scale", "fc2_act_block_scale")
+INPUTS = (
+    *("input", "router_probs"),
+    *(f"fc{n}_{part}" for n in (1, 2, 3) for part in ("experts_weights", "scales", "experts_bias")),
+    *(f"fc{n}_zero_points" for n in (1, 2, 3)),
+    *("router_weights", "fc1_global_scale", "fc2_global_scale", *FP8_INPUTS),
+)
+
 _FP4 = {"fp4": MXFP4, "nvfp4": NVFP4}
 
 
-def read_experts(node: Node, fc: str, inputs: int) -> Quantized:
+def read_projection(node: Node, fc: str) -> Quantized:
     """The projection whose tensors' names start with `fc`."""
     coding, block_size = coding_of(node, fc), node.get("block_size")
-    bits = coding.width
+    # Packed rows may end in spare bits, so K comes from the other projection's outputs.
+    fc1_rows = scales_of(node, "fc1").shape[1]
+    if node.get("swiglu_fusion") and fc1_rows % 2:
+        raise ValueError(f"With swiglu_fusion, FC1 holds gate and up rows in pairs, but it has {fc1_rows} rows.")
+    hidden = fc1_rows // 2 if node.get("swiglu_fusion") else fc1_rows
+    bits, inputs = coding.width, hidden if fc == "fc2" else scales_of(node, "fc2").shape[1]
     name, scales = f"{fc}_experts_weights", scales_of(node, fc)
     stream, rows = packed_bytes(name, _required(node, name)), scales.shape[:2]
     checks.weight_shape(name, (*rows, inputs))

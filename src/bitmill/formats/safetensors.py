@@ -1,5 +1,7 @@
 """The tensors of a safetensors file, or of a folder of shards."""
 
+import math
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -44,6 +46,10 @@ class Safetensors(Mapping[str, NDArray[Any]]):
                     header = file.get_slice(name)
                     self.shapes[name], self.types[name] = tuple(header.get_shape()), header.get_dtype()
                     self._homes[name] = shard
+
+    def nbytes(self, name: str) -> int:
+        bits = re.search(r"\d+", self.types[name])
+        return math.prod(self.shapes[name]) * (int(bits[0]) if bits else 8) // 8
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         if self.types[name] == "BF16":

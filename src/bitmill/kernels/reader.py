@@ -31,6 +31,7 @@ _LOADERS: dict[str, Callable[[Value, int], Value]] = {
     "float8_e8m0fnu": lambda at, lanes: (at.load(lanes).to(I32) << 23).max(1 << 22).view(F32),
     # Its bits fit a float16 whose exponent is 8 too small.
     "float8_e4m3fn": lambda at, lanes: at.builder.target.from_half(at.view(I8).load(lanes).to(I16) << 7 & 0xBFFF) * 256,
+    "int8": lambda at, lanes: at.view(I8).load(lanes).to(I32).to(F32),
     "uint8": lambda at, lanes: at.load(lanes).to(I32).to(F32),
     "uint4": lambda at, lanes: _small_integers(at, lanes, 4),
     "uint2": lambda at, lanes: _small_integers(at, lanes, 2),

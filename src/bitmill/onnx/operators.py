@@ -4,9 +4,10 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+from bitmill.formats import nbits, qmoe
 from bitmill.formats.qmoe import coding_of, scales_of
 from bitmill.onnx.matmul_nbits import MatMulNBits
-from bitmill.onnx.qmoe import FP8_INPUTS, QMoE, check_attributes
+from bitmill.onnx.qmoe import QMoE, check_attributes
 from bitmill.quant import checks
 from bitmill.quant.coding import coding_for
 from bitmill.runtime.plan import Steps
@@ -72,7 +73,7 @@ def _build_moe(settings: Settings, kernel: str | None, uses_lut: bool) -> Built:
 
 MATMUL = Operator(
     "MatMulNBits",
-    ("A", "B", "scales", "zero_points", "g_idx", "bias"),
+    nbits.INPUTS,
     ("A",),
     dict.fromkeys(("K", "N", "bits", "block_size", "accuracy_level"), int),
     _review_matmul,
@@ -80,13 +81,8 @@ MATMUL = Operator(
 )
 QMOE = Operator(
     "QMoE",
-    (
-        *("input", "router_probs"),
-        *(f"fc{n}_{part}" for n in (1, 2, 3) for part in ("experts_weights", "scales", "experts_bias")),
-        *(f"fc{n}_zero_points" for n in (1, 2, 3)),
-        *("router_weights", "fc1_global_scale", "fc2_global_scale", *FP8_INPUTS),
-    ),
-    ("input", "router_probs", "router_weights"),
+    qmoe.INPUTS,
+    qmoe.ACTIVATIONS,
     {
         **dict.fromkeys(("k", "block_size", "weights_prepacked", "accuracy_level", "expert_weight_bits"), int),
         **{f"fc{n}_expert_weight_bits": int for n in (1, 2, 3)},

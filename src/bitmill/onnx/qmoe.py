@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.formats.qmoe import coding_of, read_experts, scales_of
+from bitmill.formats.qmoe import FP8_INPUTS, coding_of, read_projection
 from bitmill.kernels.routing import Router
 from bitmill.onnx.matmul_nbits import kernel_for
 from bitmill.ops import arrays
@@ -17,7 +17,6 @@ from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Argument, Buffer, Place, Plan, Steps
 
 _ACTIVATIONS = ("relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu")
-FP8_INPUTS = ("fc1_act_scale", "fc2_act_scale", "fc1_act_block_scale", "fc2_act_block_scale")
 
 
 class QMoE:
@@ -69,20 +68,17 @@ class QMoE:
         check_attributes({name: value for name, value in (given | refused).items() if value is not None})
         fusion, has_fc3 = swiglu_fusion, fc3_experts_weights is not None
 
-        def read(fc: str, inputs: int) -> tuple[Quantized, NDArray[np.float32] | None]:
-            weights = read_experts(given, fc, inputs)
+        def read(fc: str) -> tuple[Quantized, NDArray[np.float32] | None]:
+            weights = read_projection(given, fc)
             return weights, arrays.bias(f"{fc}_experts_bias", given[f"{fc}_experts_bias"], weights.shape[:2])
 
-        width, fc1_rows = scales_of(given, "fc2").shape[1], scales_of(given, "fc1").shape[1]
-        if fusion and fc1_rows % 2:
-            raise ValueError(f"With swiglu_fusion, FC1 holds gate and up rows in pairs, but it has {fc1_rows} rows.")
-        hidden = fc1_rows // 2 if fusion else fc1_rows
-        (fc1, bias), down = read("fc1", width), read("fc2", hidden)
+        (fc1, bias), down = read("fc1"), read("fc2")
+        hidden = down[0].shape[-1]
         if fusion:
             halves = (np.s_[:, 0::2], np.s_[:, 1::2]) if fusion == 1 else (np.s_[:, :hidden], np.s_[:, hidden:])
             first = [(fc1.take(rows), None if bias is None else bias[rows]) for rows in halves]
         else:
-            first = [(fc1, bias), *([read("fc3", width)] if has_fc3 else [])]
+            first = [(fc1, bias), *([read("fc3")] if has_fc3 else [])]
 
         self._k = check_k(k, fc1.shape[0])
         self._normalize, self._sparse_mixer = bool(normalize_routing_weights), bool(use_sparse_mixer)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from bitmill.quant.checks import small_float
 
-_NARROW_INTEGERS = {"uint2": 2, "uint4": 4, "uint8": 8}  # All are uint8 in NumPy.
+NARROW_INTEGERS = {"uint2": 2, "uint4": 4, "uint8": 8}  # All are uint8 in NumPy.
 
 
 def block_count(inputs: int, size: int | None) -> int:
@@ -41,11 +41,11 @@ class Blockwise:
         if whole is None:
             return Blockwise.narrowest_floats(values, size)
         largest = int(whole.max(initial=0))
-        return Blockwise(whole, size, next(name for name, bits in _NARROW_INTEGERS.items() if largest < 2**bits))
+        return Blockwise(whole, size, next(name for name, bits in NARROW_INTEGERS.items() if largest < 2**bits))
 
     @property
     def bits(self) -> int:
-        return _NARROW_INTEGERS.get(self.storage, 8 * self.values.itemsize)
+        return NARROW_INTEGERS.get(self.storage, 8 * self.values.itemsize)
 
     def per_weight(self, inputs: int) -> NDArray[np.float32]:
         floats = self.values.astype(np.float32)

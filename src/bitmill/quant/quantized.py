@@ -124,6 +124,7 @@ def from_stream(
     global_scale: ArrayLike | None = None,
 ) -> Quantized:
     """Checks the scales and zero points, and stores them in the fewest bits that lose nothing."""
+    checks.weight_shape("The weight", shape)
     expected = (*shape[:-1], block_count(shape[-1], block_size))
     meaning = f"one per {f'block of {block_size}' if block_size else 'row'} of weights {list(shape)}"
     scales = checks.finite_float32("scales", scales)

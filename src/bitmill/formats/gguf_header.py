@@ -1,0 +1,109 @@
+"""A GGUF file's header. Every count is checked against the file's size before it is believed."""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from bitmill.formats.errors import FormatError
+
+MAX_ITEMS = 1 << 20  # Strings in one array. The largest vocabularies have half as many merges.
+MAX_ENTRIES = 1 << 16  # Keys, and tensors.
+_MAX_HEADER_BYTES = 256 << 20
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_STRING, _ARRAY = 8, 9
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    name: str
+    shape: tuple[int, ...]
+    type: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]  # Arrays of numbers are NumPy arrays.
+    tensors: list[TensorInfo]
+    data_start: int
+
+
+def read_header(path: Path) -> Header:
+    with path.open("rb") as file:
+        if file.read(4) != b"GGUF":
+            raise FormatError(
+                f"{path} is not a GGUF file. If it is a Git LFS pointer or a web page, download the model itself."
+            )
+        with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+            return _Cursor(path, content).header()
+
+
+class _Cursor:
+    def __init__(self, path: Path, content: mmap.mmap) -> None:
+        self._path, self._content, self._at, self._end = path, content, 4, min(len(content), _MAX_HEADER_BYTES)
+        self._reading, self._strings_left = "the header", 2 * MAX_ITEMS
+
+    def header(self) -> Header:
+        if (version := self._number("I")) not in (2, 3):
+            raise FormatError(f"{self._path} has GGUF version {version}. bitmill reads little-endian versions 2 and 3.")
+        tensor_count, key_count = self._count(MAX_ENTRIES, 24), self._count(MAX_ENTRIES, 13)
+        metadata = {}
+        for _ in range(key_count):
+            key = self._string()
+            self._reading = f"the key {key:.80}"
+            metadata[key] = self._value(self._number("I"))
+        tensors = [self._tensor() for _ in range(tensor_count)]
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment < 1 or alignment & alignment - 1:
+            raise self._damaged("general.alignment is not a power of two")
+        return Header(metadata, tensors, -(-self._at // alignment) * alignment)
+
+    def _tensor(self) -> TensorInfo:
+        name = self._string()
+        self._reading = f"the tensor {name:.80}"
+        if not 1 <= (rank := self._number("I")) <= 4:
+            raise self._damaged(f"it has {rank} dimensions")
+        shape = tuple(reversed([self._number("Q") for _ in range(rank)]))
+        return TensorInfo(name, shape, self._number("I"), self._number("Q"))
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind != _ARRAY:
+            return self._number(self._form(kind))
+        if (kind := self._number("I")) == _STRING:
+            count = self._count(min(MAX_ITEMS, self._strings_left), 8)
+            self._strings_left -= count
+            return [self._string() for _ in range(count)]
+        dtype = np.dtype(self._form(kind))
+        return np.frombuffer(self._take(self._number("Q") * dtype.itemsize), dtype)
+
+    def _form(self, kind: int) -> str:
+        if kind not in _NUMBERS:
+            raise self._damaged(f"it has a value of type {kind}")
+        return "<" + _NUMBERS[kind]
+
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _number(self, form: str) -> Any:
+        return struct.unpack(form, self._take(struct.calcsize(form)))[0]
+
+    def _count(self, most: int, bytes_each: int) -> int:
+        count: int = self._number("Q")
+        if count > min(most, (self._end - self._at) // bytes_each):
+            raise self._damaged(f"it claims {count:,} items")
+        return count
+
+    def _take(self, count: int) -> bytes:
+        start, self._at = self._at, self._at + count
+        if self._at > self._end:
+            raise self._damaged("it runs past the end")
+        return self._content[start : self._at]
+
+    def _damaged(self, problem: str) -> FormatError:
+        return FormatError(f"{self._path} is damaged or cut short, at {self._reading}: {problem}. Download it again.")

@@ -1,0 +1,52 @@
+"""A mapping whose tensors are read when they are asked for."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from bitmill.formats.errors import FormatError
+from bitmill.quant.quantized import Quantized
+
+Tensor = Quantized | NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    read: Callable[[], Tensor]
+    type: str  # As its format calls it.
+    nbytes: int
+    shape: tuple[int, ...] | None = None  # If it is known without reading.
+
+
+class LazyWeights(Mapping[str, Tensor]):
+    def __init__(self, path: Path, entries: dict[str, Entry]) -> None:
+        self.path, self.entries = path, entries
+
+    @property
+    def nbytes(self) -> int:
+        return sum(entry.nbytes for entry in self.entries.values())
+
+    def __getitem__(self, name: str) -> Tensor:
+        entry = self.entries[name]
+        try:
+            return entry.read()
+        except FormatError:
+            raise
+        except (ValueError, TypeError, LookupError, ArithmeticError) as error:
+            problem = f"{error} is missing." if isinstance(error, KeyError) else error
+            raise FormatError(f"{self.path}: the {entry.type} tensor {name} is damaged: {problem}") from None
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.entries
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.entries)
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} tensors in {self.path}>"

@@ -1,0 +1,102 @@
+"""The tensors of a `bitmill quantize` folder, each a description and some arrays. See docs/formats.md."""
+
+import re
+from collections import Counter
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.formats.errors import FormatError
+from bitmill.formats.files import read_json
+from bitmill.formats.lazy import Entry, LazyWeights
+from bitmill.formats.nbits import check_codes, packed_bytes
+from bitmill.formats.safetensors import Safetensors
+from bitmill.quant import bitstream, checks
+from bitmill.quant.blockwise import NARROW_INTEGERS, Blockwise, block_count
+from bitmill.quant.coding import coding_for
+from bitmill.quant.quantized import Quantized
+
+MANIFEST = "bitmill.json"
+FORMAT_VERSION = 1
+
+_BYTE_FLOATS = ("float8_e8m0fnu", "float8_e4m3fn")
+
+
+def to_arrays(name: str, tensor: Quantized | NDArray[Any]) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    if isinstance(tensor, np.ndarray):
+        return {}, {name: np.ascontiguousarray(tensor)}
+    assert tensor.order is None and not tensor.offsets
+    arrays = {f"{name}.codes": bitstream.pad_last(tensor.stream, -(-tensor.shape[-1] * tensor.coding.width // 8))}
+
+    def describe(part: str, side: Blockwise) -> dict[str, Any]:
+        values = np.ascontiguousarray(side.values)
+        arrays[f"{name}.{part}"] = bitstream.pack(values.view(np.uint8), side.bits) if side.bits <= 8 else values
+        return {"block_size": side.size, "type": side.storage}
+
+    return {
+        "shape": tensor.shape,
+        "bits": tensor.bits,
+        "scales": [describe(f"scales.{index}", side) for index, side in enumerate(tensor.scales)],
+        "zero_points": describe("zero_points", tensor.zero) if isinstance(tensor.zero, Blockwise) else tensor.zero,
+    }, arrays
+
+
+class StoredTensors(LazyWeights):
+    def __init__(self, folder: Path) -> None:
+        manifest = read_json(folder / MANIFEST)
+        version, described = manifest.get("format_version"), manifest.get("tensors")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise FormatError(
+                f"{folder} has format version {version}, newer than this release's {FORMAT_VERSION}. Upgrade bitmill."
+            )
+        if version != FORMAT_VERSION or not isinstance(described, dict):
+            raise FormatError(f"{folder / MANIFEST} is damaged: it needs a format_version and tensors.")
+        self.raw = raw = Safetensors(folder)
+        sizes: Counter[str] = Counter()
+        for name in raw:
+            sizes[re.sub(r"\.(codes|scales\.\d|zero_points)$", "", name)] += raw.nbytes(name)
+        entries = {
+            name: Entry(partial(_quantized, raw, name, description), "bitmill", sizes[name])
+            if description
+            else Entry(partial(raw.__getitem__, name), raw.types.get(name, "plain"), sizes[name], raw.shapes.get(name))
+            for name, description in described.items()
+        }
+        super().__init__(folder, entries)
+
+
+def _quantized(arrays: Safetensors, name: str, description: dict[str, Any]) -> Quantized:
+    shape = tuple(checks.integer("shape", size, 0, checks.MAX_OUTPUTS) for size in description["shape"])
+    checks.weight_shape("it", shape)
+    coding, (*rows, inputs) = coding_for(description["bits"]), shape
+
+    def stream(part: str, count: int, bits: int) -> NDArray[np.uint8]:
+        packed = packed_bytes(part, arrays[f"{name}.{part}"])
+        checks.require_shape(part, packed, (*rows, -(-count * bits // 8)), "by its description")
+        return packed
+
+    def side(part: str, described: dict[str, Any]) -> Blockwise:
+        size, storage = checks.block_size(described["block_size"]), described["type"]
+        blocks = block_count(inputs, size)
+        if storage in NARROW_INTEGERS:
+            bits = NARROW_INTEGERS[storage]
+            return Blockwise(bitstream.unpack(stream(part, blocks, bits), bits, blocks), size, storage)
+        values = (
+            stream(part, blocks, 8).view(checks.small_float(storage))
+            if storage in _BYTE_FLOATS
+            else arrays[f"{name}.{part}"]
+        )
+        if values.dtype.name != storage or storage not in ("float16", "bfloat16", "float32", *_BYTE_FLOATS):
+            raise TypeError(f"{part} is {values.dtype}, and described as {storage!r}.")
+        checks.require_shape(part, values, (*rows, blocks), "one per block")
+        checks.require_finite(part, values)
+        return Blockwise(values, size, storage)
+
+    codes, zero = stream("codes", inputs, coding.width), description["zero_points"]
+    check_codes("codes", codes, coding, inputs)
+    checks.integer("the number of scales", len(description["scales"]), 1, 2)
+    scales = tuple(side(f"scales.{index}", described) for index, described in enumerate(description["scales"]))
+    zeros = side("zero_points", zero) if isinstance(zero, dict) else checks.number("zero_points", zero)
+    return Quantized(shape, coding, codes, scales, zeros)

@@ -1,0 +1,44 @@
+"""Opens a file or folder of weights in any format that bitmill reads."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from bitmill.formats.errors import FormatError
+from bitmill.formats.gguf import Gguf, part_names
+from bitmill.formats.lazy import LazyWeights, Tensor
+from bitmill.formats.onnx_file import OnnxFile
+from bitmill.formats.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.stored_tensors import MANIFEST, StoredTensors
+
+_BY_SUFFIX = {".gguf": Gguf, ".onnx": OnnxFile, ".safetensors": PackedCheckpoint}
+
+
+def load_weights(path: str | os.PathLike[str]) -> Mapping[str, Tensor]:
+    """A lazy mapping from name to `Quantized` or array, for a GGUF, safetensors or ONNX file, or a folder.
+
+    Nothing is requantized. The parts of a quantized layer in a checkpoint appear as one entry, `<layer>.weight`.
+    """
+    return open_weights(Path(path).expanduser())
+
+
+def open_weights(path: Path) -> LazyWeights:
+    if not path.exists():
+        raise FileNotFoundError(f"There is no file or folder {str(path)!r}.")
+    if path.is_dir() and (path / MANIFEST).exists():
+        return StoredTensors(path)
+    if path.is_dir() and not any(path.glob("*.safetensors*")):
+        models = sorted({part_names(file.name)[0] for file in path.iterdir() if file.suffix in (".gguf", ".onnx")})
+        if len(models) > 1:
+            raise FormatError(f"{path} holds several models. Name one of them, such as {path / models[0]}.")
+        path = path / models[0] if models else path
+    if path.is_dir():
+        return PackedCheckpoint(path)
+    if not path.is_file():
+        raise FormatError(f"{path} is not an ordinary file.")
+    # Ollama and the Hugging Face cache keep GGUF files under names with no suffix.
+    if (suffix := path.suffix.lower() or ".gguf") not in _BY_SUFFIX:
+        raise FormatError(
+            f"{path} is not a .gguf, .safetensors or .onnx file. bitmill does not read pickled checkpoints."
+        )
+    return _BY_SUFFIX[suffix](path)
