@@ -45,7 +45,7 @@ def test_bench_prints_a_table(folder):
 
 def test_bench_shows_a_layer_of_experts(tmp_path):
     shapes = {"w1": (96, 64), "w3": (96, 64), "w2": (64, 96)}
-    names = {f"layers.0.moe.experts.{e}.{part}.weight": shape for e in range(4) for part, shape in shapes.items()}
+    names = {f"model.layers.0.mlp.experts.{e}.{part}.weight": shape for e in range(4) for part, shape in shapes.items()}
     rng = np.random.default_rng(0)
     tensors = {name: rng.standard_normal(s, np.float32) for name, s in (names | {"q.weight": (64, 64)}).items()}
     save_file(tensors, tmp_path / "model.safetensors")
@@ -73,7 +73,7 @@ def test_info():
         (["bench", "{}", "--bits", "11"], {}, "bits must be"),
         (["bench", "{}", "--bits", "8", "--kernel", "lut"], {}, "1 to 4 bits"),
         (["bench", "{}", "--threads", "0"], {}, "threads must be from 1"),
-        (["bench", __file__], {}, "not a safetensors file"),
+        (["bench", __file__], {}, "is not a .gguf, .safetensors or .onnx file"),
     ],
 )
 def test_errors_are_one_message(folder, arguments, environment, message):

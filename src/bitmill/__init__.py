@@ -12,6 +12,8 @@ __all__ = [
     "MoE",
     "Quantized",
     "get_num_threads",
+    "load",
+    "load_weights",
     "onnx",
     "quantize",
     "route",
@@ -21,6 +23,8 @@ __all__ = [
 if TYPE_CHECKING:
     from bitmill import onnx
     from bitmill.formats.errors import FormatError
+    from bitmill.formats.weights import load_weights
+    from bitmill.llm.loading import load
     from bitmill.ops.linear import Linear
     from bitmill.ops.moe import MoE
     from bitmill.ops.quantize import quantize
@@ -35,6 +39,8 @@ else:
         "MoE": "ops.moe",
         "Quantized": "quant.quantized",
         "get_num_threads": "runtime.pool",
+        "load": "llm.loading",
+        "load_weights": "formats.weights",
         "quantize": "ops.quantize",
         "route": "ops.route",
         "set_num_threads": "runtime.pool",

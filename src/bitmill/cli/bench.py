@@ -10,10 +10,10 @@ from threadpoolctl import threadpool_limits
 
 import bitmill
 from bitmill.cli import options, peer, terminal
-from bitmill.cli.measure import PREFILL_ROWS, Measurement, Speed, linear_layers, measure_experts, measure_linear
-from bitmill.formats.experts import first_experts
+from bitmill.cli.measure import PREFILL_ROWS, Measurement, Speed, measure_experts, measure_linear
+from bitmill.cli.samples import first_experts, linear_layers
 from bitmill.formats.hub import locate
-from bitmill.formats.safetensors import Safetensors
+from bitmill.formats.weights import open_weights
 from bitmill.ops.choice import choose_kernel
 from bitmill.quant.coding import coding_for
 from bitmill.simd import host, targets
@@ -30,21 +30,21 @@ def bench(
     model: options.Model,
     bits: Annotated[str, typer.Option(help="1 to 8, ternary, mxfp4 or nvfp4.")] = "4",
     block_size: Annotated[int | None, typer.Option(help="Weights that share a scale.", show_default="32")] = None,
-    kernel: Annotated[str, typer.Option(help="auto, lut, dot or float.")] = "auto",
+    kernel: options.Kernel = "auto",
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
-    """Quantize a model's linear layers, and time them beside NumPy and ONNX Runtime."""
-    threads, width = options.use_threads(threads), options.parse_bits(bits)
+    """Time a model's layers, quantized if they are floats, beside NumPy and ONNX Runtime."""
+    threads, width = options.use_threads(threads), coding_for(options.parse_bits(bits)).name
     block_size = coding_for(width).block if block_size is None else block_size
     quantize = partial(bitmill.quantize, bits=width, block_size=block_size)
     choose_kernel(quantize([[1.0]]), kernel)  # Refuses bad settings before a download.
-    tensors = Safetensors(locate(model))
+    tensors = open_weights(locate(model))
     if not (layers := linear_layers(tensors)):
-        raise bitmill.FormatError(f"{tensors.path} holds no float matrices to quantize.")
+        raise bitmill.FormatError(f"{tensors.path} holds no weight matrices.")
     with threadpool_limits(threads), terminal.progress() as bars:
-        shapes = bars.track(layers.values(), description="Quantizing and timing")
-        results = [measure_linear(tensors, names, quantize, kernel) for names in shapes]
+        shapes = bars.track(layers.items(), description="Quantizing and timing")
+        results = [measure_linear(tensors, names, shape, quantize, kernel) for (_, shape), names in shapes]
         if experts := first_experts(tensors):
             bars.add_task("Timing the experts", total=None)
             results.append(measure_experts(*experts, quantize, kernel))
@@ -58,7 +58,7 @@ def bench(
         terminal.note(f"Decode is 1 row and prefill {PREFILL_ROWS}. NumPy is float32. Errors are relative L2.")
         if not peer.is_installed():
             terminal.note("Install onnxruntime to compare with it (ORT).")
-    if max(result.quantization_error for result in results) > 0.12:
+    if max(result.quantization_error or 0 for result in results) > 0.12:
         terminal.note("Plain rounding with this much quantization error ruins an ordinary model's answers.", "yellow")
 
 
@@ -73,6 +73,6 @@ def _row(result: Measurement) -> list[str]:
         *speed(result.decode, 1e-6, 0),
         *speed(result.prefill, 1e-3, 2),
         f"{result.kernel_error:.2%}",
-        f"{result.quantization_error:.1%}",
+        "-" if result.quantization_error is None else f"{result.quantization_error:.1%}",
         f"{result.bits_per_weight:.2f}",
     ]

@@ -1,8 +1,7 @@
 """Speed and error of a model's real layers, beside NumPy and ONNX Runtime."""
 
 import math
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,15 +12,15 @@ from numpy.typing import NDArray
 from bitmill import Linear, MoE, Quantized, get_num_threads, route
 from bitmill.cli import peer
 from bitmill.cli.timing import interleave
+from bitmill.formats.lazy import Tensor
 from bitmill.formats.nbits import write_nbits
-from bitmill.formats.safetensors import Safetensors
 
 PREFILL_ROWS = 128
 _ROUNDS = 7
 _MOST_WEIGHTS = 64 << 20  # Per shape. Decode cycles through them, as it would in the model.
-_NOT_LINEAR = ("embed", "wte", "wpe", "shared.weight", "relative_attention_bias", ".experts.")
 
 Floats = NDArray[np.float32]
+Quantizer = Callable[[Floats], Quantized]
 
 
 @dataclass(frozen=True)
@@ -40,26 +39,30 @@ class Measurement:
     decode: Speed
     prefill: Speed
     kernel_error: float
-    quantization_error: float
+    quantization_error: float | None
     bits_per_weight: float
 
 
-def linear_layers(tensors: Safetensors) -> dict[tuple[int, ...], list[str]]:
-    """The names of the weight matrices, by shape."""
-    by_shape = defaultdict(list)
-    for name, shape in tensors.shapes.items():
-        is_matrix = len(shape) == 2 and min(shape) > 0 and tensors.types[name] in ("F16", "BF16", "F32", "F64")
-        if is_matrix and name.endswith("weight") and not any(part in name for part in _NOT_LINEAR):
-            by_shape[shape].append(name)
-    return by_shape
+def _floats_and_weights(
+    tensors: Sequence[Tensor], quantize: Quantizer
+) -> tuple[list[Floats], list[Quantized], float | None]:
+    """What is quantized already stays as it is, and then the error of quantizing is unknown."""
+    floats = [t.dequantize() if isinstance(t, Quantized) else t.astype(np.float32) for t in tensors]
+    weights = [t if isinstance(t, Quantized) else quantize(f) for t, f in zip(tensors, floats, strict=True)]
+    if isinstance(tensors[0], Quantized):
+        return floats, weights, None
+    return (
+        floats,
+        weights,
+        float(np.mean([relative_error(w.dequantize(), f) for w, f in zip(weights[:8], floats, strict=False)])),
+    )
 
 
 def measure_linear(
-    tensors: Safetensors, names: list[str], quantize: Callable[[Floats], Quantized], kernel: str
+    tensors: Mapping[str, Tensor], names: list[str], shape: tuple[int, ...], quantize: Quantizer, kernel: str
 ) -> Measurement:
-    shape = tensors.shapes[names[0]]
-    floats = [tensors[name].astype(np.float32) for name in names[: max(_MOST_WEIGHTS // math.prod(shape), 1)]]
-    weights = list(map(quantize, floats))
+    sample = [tensors[name] for name in names[: max(_MOST_WEIGHTS // math.prod(shape), 1)]]
+    floats, weights, quantization_error = _floats_and_weights(sample, quantize)
     layers = [Linear(w, kernel=kernel) for w in weights]
     x = np.random.default_rng(0).standard_normal((PREFILL_ROWS, shape[1]), np.float32)
 
@@ -80,53 +83,50 @@ def measure_linear(
         speed(x[:1], len(layers)),
         speed(x, 1),
         relative_error(layers[0](x), x.astype(np.float64) @ weights[0].dequantize().T),
-        float(np.mean([relative_error(w.dequantize(), f) for w, f in zip(weights[:8], floats, strict=False)])),
+        quantization_error,
         float(np.mean([w.bits_per_weight for w in weights])),
     )
 
 
-def measure_experts(
-    projections: dict[str, Floats], k: int, quantize: Callable[[Floats], Quantized], kernel: str
-) -> Measurement:
+def measure_experts(projections: dict[str, list[Tensor]], k: int, quantize: Quantizer, kernel: str) -> Measurement:
     """`projections` are a layer's gate, up and down."""
-    weights = {name: quantize(floats) for name, floats in projections.items()}
+    made = {name: _floats_and_weights(experts, quantize) for name, experts in projections.items()}
+    floats, weights = {name: parts[0] for name, parts in made.items()}, {name: parts[1] for name, parts in made.items()}
     moe = MoE(gate=weights["gate"], up=weights["up"], down=weights["down"], kernel=kernel)
-    (count, _, width), rng = weights["up"].shape, np.random.default_rng(0)
+    count, (hidden, width), rng = len(weights["up"]), weights["up"][0].shape, np.random.default_rng(0)
     x = rng.standard_normal((PREFILL_ROWS, width), np.float32)
     logits = rng.standard_normal((PREFILL_ROWS, count), np.float32)
-    sessions = []
-    if onnxruntime_takes(weights["up"]):
-        sessions = list(
-            peer.moe_sessions(
-                [weights], k, get_num_threads(), levels=(0,) if moe.kernel == "float" else (0, 4)
-            ).values()
-        )
+    sessions: list[Any] = []
+    if made["up"][2] is not None and onnxruntime_takes(weights["up"][0]):
+        stacks = {name: quantize(np.stack(experts)) for name, experts in floats.items()}
+        levels = (0,) if moe.kernel == "float" else (0, 4)
+        sessions += peer.moe_sessions([stacks], k, get_num_threads(), levels=levels).values()
 
     def speed(batches: list[slice]) -> Speed:
         def each_batch(run: Callable[[Floats, Floats], Any]) -> Callable[[], Any]:
             return lambda: [run(x[rows], logits[rows]) for rows in batches]
 
         ours = each_batch(lambda x, logits: moe(x, *route(logits, k=k)))
-        numpy = each_batch(lambda x, logits: _numpy_experts(projections, x, *route(logits, k=k)))
+        numpy = each_batch(lambda x, logits: _numpy_experts(floats, x, *route(logits, k=k)))
         return race(ours, numpy, [each_batch(partial(peer.run_moe, session)) for session in sessions], len(batches))
 
-    dequantized = {name: w.dequantize() for name, w in weights.items()}
+    dequantized = {name: [w.dequantize() for w in experts] for name, experts in weights.items()}
     routes = route(logits, k=k)
     return Measurement(
         f"experts, top {k}",
-        weights["up"].shape,
+        (count, hidden, width),
         1,
         moe.kernel,
         speed([slice(token, token + 1) for token in range(16)]),
         speed([slice(None)]),
         relative_error(moe(x, *routes), _numpy_experts(dequantized, x.astype(np.float64), *routes)),
-        float(np.mean([relative_error(dequantized[name], floats) for name, floats in projections.items()])),
-        float(np.mean([w.bits_per_weight for w in weights.values()])),
+        made["up"][2],
+        float(np.mean([w.bits_per_weight for experts in weights.values() for w in experts])),
     )
 
 
 def _numpy_experts(
-    projections: dict[str, Floats], x: NDArray[Any], experts: NDArray[Any], weights: Floats
+    projections: dict[str, list[Floats]], x: NDArray[Any], experts: NDArray[Any], weights: Floats
 ) -> NDArray[Any]:
     y = np.zeros_like(x)
     for expert in np.unique(experts):
@@ -148,7 +148,8 @@ def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:
 
 
 def onnxruntime_takes(weights: Quantized) -> bool:
-    return peer.is_installed() and weights.bits in (2, 4, 8) and weights.block_size in (16, 32, 64, 128, 256)
+    plain = len(weights.scales) == 1 and not weights.offsets and weights.order is None
+    return peer.is_installed() and plain and weights.bits in (2, 4, 8) and weights.block_size in (16, 32, 64, 128, 256)
 
 
 def _onnxruntime_runs(weights: list[Quantized], x: Floats, exact: bool) -> list[Callable[[], Any]]:

@@ -5,14 +5,26 @@ from typing import Annotated
 import typer
 
 import bitmill
+from bitmill.cli import terminal
+from bitmill.llm import loading, model
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face name or a folder.", show_default=False)]
+Model = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.", show_default=False)]
 Threads = Annotated[int | None, typer.Option(help="Threads to use.", show_default="the usable cores")]
+Bits = Annotated[
+    str | None,
+    typer.Option(help="1 to 8, ternary, mxfp4, nvfp4, or 16 for unquantized.", show_default="as stored, or 4"),
+]
+Kernel = Annotated[str, typer.Option(help="auto, lut, dot or float.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
-def parse_bits(text: str) -> int | str:
-    return int(text) if text.isdecimal() else text
+def parse_bits(text: str | None) -> int | str | None:
+    return int(text) if text and text.isdecimal() else text
+
+
+def load_model(name: str, bits: str | None, kernel: str) -> model.Model:
+    with terminal.progress_callback() as progress:
+        return loading.load_with_progress(name, parse_bits(bits), kernel, progress)
 
 
 def use_threads(threads: int | None) -> int:

@@ -9,9 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import Quantized
-from bitmill.formats.qmoe import write_experts
+from bitmill.formats.qmoe import INPUTS, write_experts
 from bitmill.onnx import register
-from bitmill.onnx.operators import QMOE
 
 # A node's inputs in order: the name of a graph input, a constant, or None for one left out.
 NodeInputs = Sequence[str | NDArray[Any] | None]
@@ -89,7 +88,7 @@ def moe_sessions(
 ) -> dict[str, Any]:
     """QMoE nodes at each accuracy level."""
     made = [qmoe_node(layer, k) for layer in layers]
-    nodes = [["input", "logits", *map(tensors.get, QMOE.inputs[2:13])] for tensors, _ in made]
+    nodes = [["input", "logits", *map(tensors.get, INPUTS[2:13])] for tensors, _ in made]
     return {
         f"level {n}": session("QMoE", nodes, made[0][1] | {"accuracy_level": n}, threads, hook=hook) for n in levels
     }

@@ -1,7 +1,8 @@
 """Printing. Text from users and from model files stays text: no markup, and no escape sequences."""
 
+import io
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich import box
@@ -51,3 +52,18 @@ def progress() -> Iterator[Progress]:
         *columns, console=errors, transient=True, disable=not errors.is_terminal, refresh_per_second=2
     ) as bars:
         yield bars
+
+
+@contextmanager
+def progress_callback() -> Iterator[Callable[[str, int, int], None]]:
+    with progress() as bars:
+        task = bars.add_task("Opening", total=None)
+        yield lambda what, done, total: bars.update(task, description=what, completed=done, total=total)
+
+
+def decode(content: bytes, source: str) -> str:
+    """As a text file is read: without a byte-order mark, and with plain line ends."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{source} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None

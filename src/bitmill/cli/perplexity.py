@@ -1,0 +1,37 @@
+"""`bitmill perplexity`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bitmill.cli import options, terminal
+from bitmill.llm import perplexity as scoring
+
+_MOST_BYTES = 256 << 20
+
+
+def perplexity(
+    model: options.Model,
+    file: Annotated[Path, typer.Argument(help="UTF-8 text.", show_default=False)],
+    windows: Annotated[
+        int | None, typer.Option(min=1, help="Score only the first so many.", show_default="all")
+    ] = None,
+    bits: options.Bits = None,
+    kernel: options.Kernel = "auto",
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure perplexity as llama.cpp does: in windows of 512 tokens, scoring the second half of each."""
+    options.use_threads(threads)
+    if file.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"{file} is over {_MOST_BYTES >> 20} MB. Use a part of it.")
+    text = terminal.decode(file.read_bytes(), str(file))
+    loaded = options.load_model(model, bits, kernel)
+    with terminal.progress_callback() as progress:
+        value, scored = scoring.perplexity(loaded, text, windows, progress)
+    if as_json:
+        print(json.dumps({"perplexity": value, "windows": scored, "bits_per_weight": loaded.bits_per_weight}))
+    else:
+        print(f"Perplexity {value:.2f} over {scored} windows, at {loaded.bits_per_weight:.2f} bits per weight")

@@ -1,0 +1,1 @@
+"""Language models: loading, the decoder, and generating text."""

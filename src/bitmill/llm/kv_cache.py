@@ -1,0 +1,35 @@
+"""The keys and values of one sequence. It grows a page at a time, and nothing is ever copied."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.kernels.pages import PAGE, PageLayout
+from bitmill.llm.config import Config
+from bitmill.simd.records import aligned_bytes
+
+
+def page_layout(config: Config) -> PageLayout:
+    return PageLayout(config.layers, config.kv_heads, config.head_size)
+
+
+class KvCache:
+    def __init__(self, config: Config) -> None:
+        self.ids: list[int] = []  # The tokens that it holds.
+        self.addresses = np.empty(0, np.int64)
+        self._layout, self._rope = page_layout(config), config.rope
+        self._pages: list[NDArray[np.uint8]] = []
+
+    def reserve(self, length: int) -> None:
+        while len(self._pages) * PAGE < length:
+            page = aligned_bytes(self._layout.offset(self._layout.layers))
+            page[:] = 0
+            angles = np.outer(len(self._pages) * PAGE + np.arange(PAGE), self._rope.frequencies)
+            self._layout.rotations(page)[:] = np.stack([np.cos(angles), np.sin(angles)], 1) * self._rope.amplitude
+            self._pages.append(page)
+        if len(self.addresses) < len(self._pages):
+            self.addresses = np.array([page.ctypes.data for page in self._pages], np.int64)
+
+    def keep_common_start(self, ids: list[int]) -> None:
+        """Forgets all from where `ids` differ, and always their last, whose logits are wanted."""
+        pairs = enumerate(zip(self.ids, ids[:-1], strict=False))
+        del self.ids[next((i for i, (held, new) in pairs if held != new), len(ids) - 1) :]

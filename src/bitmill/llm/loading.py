@@ -1,0 +1,108 @@
+"""From a name or a path to a `Model`."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import warnings
+from dataclasses import replace
+from pathlib import Path
+
+import psutil
+
+from bitmill.formats.errors import FormatError
+from bitmill.formats.gguf import Gguf
+from bitmill.formats.hub import locate
+from bitmill.formats.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.stored_tensors import StoredTensors
+from bitmill.formats.weights import open_weights
+from bitmill.jit import cache
+from bitmill.kernels import search
+from bitmill.llm import recipe, stored
+from bitmill.llm.checkpoint import Checkpoint, Progress
+from bitmill.llm.config import read_config
+from bitmill.llm.decoder import Decoder
+from bitmill.llm.gguf_model import from_gguf
+from bitmill.llm.hugging_face import from_hugging_face
+from bitmill.llm.model import Model
+from bitmill.llm.parts import Parts
+from bitmill.llm.tokenizer import Tokenizer
+from bitmill.ops import quantize
+from bitmill.ops.choice import check_kernel
+
+
+def load(hub_name_or_path: str | os.PathLike[str], *, bits: int | str | None = None, kernel: str = "auto") -> Model:
+    """Loads a language model from a Hugging Face name, a folder or a GGUF file.
+
+    A quantized model runs as it is stored. A float one is quantized to `bits`, 4 by default, and the result
+    is cached. `bits=16` leaves it unquantized.
+    """
+    return load_with_progress(hub_name_or_path, bits, kernel, lambda what, done, total: None)
+
+
+def load_with_progress(name: str | os.PathLike[str], bits: int | str | None, kernel: str, progress: Progress) -> Model:
+    check_kernel(kernel)
+    recipe.check_bits(bits)
+    source = open_checkpoint(locate(name))
+    config, tokenizer = read_config(source.config), Tokenizer(source.text.tokenizer, source.source)
+    checkpoint = at_width(source, bits)
+    if checkpoint.nbytes > (memory := usable_memory()):
+        raise MemoryError(
+            f"{name} needs about {checkpoint.nbytes / 1e9:.1f} GB, and this process may use {memory / 1e9:.1f} GB. "
+            "Choose fewer bits, or a smaller model."
+        )
+    if checkpoint is not source:
+        checkpoint = _cached(checkpoint, models_folder() / _cache_name(source, bits or recipe.DEFAULT_BITS), progress)
+    return Model(source, tokenizer, Decoder(config, Parts(checkpoint, kernel), progress))
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    match open_weights(path):
+        case StoredTensors() as weights:
+            return stored.from_stored(weights)
+        case PackedCheckpoint() as weights:
+            return from_hugging_face(weights)
+        case Gguf() as weights:
+            return from_gguf(weights)
+    raise FormatError(f"{path} is an ONNX model. Run it in ONNX Runtime, after bitmill.onnx.register.")
+
+
+def at_width(checkpoint: Checkpoint, bits: int | str | None) -> Checkpoint:
+    if checkpoint.is_quantized and bits is not None:
+        raise ValueError(f"{checkpoint.source} is quantized already, and runs as it is stored. Leave bits out.")
+    if checkpoint.is_quantized or bits == recipe.UNQUANTIZED:
+        return checkpoint
+    if bits is not None and recipe.ruins_models(bits):
+        warnings.warn(f"Plain rounding to bits={bits} ruins an ordinary model's answers. Use 4 or more.", stacklevel=4)
+    return recipe.quantized(checkpoint, bits or recipe.DEFAULT_BITS)
+
+
+def models_folder() -> Path:
+    return cache.root() / "models"
+
+
+def usable_memory() -> int:
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's.
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
+    return int(min(limits))
+
+
+def _cache_name(source: Checkpoint, bits: int | str) -> str:
+    """Changes with the model's files, and with the code that quantizes them."""
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in source.files]
+    code = [Path(str(module.__file__)).read_bytes() for module in (recipe, quantize, search)]
+    return f"{bits}-bit-{hashlib.sha256(repr((stamps, code)).encode()).hexdigest()[:24]}"
+
+
+def _cached(quantizing: Checkpoint, folder: Path, progress: Progress) -> Checkpoint:
+    """A cache that is damaged, read-only or full costs only time."""
+    with contextlib.suppress(OSError, FormatError):
+        return replace(stored.from_stored(StoredTensors(folder)), source=quantizing.source)
+    shutil.rmtree(folder, ignore_errors=True)
+    with contextlib.suppress(OSError):
+        stored.save(quantizing, folder, progress)
+    return (
+        replace(stored.from_stored(StoredTensors(folder)), source=quantizing.source) if folder.exists() else quantizing
+    )

@@ -1,0 +1,61 @@
+"""Which tensors of a float checkpoint get how many bits."""
+
+import re
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from bitmill.formats.errors import FormatError
+from bitmill.formats.lazy import Tensor
+from bitmill.llm.checkpoint import Checkpoint
+from bitmill.ops.quantize import quantize
+from bitmill.quant.coding import coding_for
+
+DEFAULT_BITS, UNQUANTIZED = 4, 16
+RUINOUS_BELOW = 4
+
+# For each kind of matrix: the fewest bits it gets, and whether it goes without zero points.
+# Keys and values are small and sensitive. Experts are most of a model's bytes, and forgiving.
+_KINDS = {
+    r"embedding|head": (6, True),
+    r"\d+\.[kv]": (6, True),
+    r"\d+\.[qo]": (4, False),
+    r"\d+\.(gate|up|down)": (0, False),
+    r"\d+\.experts\.down": (0, False),
+    r"\d+\.experts\.(gate|up)": (0, True),
+}
+
+
+def check_bits(bits: int | str | None) -> None:
+    if bits is not None and bits != UNQUANTIZED:
+        try:
+            coding_for(bits)
+        except ValueError as error:
+            raise ValueError(f"{error} For a model, 16 leaves it unquantized.") from None
+
+
+def ruins_models(bits: int | str) -> bool:
+    """Whether plain rounding is known to leave an ordinary model talking nonsense, or far worse."""
+    return bits != UNQUANTIZED and coding_for(bits).width < RUINOUS_BELOW
+
+
+def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
+    """Each tensor is quantized when it is read."""
+
+    def read(name: str, fewest_bits: int, symmetric: bool) -> Tensor:
+        floats = checkpoint.tensors[name]()
+        assert isinstance(floats, np.ndarray)
+        try:
+            return quantize(
+                floats, bits=bits if coding_for(bits).width >= fewest_bits else fewest_bits, symmetric=symmetric
+            )
+        except (ValueError, TypeError) as error:
+            raise FormatError(f"{checkpoint.source}: the tensor {name} cannot be quantized: {error}") from None
+
+    tensors = dict(checkpoint.tensors)
+    for pattern, kind in _KINDS.items():
+        tensors |= {name: partial(read, name, *kind) for name in tensors if re.fullmatch(pattern, name)}
+    # Float checkpoints are 16 bits a weight or more, and scales add under one bit.
+    nbytes = checkpoint.nbytes * (coding_for(bits).width + 1) // 16
+    return replace(checkpoint, tensors=tensors, nbytes=nbytes, is_quantized=True)

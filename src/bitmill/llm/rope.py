@@ -1,0 +1,80 @@
+"""How fast each pair of a head's dimensions turns with position."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.llm.settings import Settings
+
+Angles = NDArray[np.float64]
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: Angles  # Radians per position.
+    amplitude: float = 1.0
+
+
+def read_rope(config: Settings, head_size: int, context: int) -> Rope:
+    own = config.get("rope_scaling", dict) or config.get("rope_parameters", dict, {})
+    inherited = {"original_max_position_embeddings": context} | {
+        key: config.entries[key] for key in ("rope_theta", "partial_rotary_factor") if config.entries.get(key)
+    }
+    base = config.section("rope_parameters").entries.get("rope_theta")
+    rope = Settings(config.source, inherited | ({"rope_theta": base} if base else {}) | own)
+    kind = rope.get("rope_type", str) or rope.get("type", str, "default")
+    if kind not in _SCALINGS or any(isinstance(value, dict) for value in own.values()):
+        raise rope.refuse(
+            f"the RoPE scaling {kind!r} is unknown. bitmill has {', '.join(_SCALINGS)}, alike in all layers."
+        )
+    if rope.number("partial_rotary_factor", 1) != 1:
+        raise rope.refuse("RoPE on only a part of each head (partial_rotary_factor) is not supported.")
+    plain = rope.number("rope_theta", least=2) ** (np.arange(0, head_size, 2) / -head_size)
+    divisors = rope.get("frequency_divisors", list, [1.0] * len(plain))  # GGUF's rope_freqs.
+    if len(divisors) != len(plain) or not all(isinstance(d, float) and 1e-6 < d < 1e30 for d in divisors):
+        raise rope.refuse(f"rope_freqs must hold {len(plain)} positive numbers.")
+    return _SCALINGS[kind](rope, plain / np.array(divisors))
+
+
+def _blend(plain: Angles, factor: float, slowed_share: Angles) -> Angles:
+    blended: Angles = plain * (1 + slowed_share.clip(0, 1) * (1 / factor - 1))
+    return blended
+
+
+def _llama3(rope: Settings, plain: Angles) -> Rope:
+    """Pairs that turn only a few times within the trained context are slowed."""
+    turns = plain * rope.count("original_max_position_embeddings") / math.tau
+    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    return Rope(_blend(plain, rope.number("factor"), (many - turns) / max(many - few, 1e-9)))
+
+
+def _yarn(rope: Settings, plain: Angles) -> Rope:
+    """As `_llama3`, but the blend is linear in the pair's index, and attention is sharpened."""
+    factor, trained = rope.number("factor"), rope.count("original_max_position_embeddings")
+    fast, slow = (
+        len(plain) * math.log(trained / rope.number(key, turns) / math.tau, rope.number("rope_theta"))
+        for key, turns in (("beta_fast", 32), ("beta_slow", 1))
+    )
+    if rope.get("truncate", bool, True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * len(plain) - 1)
+
+    def sharpening(weight: float) -> float:
+        return 1 + weight * math.log(max(factor, 1)) / 10
+
+    weights = [rope.number(key, 0, least=0) for key in ("mscale", "mscale_all_dim")]
+    amplitude = sharpening(weights[0]) / sharpening(weights[1]) if all(weights) else sharpening(1)
+    slowed = (np.arange(len(plain), dtype=np.float64) - fast) / (slow - fast or 0.001)
+    return Rope(_blend(plain, factor, slowed), rope.number("attention_factor", amplitude))
+
+
+_SCALINGS: dict[str, Callable[[Settings, Angles], Rope]] = {
+    "default": lambda rope, plain: Rope(plain),
+    "linear": lambda rope, plain: Rope(plain / rope.number("factor")),
+    "dynamic": lambda rope, plain: Rope(plain),  # It changes nothing within the context, which is as far as we go.
+    "llama3": _llama3,
+    "yarn": _yarn,
+}

@@ -1,0 +1,95 @@
+"""The folder that `bitmill quantize` writes. Every later release must open it: see docs/formats.md."""
+
+import json
+import os
+import shutil
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from bitmill.formats.safetensors import INDEX
+from bitmill.formats.stored_tensors import FORMAT_VERSION, MANIFEST, StoredTensors, to_arrays
+from bitmill.llm.checkpoint import Checkpoint, LazyTensors, Progress, layer_of
+from bitmill.llm.hugging_face import read_settings, read_text_files
+from bitmill.runtime.pool import get_num_threads
+
+
+def from_stored(weights: StoredTensors) -> Checkpoint:
+    folder = weights.path
+    tensors: LazyTensors = {name: partial(weights.__getitem__, name) for name in weights}
+    config, text = read_settings(folder / "config.json"), read_text_files(folder)
+    return Checkpoint(str(folder), config, text, tensors, weights.raw.files, weights.nbytes, is_quantized=True)
+
+
+def check_destination(folder: Path, *, overwrite: bool) -> None:
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return
+    if not (folder / MANIFEST).is_file():
+        raise FileExistsError(f"{folder} exists, and is not a folder that bitmill wrote. Choose another name.")
+    if not overwrite:
+        raise FileExistsError(f"{folder} exists. Choose another name, or add --overwrite to replace its model.")
+    ours = {MANIFEST, INDEX, "config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"}
+    if others := [
+        path.name for path in folder.iterdir() if path.name not in ours and not path.match("model-*.safetensors")
+    ]:
+        raise FileExistsError(f"{folder} also holds {others[0]}, which overwriting would lose. Move it out first.")
+
+
+def save(checkpoint: Checkpoint, folder: Path, progress: Progress, *, overwrite: bool = False) -> None:
+    """The folder appears whole or not at all."""
+    check_destination(folder, overwrite=overwrite)
+    folder = folder.resolve()
+    staging, former = (folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.{role}") for role in ("partial", "old"))
+    staging.mkdir(parents=True)
+    try:
+        _write(checkpoint, staging, progress)
+        check_destination(folder, overwrite=overwrite)
+        if folder.exists():
+            folder.rename(former)
+        staging.rename(folder)
+    finally:
+        if former.exists() and not folder.exists():
+            former.rename(folder)
+        for leftover in (staging, former):
+            shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _write(checkpoint: Checkpoint, folder: Path, progress: Progress) -> None:
+    """One shard for each layer, so that memory follows the largest layer."""
+    described: dict[str, Any] = {}
+    homes: dict[str, str] = {}
+    with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
+        for layer, group in groupby(sorted(checkpoint.tensors, key=layer_of), key=layer_of):
+            names, shard = sorted(group), f"model-{len(set(homes.values())):04}.safetensors"
+            arrays: dict[str, NDArray[Any]] = {}
+            for name, tensor in zip(names, pool.map(lambda name: checkpoint.tensors[name](), names), strict=True):
+                assert not isinstance(tensor, list), "only quantized checkpoints list their experts"
+                described[name], own = to_arrays(name, tensor)
+                arrays |= own
+                progress("Quantizing", len(described), len(checkpoint.tensors))
+            try:
+                save_file(arrays, folder / shard)
+            except SafetensorError as error:
+                raise OSError(f"Could not write layer {layer} in {folder.parent}: {error}") from None
+            homes |= dict.fromkeys(arrays, shard)
+    settings = {
+        "config.json": checkpoint.config.entries,
+        "tokenizer_config.json": checkpoint.text.tokenizer_config.entries,
+        "generation_config.json": checkpoint.text.generation_config.entries,
+        INDEX: {"weight_map": homes},
+        MANIFEST: {"format_version": FORMAT_VERSION, "tensors": described},
+    }
+    for name, content in settings.items():
+        (folder / name).write_bytes(json.dumps(content, indent=1, sort_keys=True).encode())
+    (folder / "tokenizer.json").write_bytes(checkpoint.text.tokenizer.encode())
+    for path in folder.iterdir():
+        shutil.copymode(folder / MANIFEST, path)  # safetensors makes its files private.
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
