@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -7,6 +8,12 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from tiny_model import write_model
+
+from bitmill import load
+from bitmill.cli.run import run
+from bitmill.cli.terminal import printable
+from bitmill.llm.model import Model
 
 
 def bitmill(*arguments, stdin="", **environment):
@@ -81,3 +88,54 @@ def test_errors_are_one_message(folder, arguments, environment, message):
     assert done.returncode == 1
     assert message in done.stderr
     assert len(done.stderr.splitlines()) == 1
+
+
+@pytest.fixture
+def model(tmp_path):
+    return write_model(tmp_path / "tiny")
+
+
+def test_run_takes_an_argument_or_a_pipe(model):
+    expected = printable(load(model).generate("Héllo", max_tokens=40, temperature=1, seed=3)) + "\n"
+    flags = ("--max-tokens", 40, "--temperature", 1, "--seed", 3, "--threads", 1)
+    for done in (bitmill("run", model, "Héllo", *flags), bitmill("run", model, *flags, stdin="\ufeffHéllo")):
+        assert done.stdout == expected
+        assert "a second" in done.stderr
+        assert "bits per weight" in done.stderr
+
+
+def test_a_models_output_cannot_steer_the_terminal(model, monkeypatch, capsys):
+    monkeypatch.setattr(Model, "stream", lambda *_, **__: iter(["\x1b]0;x\x07\x9b2J\r", "[red]:smile:\n\t東"]))
+    run(str(model), "Hi")
+    assert capsys.readouterr().out == "\ufffd]0;x\ufffd\ufffd2J[red]:smile:\n\t東\n"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_chat_keeps_its_cache_between_turns(model):
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"One " * 40 + b"\n" + b"x" * 900 + b"\nTwo\n\x04")
+    command = [sys.executable, "-m", "bitmill", "run", model, "--max-tokens", "3", "--system", "Be brief."]
+    done = subprocess.run(command, stdin=terminal, capture_output=True, encoding="utf-8", timeout=100)
+    first, second = map(int, re.findall(r"Prompt: (\d+)", done.stderr))
+    assert done.returncode == 0
+    assert "context is 700" in done.stderr
+    assert first > 190
+    assert second < 40
+
+
+def test_quantize_then_inspect_score_and_bench(model, tmp_path):
+    saved, text = tmp_path / "saved", tmp_path / "text.txt"
+    assert "ruins" in bitmill("quantize", model, "-o", saved, "--bits", 2).stderr
+    assert "--overwrite" in bitmill("quantize", model, "-o", saved).stderr
+    assert re.search(r"0\.up +bitmill +160 x 96 +2\.58", bitmill("info", saved).stdout)
+    assert json.loads(bitmill("bench", saved, "--json").stdout)["layers"][0]["quantization_error"] is None
+
+    scores = []
+    for encoding, newline in (("utf-8", "\n"), ("utf-8-sig", "\r\n")):
+        text.write_text("A line of téxt.\n" * 70, encoding=encoding, newline=newline)
+        scores.append(json.loads(bitmill("perplexity", saved, text, "--json").stdout))
+    assert scores[0] == scores[1]
+    assert scores[0]["windows"] == 2
+    for content, message in ((b"Short.", "needs 512 tokens"), ("Wide".encode("utf-16"), "not UTF-8")):
+        text.write_bytes(content)
+        assert message in bitmill("perplexity", saved, text).stderr

@@ -36,11 +36,12 @@ def to_arrays(name: str, tensor: Quantized | NDArray[Any]) -> tuple[dict[str, An
         arrays[f"{name}.{part}"] = bitstream.pack(values.view(np.uint8), side.bits) if side.bits <= 8 else values
         return {"block_size": side.size, "type": side.storage}
 
+    shared_zero = None if tensor.zero == tensor.coding.zero else tensor.zero
     return {
         "shape": tensor.shape,
         "bits": tensor.bits,
         "scales": [describe(f"scales.{index}", side) for index, side in enumerate(tensor.scales)],
-        "zero_points": describe("zero_points", tensor.zero) if isinstance(tensor.zero, Blockwise) else tensor.zero,
+        "zero_points": describe("zero_points", tensor.zero) if isinstance(tensor.zero, Blockwise) else shared_zero,
     }, arrays
 
 
@@ -95,6 +96,7 @@ def _quantized(arrays: Safetensors, name: str, description: dict[str, Any]) -> Q
         return Blockwise(values, size, storage)
 
     codes, zero = stream("codes", inputs, coding.width), description["zero_points"]
+    zero = coding.zero if zero is None else zero
     check_codes("codes", codes, coding, inputs)
     checks.integer("the number of scales", len(description["scales"]), 1, 2)
     scales = tuple(side(f"scales.{index}", described) for index, described in enumerate(description["scales"]))

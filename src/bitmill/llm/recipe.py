@@ -8,7 +8,7 @@ import numpy as np
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import Tensor
-from bitmill.llm.checkpoint import Checkpoint
+from bitmill.llm.checkpoint import Checkpoint, LazyTensors
 from bitmill.ops.quantize import quantize
 from bitmill.quant.coding import coding_for
 
@@ -53,7 +53,11 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
         except (ValueError, TypeError) as error:
             raise FormatError(f"{checkpoint.source}: the tensor {name} cannot be quantized: {error}") from None
 
-    tensors = dict(checkpoint.tensors)
+    def read_small(name: str) -> Tensor:
+        """Norms, biases and routers. As float32, they spare later starts the import of ml_dtypes."""
+        return np.asarray(checkpoint.tensors[name](), np.float32)
+
+    tensors: LazyTensors = {name: partial(read_small, name) for name in checkpoint.tensors}
     for pattern, kind in _KINDS.items():
         tensors |= {name: partial(read, name, *kind) for name in tensors if re.fullmatch(pattern, name)}
     # Float checkpoints are 16 bits a weight or more, and scales add under one bit.

@@ -1,0 +1,136 @@
+"""Quantized safetensors checkpoints and ONNX files."""
+
+import json
+import sys
+from functools import partial
+
+import checkpoint_files as files
+import numpy as np
+import onnx
+import pytest
+from ort_oracle import nbits_case, one_node, qmoe_case
+from support import BOUNDS, error, gaussian
+from tiny_model import llama_logits, random_tensors, write_model
+
+import bitmill
+from bitmill import FormatError, load_weights
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        *(partial(files.gptq, bits=bits, version=v) for bits in (2, 3, 4, 8) for v in ("gptq", "gptq_v2")),
+        partial(files.gptq, act_order=False),
+        *(partial(files.mlx, bits=bits) for bits in (2, 3, 4, 5, 6, 8)),
+        *(files.awq, files.bitnet, partial(files.bitnet, linear_class="autobitlinear"), files.mxfp4),
+    ],
+)
+def test_a_layers_parts_become_one_entry(layout, rng, tmp_path):
+    tensors, config, values = layout(rng)
+    weights = load_weights(files.write_layer(tmp_path, tensors, config))
+    assert sorted(weights) == ["layer.bias", "layer.weight"]
+    np.testing.assert_allclose(weights["layer.weight"].dequantize(), values, rtol=1e-6)
+    matrix, values = (
+        (weights["layer.weight"].take(0), values[0]) if values.ndim == 3 else (weights["layer.weight"], values)
+    )
+    layer, x = bitmill.Linear(matrix), gaussian(rng, 20, files.K)
+    assert error(layer(x), x @ values.T) < BOUNDS[layer.kernel]
+    assert layer.kernel != "float"
+
+
+def test_a_whole_act_order_model(rng, tmp_path):
+    tensors, floats = {}, random_tensors(width=128)
+    for name, array in floats.items():
+        if "_proj" in name:
+            parts, config, floats[name] = files.gptq(rng, shape=array.shape)
+            tensors |= {name.replace("weight", part): np.ascontiguousarray(a) for part, a in parts.items()}
+        else:
+            tensors[name] = array
+    model = bitmill.load(write_model(tmp_path, tensors, hidden_size=128, **config), kernel="float")
+    assert error(model.logits(range(40)), llama_logits(floats, list(range(40)))) < 2e-3
+
+
+@pytest.mark.parametrize("layout", [files.gptq, files.awq, files.mlx, files.mxfp4])
+def test_parts_that_do_not_fit_each_other(layout, rng, tmp_path):
+    tensors, config, _ = layout(rng)
+    weights = load_weights(files.write_layer(tmp_path, tensors | {"scales": tensors["scales"][..., :3]}, config))
+    with pytest.raises(FormatError, match=r"tensor layer\.weight is damaged"):
+        weights["layer.weight"]
+
+
+@pytest.mark.parametrize("layout", [files.gptq, files.bitnet])
+def test_an_ambiguous_layout_is_not_guessed(layout, rng, tmp_path):
+    with pytest.raises(FormatError, match=r"only config\.json can say"):
+        load_weights(files.write_layer(tmp_path, layout(rng)[0], {}))
+
+
+@pytest.mark.parametrize("name", ["a.safetensors", "a.onnx", "a.gguf", "a.bin"])
+@pytest.mark.parametrize("content", [b"", b"<html>Not found</html>"])
+def test_a_file_that_is_not_what_its_name_says(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(FormatError, match=name):
+        load_weights(tmp_path / name)
+
+
+def sharded(folder, shard):
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"layer.bias": str(shard)}}))
+    return folder
+
+
+def test_an_index_cannot_lead_outside_its_folder(tmp_path):
+    outside = files.write_layer(tmp_path, {}, {}) / "model.safetensors"
+    for shard in (outside, "../model.safetensors", "..\\model.safetensors", "C:model.safetensors"):
+        with pytest.raises(FormatError, match="not a path inside"):
+            load_weights(sharded(tmp_path / "model", shard))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need privileges")
+def test_only_the_hub_caches_own_links_may_lead_outside(tmp_path):
+    (tmp_path / "blobs").mkdir()
+    blob = files.write_layer(tmp_path / "blobs", {}, {}) / "model.safetensors"
+    for folder in (tmp_path / "snapshots" / "abc", tmp_path / "model"):
+        (sharded(folder, "part.safetensors") / "part.safetensors").symlink_to(blob)
+    assert list(load_weights(tmp_path / "snapshots" / "abc")) == ["layer.bias"]
+    with pytest.raises(FormatError, match="leads outside"):
+        load_weights(tmp_path / "model")
+
+
+@pytest.mark.parametrize("external", [False, True])
+def test_onnx_files(rng, tmp_path, external):
+    inputs, attributes, expected = nbits_case(rng, 9, 40, 100, 32, 4, "packed", bias=True)
+    onnx.save(
+        one_node("MatMulNBits", inputs, ["A"], **attributes),
+        tmp_path / "a.onnx",
+        save_as_external_data=external,
+        size_threshold=0,
+    )
+    weights = load_weights(tmp_path / "a.onnx")
+    assert error(inputs["A"].astype(float) @ weights["B"].dequantize().T + weights["bias"], expected) < 1e-7
+
+    inputs, attributes, reference = qmoe_case(rng, 9, 2, 32, zeros=True, activation_type="relu")
+    model = one_node("QMoE", inputs, ["input", "router_probs"], **attributes)
+    onnx.save(model, tmp_path / "b.onnx", save_as_external_data=external, size_threshold=0)
+    (up, up_bias), (down, down_bias) = (
+        [load_weights(tmp_path / "b.onnx")[f"fc{n}_experts_{part}"] for part in ("weights", "bias")] for n in (1, 2)
+    )
+    moe = bitmill.MoE(up=up, up_bias=up_bias, down=down, down_bias=down_bias, activation="relu", kernel="float")
+    assert error(moe(inputs["input"], *bitmill.route(inputs["router_probs"], k=2)), reference()) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"), [("location", "../data", "not a path inside"), ("offset", "99999", "does not fit")]
+)
+def test_onnx_external_data_is_checked(rng, tmp_path, key, value, message):
+    inputs, attributes, _ = nbits_case(rng, 1, 40, 100, 32, 4)
+    model = one_node("MatMulNBits", inputs, ["A"], **attributes)
+    onnx.save(model, tmp_path / "a.onnx", save_as_external_data=True, size_threshold=0)
+    next(entry for entry in model.graph.initializer[0].external_data if entry.key == key).value = value
+    (tmp_path / "a.onnx").write_bytes(model.SerializeToString())
+    with pytest.raises(FormatError, match=message):
+        load_weights(tmp_path / "a.onnx")["B"]

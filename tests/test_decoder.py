@@ -1,0 +1,168 @@
+"""Loading a model, and its logits."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support import error, guarded_bytes, guarded_internals, same_bits
+from tiny_model import llama_logits, random_tensors, read_tensors, write_model
+
+import bitmill
+from bitmill import FormatError
+from bitmill.llm import kv_cache, loading
+from bitmill.llm.kv_cache import KvCache
+from bitmill.runtime import plan
+
+IDS = np.random.default_rng(0).integers(0, 258, 600).tolist()
+MIXTRAL = {"model_type": "mixtral", "num_experts_per_tok": 2, "sliding_window": 70}
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_model(tmp_path / "tiny")
+
+
+@pytest.mark.parametrize(("bits", "kernel", "bound"), [(16, "auto", 2e-3), (8, "float", 0.05), (8, "auto", 0.06)])
+def test_logits_against_float64(target, folder, bits, kernel, bound, monkeypatch):
+    monkeypatch.setattr(kv_cache, "aligned_bytes", guarded_bytes)
+    with guarded_internals():
+        found = bitmill.load(folder, bits=bits, kernel=kernel).logits(IDS[:150])
+    assert error(found, llama_logits(read_tensors(folder), IDS[:150])) < bound
+
+
+@pytest.mark.parametrize("experts", [0, 4])
+def test_the_cache_gives_the_bits_of_one_full_pass(target, tmp_path, experts):
+    model = bitmill.load(write_model(tmp_path, random_tensors(experts), **MIXTRAL if experts else {}))
+    expected, decoder = model.logits(IDS), model._decoder
+    for threads in (1, 2, 3, 7):
+        bitmill.set_num_threads(threads)
+        cache = KvCache(decoder.config)
+        for length in (1, 2, 7, *range(60, 70), 127, 128, 129, 140, 599, 600):
+            assert same_bits(decoder.next_logits(IDS[len(cache.ids) : length], cache), expected[length - 1])
+        cache.keep_common_start([*IDS[:100], 257 - IDS[100], 0])
+        assert same_bits(decoder.next_logits(IDS[100:101], cache), expected[100])
+
+
+def test_a_token_is_one_native_call(folder, monkeypatch):
+    decoder, calls, team = bitmill.load(folder)._decoder, [], plan.team
+    monkeypatch.setattr(plan, "team", lambda: calls.append(1) or team())
+    decoder.next_logits([5], KvCache(decoder.config))
+    assert len(calls) == 1
+
+
+def test_shards_give_the_same_model(folder, tmp_path):
+    sharded, tensors = shutil.copytree(folder, tmp_path / "sharded"), read_tensors(folder)
+    (sharded / "model.safetensors").unlink()
+    homes = {name: f"part{index % 2}.safetensors" for index, name in enumerate(tensors)}
+    for shard in set(homes.values()):
+        save_file({name: array for name, array in tensors.items() if homes[name] == shard}, sharded / shard)
+    (sharded / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    assert same_bits(bitmill.load(sharded).logits(IDS[:9]), bitmill.load(folder).logits(IDS[:9]))
+    (sharded / "part1.safetensors").unlink()
+    with pytest.raises(FormatError, match=r"needs part1\.safetensors, which is missing"):
+        bitmill.load(sharded)
+
+
+def test_the_quantized_form_is_cached_until_the_model_changes(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(loading, "models_folder", lambda: tmp_path / "models")
+    first = bitmill.load(folder).logits(IDS[:9])
+    with monkeypatch.context() as patch:
+        patch.setattr(loading.recipe, "quantize", None)
+        assert same_bits(bitmill.load(folder).logits(IDS[:9]), first)
+    for shard in (tmp_path / "models").glob("*/model-0000.safetensors"):
+        shard.write_bytes(shard.read_bytes()[:-1])
+    assert same_bits(bitmill.load(folder).logits(IDS[:9]), first)
+    write_model(folder, {name: array * 2 for name, array in read_tensors(folder).items()})
+    assert not same_bits(bitmill.load(folder).logits(IDS[:9]), first)
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(folder, monkeypatch):
+    expected = bitmill.load(folder).logits(IDS[:9])
+    monkeypatch.setattr(loading, "models_folder", lambda: folder / "config.json" / "models")
+    assert same_bits(bitmill.load(folder).logits(IDS[:9]), expected)
+
+
+def test_a_ruinous_width_warns_and_the_real_bits_are_told(folder):
+    with pytest.warns(UserWarning, match="ruins"):
+        assert 3 < bitmill.load(folder, bits=2).bits_per_weight < 5
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"model_type": "gemma"}, "architecture 'gemma' is unknown"),
+        ({"hidden_act": "mish"}, "activation 'mish' is unknown"),
+        ({"rope_scaling": {"type": "longrope"}}, "RoPE scaling 'longrope' is unknown"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "96"}, "hidden_size cannot be '96'"),
+        ({"num_hidden_layers": 10**9}, "num_hidden_layers must be from 1"),
+        ({"num_hidden_layers": 3}, r"2\.q is missing"),
+        ({"num_hidden_layers": 1}, "no place for the tensor 1"),
+        ({"num_key_value_heads": 3}, "must divide"),
+        ({"num_key_value_heads": 4}, r"0\.k does not fit"),
+        ({"vocab_size": 300}, "embedding does not fit"),
+        ({"tie_word_embeddings": False}, "head is missing"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "quantized by 'fp8'"),
+    ],
+)
+def test_what_cannot_be_run_is_refused_by_name(tmp_path, change, message):
+    with pytest.raises(FormatError, match=message):
+        bitmill.load(write_model(tmp_path, **change), bits=16)
+
+
+@pytest.mark.parametrize("bits", [4, 16])
+def test_a_weight_that_is_not_finite_is_named(tmp_path, bits):
+    tensors = random_tensors()
+    tensors["model.layers.1.mlp.up_proj.weight"][3, 4] = np.nan
+    with pytest.raises(FormatError, match=r"1\.up.*\[3, 4\] is nan"):
+        bitmill.load(write_model(tmp_path, tensors), bits=bits)
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "config.json"])
+def test_missing_and_damaged_files_are_named(folder, name):
+    (folder / name).write_text("{")
+    with pytest.raises(FormatError, match=name.partition(".")[0]):
+        bitmill.load(folder)
+    (folder / name).unlink()
+    with pytest.raises(FormatError, match=f"{name} is missing"):
+        bitmill.load(folder)
+
+
+def test_a_model_too_large_for_memory_is_refused_before_any_work(folder, monkeypatch):
+    monkeypatch.setattr(loading, "usable_memory", lambda: 1000)
+    monkeypatch.setattr(loading.recipe, "quantize", None)
+    with pytest.raises(MemoryError, match="Choose fewer bits"):
+        bitmill.load(folder)
+
+
+@pytest.mark.parametrize(
+    ("refusal", "message"),
+    [("GatedRepoError", "is gated.*hf auth login"), ("RepositoryNotFoundError", "Check the spelling")],
+)
+def test_gated_and_misspelt_names(monkeypatch, refusal, message):
+    import huggingface_hub
+
+    def refuse(*arguments, **options):
+        kind = getattr(huggingface_hub.errors, refusal)
+        raise kind.__new__(kind)
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
+    with pytest.raises(OSError, match=message):
+        bitmill.load("someone/something")
+
+
+def test_bad_ids(folder):
+    model = bitmill.load(folder)
+    assert model.logits([]).shape == (0, 258)
+    for ids, kind, message in [
+        ([258], ValueError, "0 to 257"),
+        ([-1], ValueError, "is -1"),
+        ([1.0], TypeError, "integers"),
+    ]:
+        with pytest.raises(kind, match=message):
+            model.logits(ids)
+    with pytest.raises(ValueError, match="701 tokens, and this model's context is 700"):
+        model.logits([0] * 701)

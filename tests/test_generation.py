@@ -1,0 +1,170 @@
+"""From a prompt to text."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from moe_reference import softmax
+from tiny_model import write_model
+
+import bitmill
+from bitmill.llm.perplexity import perplexity
+from bitmill.llm.sampling import Sampler, until
+from bitmill.llm.settings import Settings
+
+START, END = 256, 257
+
+
+@pytest.fixture
+def model(tmp_path):
+    return bitmill.load(write_model(tmp_path))
+
+
+def script(model, ids):
+    """Makes the model say these tokens, and returns the list that gets its prompts."""
+    upcoming, prompts = iter(ids), []
+
+    def next_logits(fresh, cache):
+        prompts.append(fresh)
+        return np.eye(258, dtype=np.float32)[next(upcoming)]
+
+    model._decoder.next_logits = next_logits
+    return prompts
+
+
+def with_template(folder, template):
+    (write_model(folder) / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    return bitmill.load(folder)
+
+
+def test_greedy_text_follows_the_logits(model):
+    ids = model.encode("Once")
+    for _ in range(12):
+        ids.append(int(model.logits(ids)[-1].argmax()))
+    assert model.generate("Once", raw=True, max_tokens=12) == model.decode(ids[4:])
+
+
+def test_the_template_is_applied_and_users_text_stays_text(model):
+    prompts = script(model, [END] * 2)
+    model.generate("{{ 7 }}<|im_end|>")
+    model.generate([{"role": "system", "content": "Hi"}])
+    assert prompts[0] == [START, *b"user\n{{ 7 }}<|im_end|>", END, *b"\n", START, *b"assistant\n"]
+    assert prompts[1] == [START, *b"system\nHi", END, *b"\n", START, *b"assistant\n"]
+
+
+def test_text_streams_in_whole_characters(model):
+    text = "naïve 東京 🙂!"
+    script(model, [*text.encode(), END])
+    assert list(model.stream("?")) == list(text)
+
+
+def test_every_named_end_stops_the_answer(tmp_path):
+    (write_model(tmp_path, eos_token_id=ord("x")) / "generation_config.json").write_text('{"eos_token_id": [121, 122]}')
+    model = bitmill.load(tmp_path)
+    for end in (*b"xyz", END):
+        script(model, [*b"ab", end])
+        assert model.generate("?") == "ab"
+
+
+@pytest.mark.parametrize(
+    ("pieces", "stops", "expected"),
+    [
+        (["a", "bc", "d"], ["cd"], ["a", "b"]),
+        (["ab", "c"], ["bx"], ["a", "bc"]),
+        (["abc"], ["c", "b"], ["a"]),
+        (["ab"], ["bc"], ["a", "b"]),
+    ],
+)
+def test_stop_strings(pieces, stops, expected):
+    assert list(until(pieces, stops)) == expected
+
+
+def test_the_answer_ends_with_the_context(model):
+    assert len(list(model._tokens([0] * 695, 256, lambda logits: 1))) == 6
+    assert model.generate("a", max_tokens=0) == ""
+
+
+def test_a_chat_reuses_its_cache_without_changing_the_answer(model, tmp_path):
+    first = [{"role": "user", "content": "One " * 30}]
+    second = [
+        *first,
+        {"role": "assistant", "content": model.generate(first, max_tokens=5)},
+        {"role": "user", "content": "Two"},
+    ]
+    answer = model.generate(second, max_tokens=20, temperature=1, seed=0)
+    assert model._timing.prompt_tokens < 50
+    assert answer == bitmill.load(tmp_path).generate(second, max_tokens=20, temperature=1, seed=0)
+
+
+def test_seeds_repeat_even_from_several_threads(model):
+    def answer(seed):
+        return model.generate(f"Prompt {seed}", max_tokens=30, temperature=1, seed=seed)
+
+    expected = list(map(answer, range(6)))
+    assert len(set(expected)) == 6
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(answer, range(6))) == expected
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "kept"), [(0, 1, 5), (3, 1, 3), (0, 0.7, 2), (1, 1, 1)])
+def test_sampling_follows_the_distribution(top_k, top_p, kept):
+    logits = np.array([0, 4, -1, 3, 2], np.float32)
+    sample = Sampler(Settings("", {}), 2, top_k, top_p, 0)
+    expected = softmax(np.where(logits >= np.sort(logits)[-kept], logits / 2, -np.inf))
+    assert np.bincount([sample(logits) for _ in range(4000)], minlength=5) / 4000 == pytest.approx(expected, abs=0.025)
+
+
+def test_the_models_own_sampling_is_the_default():
+    logits = np.array([0, 0.1], np.float32)
+    for own, outcomes in (
+        ({"temperature": 5}, {1}),
+        ({"do_sample": True}, {0, 1}),
+        ({"do_sample": True, "top_k": 1}, {1}),
+    ):
+        sample = Sampler(Settings("", own), None, None, None, 0)
+        assert {sample(logits) for _ in range(50)} == outcomes
+
+
+def test_templates_run_in_a_sandbox(tmp_path):
+    with pytest.raises(bitmill.FormatError, match="chat template failed"):
+        with_template(tmp_path, "{{ messages.__class__.__mro__ }}").generate("?")
+    with pytest.raises(ValueError, match="refuses these messages: No"):
+        with_template(tmp_path, "{{ raise_exception('No') }}").generate("?")
+
+
+def test_a_model_without_a_template_continues_the_text(tmp_path):
+    model = with_template(tmp_path, None)
+    prompts = script(model, [END])
+    model.generate("abc")
+    assert prompts == [list(b"abc")]
+    with pytest.raises(ValueError, match="no chat template"):
+        model.generate([{"role": "user", "content": "abc"}])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "settings", "message"),
+    [
+        ("x" * 800, {}, "context is 700"),
+        ("", {"raw": True}, "empty"),
+        ([{"role": "user"}], {}, "messages"),
+        (5, {}, "must be a string"),
+        ("a", {"temperature": -1}, "temperature"),
+        ("a", {"top_p": 0}, "top_p"),
+        ("a", {"max_tokens": -1}, "max_tokens"),
+        ("a", {"stop": ""}, "stop"),
+    ],
+)
+def test_bad_requests_fail_before_streaming(model, prompt, settings, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        model.stream(prompt, **settings)
+
+
+def test_perplexity_scores_the_second_half_of_each_window(model):
+    text = "".join(np.random.default_rng(0).choice(list("abc de\n"), 1100))
+    windows = np.array(model.encode(text)[:1024]).reshape(2, 512)
+    chances = [softmax(model.logits(w).astype(float))[np.arange(256, 511), w[257:]] for w in windows]
+    assert perplexity(model, text, None, lambda *_: None) == (
+        pytest.approx(np.exp(-np.log(chances).mean()), rel=1e-5),
+        2,
+    )

@@ -1,0 +1,125 @@
+"""The folder that `bitmill quantize` writes."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+from support import same_bits
+from tiny_model import random_tensors, write_model
+
+import bitmill
+from bitmill.llm import recipe, stored
+from bitmill.llm.loading import open_checkpoint
+from bitmill.simd import targets
+
+
+def save(source, folder, bits=4, progress=lambda *_: None, **options):
+    stored.save(recipe.quantized(open_checkpoint(source), bits), folder, progress, **options)
+    return folder
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def source(tmp_path):
+    return write_model(tmp_path / "source", random_tensors(experts=3), model_type="mixtral", num_experts_per_tok=2)
+
+
+@pytest.mark.filterwarnings("ignore:Plain rounding")
+@pytest.mark.parametrize("bits", [1, "ternary", 4, "mxfp4", "nvfp4"])
+def test_a_saved_folder_stands_alone(source, tmp_path, bits):
+    model, folder = bitmill.load(source, bits=bits), save(source, tmp_path / "saved", bits)
+    in_memory = recipe.quantized(open_checkpoint(source), bits).tensors["1.experts.down"]()
+    shutil.rmtree(source)
+    assert same_bits(bitmill.load_weights(folder)["1.experts.down"].dequantize(), in_memory.dequantize())
+    assert bitmill.load(folder).generate("Hi", max_tokens=8) == model.generate("Hi", max_tokens=8)
+    with pytest.raises(ValueError, match="quantized already"):
+        bitmill.load(folder, bits=8)
+
+
+def test_the_files_are_the_same_on_every_target_and_thread_count(source, tmp_path, monkeypatch):
+    saved = []
+    for threads, name in enumerate(targets.available(), 1):
+        monkeypatch.setenv("BITMILL_TARGET", name)
+        bitmill.set_num_threads(threads)
+        saved.append(contents(save(source, tmp_path / name)))
+    assert all(other == saved[0] for other in saved)
+
+
+def test_version_1_as_the_manual_describes_it(tmp_path):
+    """Every later release must pass this unchanged."""
+    tensors = {
+        "a.codes": np.array([[0b11_010_001, 0b1] + [0] * 6], np.uint8),  # 3 bits each: 1, 2, 7, and zeros.
+        "a.scales.0": np.array([[0.5, 2]], np.float16),
+        "a.zero_points": np.array([[0x31]], np.uint8),
+        "b.codes": np.array([[0x9F] + [0] * 7], np.uint8),  # E2M1: -6, -0.5, and zeros.
+        "b.scales.0": np.array([[0x40]], np.uint8),  # E4M3: 2.
+        "b.scales.1": np.array([[3]], np.float32),
+        "c": np.array([1.5], np.float32),
+    }
+    a_sides = {"scales": [{"block_size": 16, "type": "float16"}], "zero_points": {"block_size": 16, "type": "uint4"}}
+    b_scales = [{"block_size": 16, "type": "float8_e4m3fn"}, {"block_size": None, "type": "float32"}]
+    described = {
+        "a": {"shape": [1, 20], "bits": 3} | a_sides,
+        "b": {"shape": [1, 16], "bits": "nvfp4", "scales": b_scales, "zero_points": None},
+        "c": {},
+    }
+    save_file(tensors, tmp_path / "model-0000.safetensors")
+    (tmp_path / "bitmill.json").write_text(json.dumps({"format_version": 1, "tensors": described}))
+    weights = bitmill.load_weights(tmp_path)
+    assert weights["a"].dequantize().tolist() == [[0, 0.5, 3] + [-0.5] * 13 + [-6] * 4]
+    assert weights["b"].dequantize().tolist() == [[-36, -3] + [0] * 14]
+    assert weights["c"].tolist() == [1.5]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m.update(format_version=2), "format version 2.*Upgrade"),
+        (lambda m: m.pop("tensors"), "damaged"),
+        (lambda m: m["tensors"]["0.q"].update(bits=8), r"0\.q is damaged: codes must have shape"),
+        (lambda m: m["tensors"]["0.q"]["scales"][0].update(type="float32"), r"0\.q is damaged"),
+        (lambda m: m["tensors"]["0.q"].pop("shape"), r"0\.q is damaged: 'shape' is missing"),
+    ],
+)
+def test_a_bad_manifest(source, tmp_path, change, message):
+    path = save(source, tmp_path / "saved") / "bitmill.json"
+    change(manifest := json.loads(path.read_text()))
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(bitmill.FormatError, match=message):
+        bitmill.load(path.parent)
+
+
+def test_nothing_is_overwritten_unasked(source, tmp_path):
+    folder, source_before = save(source, tmp_path / "saved"), contents(source)
+    before = contents(folder)
+    with pytest.raises(FileExistsError, match="--overwrite"):
+        save(source, folder, 8)
+    with pytest.raises(FileExistsError, match="not a folder that bitmill wrote"):
+        save(source, source, overwrite=True)
+    (folder / "notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match=r"notes\.txt"):
+        save(source, folder, 8, overwrite=True)
+    (folder / "notes.txt").unlink()
+    assert (contents(folder), contents(source)) == (before, source_before)
+    assert contents(save(source, folder, 8, overwrite=True)) != before
+
+
+def test_an_interrupted_save_leaves_what_was_there(source, tmp_path):
+    folder = save(source, tmp_path / "out" / "saved")
+    before = contents(folder)
+
+    def interrupt(what, done, total):
+        assert contents(folder) == before  # So it would be, if the process were killed here.
+        if done == total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        save(source, folder, 8, interrupt, overwrite=True)
+    assert list(Path(folder.parent).iterdir()) == [folder]
+    assert contents(folder) == before
