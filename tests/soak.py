@@ -64,7 +64,7 @@ def layer_case(rng, kernel, widths):
     with anywhere(rng):
         y = bitmill.Linear(weights, bias, kernel=kernel)(scrambled(rng, x), out=guarded(np.full((m, n), np.nan, "f4")))
     # Each of K terms is off by a small share of the largest activation times the codes' whole range.
-    reach = abs(x).max(1, keepdims=True) * abs(weights.scales[0].values).max(1).astype(float) * top_code(bits)
+    reach = abs(x).max(1, keepdims=True) * abs(weights.scales[0].floats()).max(1).astype(float) * top_code(bits)
     allowed = (2e-6 if kernel == "float" else 0.02) * reach * np.sqrt(k) + 2.0**-23 * abs(y)
     assert (abs(y - x @ values.T - (0 if bias is None else bias)) <= allowed).all()
     rows = rng.integers(0, m, size(rng, 9))

@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 import bitmill
-from bitmill.kernels import packed
+from bitmill.kernels import arena
 from bitmill.runtime import plan
 
 BOUNDS = {"float": 2e-6, "dot": 0.01, "lut": 0.015}
@@ -91,7 +91,7 @@ def guarded_internals():
     with (
         mock.patch.object(plan, "aligned_bytes", guarded_bytes),
         mock.patch.object(plan, "_spare_scratch", _NoReuse()),
-        mock.patch.object(packed, "aligned_bytes", guarded_bytes),
+        mock.patch.object(arena, "aligned_bytes", guarded_bytes),
     ):
         yield
 

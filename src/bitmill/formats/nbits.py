@@ -59,11 +59,11 @@ def write_nbits(weights: Quantized) -> dict[str, NDArray[Any]]:
     stream = bitstream.pad_last(weights.stream, scales.values.shape[-1] * block_bytes)
     tensors = {
         "B": stream.reshape(*scales.values.shape, block_bytes),
-        "scales": scales.values.astype(np.float32),
+        "scales": scales.floats(),
     }
     zero = weights.zero
     if isinstance(zero, Blockwise) or zero != 2 ** (width - 1):
-        zeros = zero.values.astype(np.float32) if isinstance(zero, Blockwise) else np.full_like(tensors["scales"], zero)
+        zeros = zero.floats() if isinstance(zero, Blockwise) else np.full_like(tensors["scales"], zero)
         packable = np.isin(zeros, np.arange(2**width)).all()
         tensors["zero_points"] = bitstream.pack(zeros.astype(np.uint8), width) if packable else zeros
     return tensors

@@ -72,7 +72,7 @@ def write_experts(weights: Quantized) -> list[NDArray[Any]]:
     (scales,), zero = weights.scales, weights.zero
     tensors: list[NDArray[Any]] = [
         weights.stream,
-        scales.values.astype(np.float32) if scales.size else scales.values[..., 0].astype(np.float32),
+        scales.floats() if scales.size else scales.floats()[..., 0],
     ]
     if isinstance(zero, Blockwise):
         assert zero.size and zero.values.dtype == np.uint8

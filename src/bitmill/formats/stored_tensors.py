@@ -23,6 +23,7 @@ MANIFEST = "bitmill.json"
 FORMAT_VERSION = 1
 
 _BYTE_FLOATS = ("float8_e8m0fnu", "float8_e4m3fn")
+_FLOAT_ARRAYS = {"bfloat16": "uint16"} | {name: name for name in ("float16", "float32", *_BYTE_FLOATS)}
 
 
 def to_arrays(name: str, tensor: Quantized | NDArray[Any]) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
@@ -89,11 +90,12 @@ def _quantized(arrays: Safetensors, name: str, description: dict[str, Any]) -> Q
             if storage in _BYTE_FLOATS
             else arrays[f"{name}.{part}"]
         )
-        if values.dtype.name != storage or storage not in ("float16", "bfloat16", "float32", *_BYTE_FLOATS):
+        if values.dtype.name != _FLOAT_ARRAYS[storage]:
             raise TypeError(f"{part} is {values.dtype}, and described as {storage!r}.")
         checks.require_shape(part, values, (*rows, blocks), "one per block")
-        checks.require_finite(part, values)
-        return Blockwise(values, size, storage)
+        found = Blockwise(values, size, storage)
+        checks.require_finite(part, found.floats() if storage == "bfloat16" else values)
+        return found
 
     codes, zero = stream("codes", inputs, coding.width), description["zero_points"]
     zero = coding.zero if zero is None else zero

@@ -6,6 +6,8 @@
 Four bytes of q are broadcast against four codes in each lane: see `layout.quad_lines`.
 """
 
+from functools import partial
+
 from bitmill.kernels import groups
 from bitmill.kernels.layout import TILE, Layout
 from bitmill.kernels.reader import Reader, Weights
@@ -13,6 +15,7 @@ from bitmill.kernels.records import Product
 from bitmill.kernels.sweep import strip_vectors, sweep
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
+from bitmill.simd.target import Dot4
 from bitmill.simd.types import F32, I8, I32
 from bitmill.simd.values import Value
 
@@ -52,7 +55,10 @@ def multiply(b: Builder, layout: Layout) -> None:
                         q = (group + (groups.HEADER_BYTES + k)).view(I32).load().splat(lanes)
                         for vector in range(vectors):
                             sums[row][vector].add(codes[vector], q)
-                finished = ([vector.total() for vector in row] for row in sums)
-                groups.add_to_totals(reader, first, columns, lanes, finished, prepared, totals)
+                groups.add_to_totals(reader, first, columns, lanes, partial(_total, sums), prepared, totals)
 
     sweep(b, Product.parameter(b), layout, most_rows, layout.span // layout.group * group_bytes, accumulate)
+
+
+def _total(sums: list[list[Dot4]], row: int, vector: int) -> Value:
+    return sums[row][vector].total()

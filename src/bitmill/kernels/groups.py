@@ -7,7 +7,7 @@ that the kernel finds for a column:
     sum of x                         =  total
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from bitmill.kernels.layout import TILE
@@ -49,24 +49,27 @@ def add_to_totals(
     k: int,
     columns: list[Value],
     lanes: int,
-    sums: Iterable[list[Value]],
+    sums: Callable[[int, int], Value],
     groups: list[Value],
     totals: Value,
 ) -> None:
-    """totals += scale * (s * step + base - zero * total) + offset * total, for each row's vectors s.
+    """totals += scale * (s * step + base - zero * total) + offset * total, with s = sums(row, vector).
 
-    `sums` is lazy, so that only one row's take registers at a time.
+    Each s is asked for only when it is needed, and few vectors are taken at once, so that all stays in registers.
     """
     fma, layout = totals.builder.target.fma, reader.layout
-    scales = [reader.scale(k, column, lanes) for column in columns]
-    zeros = [reader.zero(k, column, lanes) for column in columns if layout.zeros]
-    offsets = [reader.offset(k, column, lanes) for column in columns if layout.offsets]
-    for row, (group, row_sums) in enumerate(zip(groups, sums, strict=True)):
-        step, base, total = (group.view(F32)[field].splat(lanes) for field in (_STEP, _BASE, _TOTAL))
-        for vector, column in enumerate(columns):
-            running = totals + column + row * TILE
-            unscaled = fma(row_sums[vector].to(F32), step, base)
-            if zeros:
-                unscaled = fma(-zeros[vector], total, unscaled)
-            updated = fma(unscaled, scales[vector], running.load(lanes))
-            running.store(fma(offsets[vector], total, updated) if offsets else updated)
+    at_once = 2 if layout.zeros or layout.offsets else len(columns)
+    for first in range(0, len(columns), at_once):
+        vectors = range(first, min(first + at_once, len(columns)))
+        scales = {v: reader.scale(k, columns[v], lanes) for v in vectors}
+        zeros = {v: reader.zero(k, columns[v], lanes) for v in vectors if layout.zeros}
+        offsets = {v: reader.offset(k, columns[v], lanes) for v in vectors if layout.offsets}
+        for row, group in enumerate(groups):
+            step, base, total = (group.view(F32)[field].splat(lanes) for field in (_STEP, _BASE, _TOTAL))
+            for v in vectors:
+                running = totals + columns[v] + row * TILE
+                unscaled = fma(sums(row, v).to(F32), step, base)
+                if zeros:
+                    unscaled = fma(-zeros[v], total, unscaled)
+                updated = fma(unscaled, scales[v], running.load(lanes))
+                running.store(fma(offsets[v], total, updated) if offsets else updated)

@@ -11,8 +11,6 @@ A bit is (sign + 1) / 2, and a code is the sum of 2**plane * bit. So, with `top`
 Ternary codes have two planes of weight 1. The nibbles' places are in `layout.plane_lines`.
 """
 
-from collections.abc import Iterator
-
 from bitmill.kernels import groups
 from bitmill.kernels.layout import CHUNK, TILE, Layout
 from bitmill.kernels.reader import Reader, Weights
@@ -73,7 +71,7 @@ def multiply(b: Builder, layout: Layout) -> None:
                     group.add_lone_plane(width - 1)
                 for plane in range(0, width - 1, 2):
                     group.add_two_planes(plane)
-                groups.add_to_totals(reader, first, columns, size // 4, group.widened(), prepared, totals)
+                groups.add_to_totals(reader, first, columns, size // 4, group.widened, prepared, totals)
 
     span_bytes = layout.span // layout.group * group_bytes
     sweep(b, Product.parameter(b), layout, b.target.lut_rows, span_bytes, accumulate)
@@ -121,11 +119,10 @@ class _Group:
             first.add((mixed.value - (odd.value << 8)).shifted(plane))
             second.add(odd.value.shifted(plane))
 
-    def widened(self) -> Iterator[list[Value]]:
-        """For each row, the even lanes and then the odd ones of each place."""
-        for sums in self._sums:
-            row = [self._target.pin(total.value).view(U32) for total in sums]
-            yield [half.to(I32) for pairs in row for half in (pairs & 0xFFFF, pairs >> 16)]
+    def widened(self, row: int, vector: int) -> Value:
+        """Each place gives two vectors: its even lanes, and its odd ones."""
+        pairs = self._sums[row][vector // 2].value.view(U32)
+        return (pairs >> 16 if vector % 2 else pairs & 0xFFFF).to(I32)
 
     def _prefetch(self, k: int) -> None:
         self._reader.prefetch(self._first + k, self._strip, min(self._size, TILE))

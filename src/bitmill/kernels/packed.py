@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from bitmill import jit
 from bitmill.kernels import dot, floating, lut, packer
+from bitmill.kernels.arena import new_array
 from bitmill.kernels.layout import CHUNK, TILE, Layout
 from bitmill.kernels.records import SideArray
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Plan, Step, whole_lines
-from bitmill.simd.records import CACHE_LINE, FieldValue, aligned_bytes
+from bitmill.simd.records import CACHE_LINE, FieldValue
 
 KERNELS = {"lut": lut, "dot": dot, "float": floating}
 
@@ -97,10 +98,6 @@ def pack(weights: Quantized, bias: NDArray[np.float32] | None, kernel: str) -> P
         bias=None if bias is None else bitstream.pad_last(bias.reshape(count, outputs), tiles * TILE),
         order=None if order is None else np.pad(order, (0, padded - len(order)), constant_values=-1),
     )
-
-
-def new_array(shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    return aligned_bytes(math.prod(shape)).reshape(shape)
 
 
 def _aligned_copy(array: NDArray[Any]) -> NDArray[np.uint8]:

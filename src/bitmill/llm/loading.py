@@ -17,7 +17,7 @@ from bitmill.formats.packed_checkpoint import PackedCheckpoint
 from bitmill.formats.stored_tensors import StoredTensors
 from bitmill.formats.weights import open_weights
 from bitmill.jit import cache
-from bitmill.kernels import search
+from bitmill.kernels import arena, search
 from bitmill.llm import recipe, stored
 from bitmill.llm.checkpoint import Checkpoint, Progress
 from bitmill.llm.config import read_config
@@ -53,7 +53,8 @@ def load_with_progress(name: str | os.PathLike[str], bits: int | str | None, ker
         )
     if checkpoint is not source:
         checkpoint = _cached(checkpoint, models_folder() / _cache_name(source, bits or recipe.DEFAULT_BITS), progress)
-    return Model(source, tokenizer, Decoder(config, Parts(checkpoint, kernel), progress))
+    with arena.together():
+        return Model(source, tokenizer, Decoder(config, Parts(checkpoint, kernel), progress))
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import jit
-from bitmill.kernels import halves
+from bitmill.kernels import arena, halves
 from bitmill.onnx import compute
 from bitmill.onnx.c_api import FLOAT16, Api, NodeInfo
 from bitmill.onnx.operators import Operator, Settings
@@ -49,7 +49,8 @@ class _Node:
         if any(array is None for array in constants.values()):
             self.record = compute.Node.fill(through_python=function_address(_run_with_fed_weights), **_lifetime())
         else:
-            self.record = self._pack(constants)
+            with arena.together():
+                self.record = self._pack(constants)
 
     def run_with_fed_weights(self, context: int) -> int:
         api = self.variant.api

@@ -19,7 +19,7 @@ def block_count(inputs: int, size: int | None) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Blockwise:
-    values: NDArray[Any]  # [..., N, blocks]
+    values: NDArray[Any]  # [..., N, blocks]. bfloat16 is held as its bits, since ml_dtypes is slow to import.
     size: int | None  # Weights in a block. None is a whole row.
     storage: str  # The type that a packed layer holds them in.
 
@@ -31,7 +31,7 @@ class Blockwise:
         if (halves := _exactly(values, np.dtype(np.float16))) is not None:
             return Blockwise(halves, size, "float16")
         if not (values.view(np.uint32) & 0xFFFF).any():
-            return Blockwise(values.astype(small_float("bfloat16")), size, "bfloat16")
+            return Blockwise((values.view(np.uint32) >> 16).astype(np.uint16), size, "bfloat16")
         return Blockwise(values, size, "float32")
 
     @staticmethod
@@ -47,8 +47,13 @@ class Blockwise:
     def bits(self) -> int:
         return NARROW_INTEGERS.get(self.storage, 8 * self.values.itemsize)
 
+    def floats(self) -> NDArray[np.float32]:
+        if self.storage == "bfloat16":
+            return (self.values.astype(np.uint32) << 16).view(np.float32)
+        return self.values.astype(np.float32)
+
     def per_weight(self, inputs: int) -> NDArray[np.float32]:
-        floats = self.values.astype(np.float32)
+        floats = self.floats()
         return floats if self.size is None else floats[..., np.arange(inputs) // self.size]
 
     def take(self, index: Any) -> Blockwise:

@@ -52,13 +52,11 @@ class Field:
             value = value.view(self.type.pointee)
         (record.address + self.offset).view(self.type).store(value)
 
-    def encode(self, value: FieldValue) -> bytes:
+    def word(self, value: FieldValue) -> float:
         if isinstance(value, np.ndarray):
             assert value.flags.c_contiguous
-            value = value.ctypes.data
-        elif isinstance(value, Memory):
-            value = value.address
-        return struct.pack("f4x" if self.type == F32 else "q", value or 0)
+            return value.ctypes.data
+        return value.address if isinstance(value, Memory) else value or 0
 
 
 class Record:
@@ -97,5 +95,6 @@ class Record:
     def fill_array(cls, rows: Iterable[Mapping[str, FieldValue]]) -> Memory:
         listed = list(rows)
         assert all(row.keys() <= cls.fields.keys() for row in listed)
-        data = b"".join(field.encode(row.get(name)) for row in listed for name, field in cls.fields.items())
+        form = struct.Struct("".join("f4x" if field.type == F32 else "q" for field in cls.fields.values()))
+        data = b"".join(form.pack(*[field.word(row.get(name)) for name, field in cls.fields.items()]) for row in listed)
         return Memory(data, [value for row in listed for value in row.values()])
