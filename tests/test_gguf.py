@@ -1,6 +1,7 @@
 import struct
 
 import gguf
+import huggingface_hub
 import numpy as np
 import pytest
 from gguf_files import Type, random_blocks, write_gguf, write_llama
@@ -9,6 +10,7 @@ from tiny_model import llama_logits, random_tensors, write_model
 
 import bitmill
 from bitmill import FormatError, load_weights
+from bitmill.formats.hub import locate
 
 TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 TQ1_0 TQ2_0"
 IDS = list(range(30, 130))
@@ -145,3 +147,16 @@ def test_a_sentencepiece_vocabulary(tmp_path):
     model = bitmill.load(write_llama(tmp_path / "a.gguf", random_tensors(), metadata=metadata), bits=16)
     assert model.encode("ab aé") == [1, 3, 6, 7, 8 + 0xC3, 8 + 0xA9]
     assert model.decode([3, 6, 7, 8 + 0xC3, 8 + 0xA9]) == "ab aé"
+
+
+def test_one_file_of_a_repository_can_be_named(tmp_path, monkeypatch):
+    write_gguf(tmp_path / "m.gguf", dict.fromkeys("abc", np.ones(4, np.float32)), split_max_tensors=2)
+    asked = []
+
+    def download(repository, name, local_files_only):
+        asked.append((repository, name))
+        return tmp_path / name.removeprefix("Q4/")
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    assert len(load_weights(locate("owner/model/Q4/m-00001-of-00002.gguf"))) == 3
+    assert asked == [("owner/model", f"Q4/m-0000{part}-of-00002.gguf") for part in (1, 2)]

@@ -27,9 +27,9 @@ def part_names(name: str) -> list[str]:
 
 class Gguf(LazyWeights):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, {})
         self.metadata: dict[str, Any] = {}
-        self.files = [path if name == path.name else file_beside(path, name) for name in part_names(path.name)]
+        files = [path if name == path.name else file_beside(path, name) for name in part_names(path.name)]
+        super().__init__(path, files, {})
         for file in self.files:
             header = read_header(file)
             self.metadata = header.metadata | self.metadata

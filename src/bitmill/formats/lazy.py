@@ -22,8 +22,8 @@ class Entry:
 
 
 class LazyWeights(Mapping[str, Tensor]):
-    def __init__(self, path: Path, entries: dict[str, Entry]) -> None:
-        self.path, self.entries = path, entries
+    def __init__(self, path: Path, files: list[Path], entries: dict[str, Entry]) -> None:
+        self.path, self.files, self.entries = path, files, entries
 
     @property
     def nbytes(self) -> int:

@@ -20,7 +20,7 @@ _MAX_MODEL_BYTES = 1 << 31  # Protobuf's own limit.
 
 class OnnxFile(LazyWeights):
     def __init__(self, path: Path) -> None:
-        super().__init__(path, {})
+        super().__init__(path, [path], {})
         try:
             import onnx
             from google.protobuf.message import DecodeError

@@ -20,10 +20,12 @@ _METHODS = (None, "gptq", "awq", "bitnet", "mxfp4")
 
 class PackedCheckpoint(LazyWeights):
     def __init__(self, path: Path) -> None:
-        self.raw = raw = Safetensors(path)
-        super().__init__(
-            path, {n: Entry(partial(raw.__getitem__, n), raw.types[n], raw.nbytes(n), raw.shapes[n]) for n in raw}
-        )
+        self._raw = raw = Safetensors(path)
+        entries = {
+            name: Entry(partial(raw.__getitem__, name), raw.types[name], raw.nbytes(name), raw.shapes[name])
+            for name in raw
+        }
+        super().__init__(path, raw.files, entries)
         self._config = _quantization_config(raw.files[0].parent)
         if (method := self._config.get("quant_method")) not in _METHODS:
             raise FormatError(
@@ -38,16 +40,16 @@ class PackedCheckpoint(LazyWeights):
         layer, _, part = name.rpartition(".")
 
         def beside(*parts: str) -> dict[str, str]:
-            return {part: f"{layer}.{part}" for part in parts if f"{layer}.{part}" in self.raw}
+            return {part: f"{layer}.{part}" for part in parts if f"{layer}.{part}" in self._raw}
 
         if part == "qweight":
             if method not in ("gptq", "awq"):
                 raise FormatError(f"{self.path}: {name} is GPTQ or AWQ, and only config.json can say which. Add it.")
             layout = packed_layers.gptq if method == "gptq" else packed_layers.awq
             self._join(layer, method.upper(), layout, beside("qweight", "qzeros", "scales", "g_idx"))
-        elif part == "weight" and self.raw.types[name] == "U32" and beside("scales"):
+        elif part == "weight" and self._raw.types[name] == "U32" and beside("scales"):
             self._join(layer, "MLX", packed_layers.mlx, beside("weight", "scales", "biases"))
-        elif part == "weight" and self.raw.types[name] == "U8" and beside("weight_scale"):
+        elif part == "weight" and self._raw.types[name] == "U8" and beside("weight_scale"):
             if method != "bitnet":
                 raise FormatError(f"{self.path}: only config.json can say how to apply the scale of {name}. Add it.")
             self._join(layer, "BitNet", packed_layers.bitnet, beside("weight", "weight_scale"))
@@ -56,7 +58,7 @@ class PackedCheckpoint(LazyWeights):
                 self._join(layer, "BitNet", packed_layers.bitnet_in_training, beside("weight"))
         elif (match := re.fullmatch(r"(.+)([._])blocks", name)) and (
             scales := f"{match[1]}{match[2]}scales"
-        ) in self.raw:
+        ) in self._raw:
             self._join(
                 match[1].removesuffix("_weight"),
                 "MXFP4",
@@ -74,9 +76,9 @@ class PackedCheckpoint(LazyWeights):
         for name in parts.values():
             self.entries.pop(name, None)
         self.entries[f"{layer}.weight"] = Entry(
-            lambda: layout({part: self.raw[name] for part, name in parts.items()}, config),
+            lambda: layout({part: self._raw[name] for part, name in parts.items()}, config),
             type,
-            sum(map(self.raw.nbytes, parts.values())),
+            sum(map(self._raw.nbytes, parts.values())),
         )
         self.is_quantized = True
 

@@ -56,7 +56,7 @@ class StoredTensors(LazyWeights):
             )
         if version != FORMAT_VERSION or not isinstance(described, dict):
             raise FormatError(f"{folder / MANIFEST} is damaged: it needs a format_version and tensors.")
-        self.raw = raw = Safetensors(folder)
+        raw = Safetensors(folder)
         sizes: Counter[str] = Counter()
         for name in raw:
             sizes[re.sub(r"\.(codes|scales\.\d|zero_points)$", "", name)] += raw.nbytes(name)
@@ -66,7 +66,7 @@ class StoredTensors(LazyWeights):
             else Entry(partial(raw.__getitem__, name), raw.types.get(name, "plain"), sizes[name], raw.shapes.get(name))
             for name, description in described.items()
         }
-        super().__init__(folder, entries)
+        super().__init__(folder, raw.files, entries)
 
 
 def _quantized(arrays: Safetensors, name: str, description: dict[str, Any]) -> Quantized:

@@ -10,9 +10,8 @@ A projection's bias adds `_bias` to its name.
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
-from bitmill.formats.lazy import Tensor
+from bitmill.formats.lazy import LazyWeights, Tensor
 from bitmill.llm.settings import Settings
 
 Progress = Callable[[str, int, int], None]  # What is being done, and how many parts of how many are finished.
@@ -34,8 +33,7 @@ class Checkpoint:
     config: Settings
     text: TextFiles
     tensors: LazyTensors
-    files: list[Path]  # Those that hold the tensors.
-    nbytes: int
+    stored: LazyWeights  # The same tensors, as their files have them.
     is_quantized: bool
 
 

@@ -35,6 +35,7 @@ _KEYS = {
     "attention.scale": "attention_multiplier",
     "rope.freq_base": "rope_theta",
     "expert_used_count": "num_experts_per_tok",
+    "hidden_activation": "hidden_act",
     "embedding_scale": "embedding_multiplier",
     "residual_scale": "residual_multiplier",
     "logit_scale": "logits_scaling",
@@ -46,9 +47,7 @@ _ROPE_KEYS = {
     "yarn_beta_slow": "beta_slow",
     "yarn_attn_factor": "attention_factor",
 }
-_UNSUPPORTED_KEYS = re.compile(
-    r"prism\.hadamard.*|.*\.(attention\.temperature_scale|\w+_logit_softcapping|hidden_activation)"
-)
+_UNSUPPORTED_KEYS = re.compile(r"prism\.hadamard.*|.*\.(attention\.temperature_scale|\w+_logit_softcapping)")
 
 _OUTSIDE_LAYERS = {"token_embd.weight": "embedding", "output_norm.weight": "norm", "output.weight": "head"}
 _MODULES = {
@@ -89,7 +88,7 @@ def from_gguf(file: Gguf) -> Checkpoint:
     text = read_vocabulary(metadata, "llama3" if name == "bitnet-b1.58" else None)
     is_quantized = any(entry.type not in ("F32", "F16", "BF16") for entry in file.entries.values())
     settings = Settings(metadata.source, config | _ARCHITECTURES[name])
-    return Checkpoint(metadata.source, settings, text, tensors, file.files, file.nbytes, is_quantized)
+    return Checkpoint(metadata.source, settings, text, tensors, file, is_quantized)
 
 
 def _rope(file: Gguf, own: Settings, architecture: str) -> dict[str, Any]:

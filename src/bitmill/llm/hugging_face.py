@@ -41,7 +41,7 @@ def from_hugging_face(weights: PackedCheckpoint) -> Checkpoint:
     folder = weights.path if weights.path.is_dir() else weights.path.parent
     config, text = read_settings(folder / "config.json"), read_text_files(folder)
     tensors = rename(weights, interleaved=config.entries.get("model_type") == "gpt_oss")
-    return Checkpoint(str(folder), config, text, tensors, weights.raw.files, weights.nbytes, weights.is_quantized)
+    return Checkpoint(str(folder), config, text, tensors, weights, weights.is_quantized)
 
 
 def read_settings(path: Path, *, optional: bool = False) -> Settings:

@@ -46,9 +46,9 @@ def load_with_progress(name: str | os.PathLike[str], bits: int | str | None, ker
     source = open_checkpoint(locate(name))
     config, tokenizer = read_config(source.config), Tokenizer(source.text.tokenizer, source.source)
     checkpoint = at_width(source, bits)
-    if checkpoint.nbytes > (memory := usable_memory()):
+    if (needed := recipe.estimated_bytes(source, bits)) > (memory := usable_memory()):
         raise MemoryError(
-            f"{name} needs about {checkpoint.nbytes / 1e9:.1f} GB, and this process may use {memory / 1e9:.1f} GB. "
+            f"{name} needs about {needed / 1e9:.1f} GB, and this process may use {memory / 1e9:.1f} GB. "
             "Choose fewer bits, or a smaller model."
         )
     if checkpoint is not source:
@@ -92,7 +92,7 @@ def usable_memory() -> int:
 
 def _cache_name(source: Checkpoint, bits: int | str) -> str:
     """Changes with the model's files, and with the code that quantizes them."""
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in source.files]
+    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in source.stored.files]
     code = [Path(str(module.__file__)).read_bytes() for module in (recipe, quantize, search)]
     return f"{bits}-bit-{hashlib.sha256(repr((stamps, code)).encode()).hexdigest()[:24]}"
 

@@ -1,5 +1,6 @@
 """Which tensors of a float checkpoint get how many bits."""
 
+import math
 import re
 from dataclasses import replace
 from functools import partial
@@ -60,6 +61,11 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
     tensors: LazyTensors = {name: partial(read_small, name) for name in checkpoint.tensors}
     for pattern, kind in _KINDS.items():
         tensors |= {name: partial(read, name, *kind) for name in tensors if re.fullmatch(pattern, name)}
-    # Float checkpoints are 16 bits a weight or more, and scales add under one bit.
-    nbytes = checkpoint.nbytes * (coding_for(bits).width + 1) // 16
-    return replace(checkpoint, tensors=tensors, nbytes=nbytes, is_quantized=True)
+    return replace(checkpoint, tensors=tensors, is_quantized=True)
+
+
+def estimated_bytes(checkpoint: Checkpoint, bits: int | str | None) -> int:
+    if checkpoint.is_quantized or bits == UNQUANTIZED:
+        return checkpoint.stored.nbytes
+    weights = sum(math.prod(entry.shape or ()) for entry in checkpoint.stored.entries.values())
+    return weights * (coding_for(bits or DEFAULT_BITS).width + 1) // 8  # Scales add under one bit.

@@ -25,7 +25,7 @@ def from_stored(weights: StoredTensors) -> Checkpoint:
     folder = weights.path
     tensors: LazyTensors = {name: partial(weights.__getitem__, name) for name in weights}
     config, text = read_settings(folder / "config.json"), read_text_files(folder)
-    return Checkpoint(str(folder), config, text, tensors, weights.raw.files, weights.nbytes, is_quantized=True)
+    return Checkpoint(str(folder), config, text, tensors, weights, is_quantized=True)
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
