@@ -23,7 +23,7 @@ from bitmill.quant.coding import coding_for
 from bitmill.simd import targets
 
 DECODE_BYTES = 160e6
-ROUNDS = 15
+ROUNDS = 11
 SQUARE = (4096, 4096)
 SHAPES = [SQUARE, (8192, 2048), (2560, 6912)]  # N, K. Then Llama 3.2 1B's up and BitNet 2B's down.
 rng = np.random.default_rng(0)

@@ -14,7 +14,7 @@ import bitmill
 from bitmill.cli import peer
 from bitmill.cli.timing import interleave
 
-ROUNDS = 11
+ROUNDS = 9
 WORKING_SET = 160e6
 # Experts, top k, hidden, intermediate.
 SHAPES = {"Granite 1B": (32, 8, 1024, 512), "Qwen3-30B-A3B": (128, 8, 2048, 768)}

@@ -2,6 +2,7 @@
 
 import json
 
+import manual
 import numpy as np
 import pytest
 import torch
@@ -97,3 +98,8 @@ def test_a_real_model_gets_the_references_ids_answers_and_stops(name):
     )
     assert "Paris" in model.generate(messages, max_tokens=400)
     assert model._timing.finished
+
+
+def test_the_manuals_example(capsys):
+    manual.run(*manual.examples("docs/models.md"))
+    assert "Paris" in capsys.readouterr().out

@@ -1,9 +1,9 @@
 """A real model, exported by onnxruntime-genai's builder."""
 
-import json
 import subprocess
 import sys
 
+import manual
 import numpy as np
 import onnx
 import onnxruntime
@@ -19,13 +19,13 @@ from bitmill.onnx import nodes
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    path, source = tmp_path_factory.mktemp("genai"), locate("HuggingFaceTB/SmolLM2-135M-Instruct")
+    path, source = tmp_path_factory.mktemp("genai") / "folder", locate("HuggingFaceTB/SmolLM2-135M-Instruct")
     builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", source, "-p", "int4", "-e", "cpu"]
     subprocess.run([*builder, "-o", path, "-c", path / "cache", "--extra_options", "hf_token=false"], check=True)
     return path
 
 
-def test_float_logits_match_stock_and_genai_answers(folder):
+def test_float_logits_match_stock_and_genai_answers(folder, monkeypatch):
     exact = onnx.load(folder / "model.onnx")
     for attribute in (attribute for node in exact.graph.node for attribute in node.attribute):
         if attribute.name == "accuracy_level":
@@ -38,10 +38,8 @@ def test_float_logits_match_stock_and_genai_answers(folder):
     assert error(ours.run(["logits"], feed)[0], stock.run(["logits"], feed)[0]) < 1e-4
 
     before = len(nodes._nodes)
-    config = og.Config(str(folder))
-    session_options = {"custom_ops_library": bitmill.onnx.write_library(folder)}
-    config.overlay(json.dumps({"model": {"decoder": {"session_options": session_options}}}))
-    model = og.Model(config)
+    monkeypatch.chdir(folder.parent)
+    model = manual.run(*(block for block in manual.examples("docs/onnx.md") if "genai" in block))["model"]
     assert len(nodes._nodes) - before == sum(node.op_type == "MatMulNBits" for node in exact.graph.node)
 
     tokenizer, parameters = og.Tokenizer(model), og.GeneratorParams(model)

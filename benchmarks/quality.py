@@ -1,0 +1,63 @@
+"""Perplexity beside llama.cpp, on the same windows of text. Needs llama-cpp-python.
+
+python benchmarks/quality.py [--write] TEXT MODEL=FILE.gguf ... FILE.gguf ...
+
+The pairs are as in model.py.
+"""
+
+import argparse
+from pathlib import Path
+
+import llama_cpp
+import numpy as np
+import report
+
+import bitmill
+from bitmill.llm.perplexity import WINDOW, perplexity
+
+WINDOWS_FOR_A_RECIPE, WINDOWS_FOR_ONE_FILE = 16, 4
+
+
+def theirs(file, text, windows):
+    """llama.cpp's perplexity, and its token ids."""
+    model = llama_cpp.Llama(file, n_ctx=WINDOW, logits_all=True, n_threads=2, n_threads_batch=2, verbose=False)
+    ids, start, losses = model.tokenize(text.encode()), model.tokenize(b""), []
+    for first in range(0, windows * WINDOW, WINDOW):
+        window = start + ids[first + len(start) : first + WINDOW]
+        model.reset()
+        model.eval(window)
+        logits = model.scores[WINDOW // 2 : -1].astype(float)
+        losses.append(np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), window[WINDOW // 2 + 1 :]])
+    return np.exp(np.mean(losses)), ids
+
+
+def compare(text, name, file):
+    model, windows = bitmill.load(name or file), WINDOWS_FOR_A_RECIPE if name else WINDOWS_FOR_ONE_FILE
+    (ours, _), (peers, ids) = perplexity(model, text, windows, lambda *_: None), theirs(file, text, windows)
+    row = {
+        "bitmill runs": f"its default, {model._decoder.nbytes / 1e6:.0f} MB" if name else "the same file",
+        "llama.cpp runs": f"{Path(file).stem}, {Path(file).stat().st_size / 1e6:.0f} MB",
+        "Windows": windows,
+        "bitmill": f"{ours:.2f}",
+        "llama.cpp": f"{peers:.2f}",
+        "Difference": f"{ours / peers - 1:+.1%}",
+        "Same token ids": "yes" if model.encode(text) == ids else "no",
+    }
+    print(*row.values(), sep=" | ", flush=True)
+    return row
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("text", type=Path)
+    parser.add_argument("pairs", nargs="+")
+    parser.add_argument("--write", action="store_true", help="update the manual")
+    arguments = parser.parse_args()
+    text = arguments.text.read_text(encoding="utf-8")[:200_000]
+    rows = [compare(text, *pair.rpartition("=")[::2]) for pair in arguments.pairs]
+    if arguments.write:
+        report.publish("quality", f"{report.table(rows)}\n\n{report.setting('llama-cpp-python')}")
+
+
+if __name__ == "__main__":
+    main()
