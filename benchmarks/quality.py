@@ -20,7 +20,7 @@ WINDOWS_FOR_A_RECIPE, WINDOWS_FOR_ONE_FILE = 16, 4
 
 def theirs(file, text, windows):
     """llama.cpp's perplexity, and its token ids."""
-    model = llama_cpp.Llama(file, n_ctx=WINDOW, logits_all=True, n_threads=2, n_threads_batch=2, verbose=False)
+    model = llama_cpp.Llama(file, n_ctx=WINDOW, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
     ids, start, losses = model.tokenize(text.encode()), model.tokenize(b""), []
     for first in range(0, windows * WINDOW, WINDOW):
         window = start + ids[first + len(start) : first + WINDOW]

@@ -11,6 +11,7 @@ from tiny_model import llama_logits, random_tensors, read_tensors, write_model
 
 import bitmill
 from bitmill import FormatError
+from bitmill.formats.hub import locate
 from bitmill.llm import kv_cache, loading
 from bitmill.llm.kv_cache import KvCache
 from bitmill.runtime import plan
@@ -166,3 +167,16 @@ def test_bad_ids(folder):
             model.logits(ids)
     with pytest.raises(ValueError, match="701 tokens, and this model's context is 700"):
         model.logits([0] * 701)
+
+
+def test_a_complete_download_needs_no_network_and_a_partial_one_does(tmp_path, monkeypatch):
+    entry = tmp_path / "models--owner--tiny"
+    for part in ("refs", "snapshots"):
+        (entry / part).mkdir(parents=True)
+    (entry / "refs" / "main").write_text("abc")
+    snapshot, downloads = write_model(entry / "snapshots" / "abc"), []
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: downloads.append(name) or snapshot)
+    assert (locate("owner/tiny"), downloads) == (snapshot, [])
+    (snapshot / "tokenizer.json").unlink()
+    assert (locate("owner/tiny"), downloads) == (snapshot, ["owner/tiny"])

@@ -153,7 +153,7 @@ def test_one_file_of_a_repository_can_be_named(tmp_path, monkeypatch):
     write_gguf(tmp_path / "m.gguf", dict.fromkeys("abc", np.ones(4, np.float32)), split_max_tensors=2)
     asked = []
 
-    def download(repository, name, local_files_only):
+    def download(repository, name):
         asked.append((repository, name))
         return tmp_path / name.removeprefix("Q4/")
 

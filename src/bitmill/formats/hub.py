@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from bitmill.formats.errors import FormatError
@@ -10,6 +11,7 @@ from bitmill.formats.gguf import part_names
 from bitmill.formats.safetensors import shards
 
 _WANTED = ["*.json", "*.safetensors", "*.jinja"]
+_SETTINGS = ["config.json", "tokenizer.json", "tokenizer_config.json"]
 _UNWANTED = ["*/*", "consolidated*"]  # Further copies of the weights.
 # owner/model, and perhaps one of its files.
 _HUB_NAME = re.compile(
@@ -29,29 +31,13 @@ def locate(model: str | os.PathLike[str]) -> Path:
         )
     repository, file = match.groups()
 
-    from huggingface_hub import errors, hf_hub_download, snapshot_download  # Slow to import.
+    if (cached := _already_downloaded(repository, file)) is not None:
+        return cached
 
-    def fetch(offline: bool) -> Path:
-        if file and file.endswith(".gguf"):
-            parts = [hf_hub_download(repository, part, local_files_only=offline) for part in part_names(file)]
-            return Path(parts[0])
-        wanted, unwanted = ([f"{file}*", "*.json", "*.jinja"], []) if file else (_WANTED, _UNWANTED)
-        folder = Path(
-            snapshot_download(repository, allow_patterns=wanted, ignore_patterns=unwanted, local_files_only=offline)
-        )
-        if file and not (folder / file).is_file():
-            raise FileNotFoundError(f"{repository} has no file {file}.")
-        if not file and not any(folder.glob("*.safetensors*")):
-            raise FormatError(
-                f"{repository} has no safetensors weights. If it has GGUF files, name one: {repository}/FILE.gguf."
-            )
-        return folder / (file or "")
+    from huggingface_hub import errors
 
-    with contextlib.suppress(OSError, FormatError):
-        if (cached := fetch(offline=True)).is_file() or (shards(cached) and (cached / "config.json").exists()):
-            return cached
     try:
-        return fetch(offline=False)
+        return _download(repository, file)
     except errors.GatedRepoError:
         raise PermissionError(
             f"{name} is gated. Accept its terms on its Hugging Face page, then run `hf auth login`."
@@ -67,3 +53,35 @@ def locate(model: str | os.PathLike[str]) -> Path:
             f"There is no folder {name!r}, and Hugging Face did not provide such a model ({cause}). "
             "Check the spelling and the connection."
         ) from None
+
+
+def _already_downloaded(repository: str, file: str | None) -> Path | None:
+    """Looks in the cache itself, because importing the hub's client takes half a second."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    entry = Path(HF_HUB_CACHE, "--".join(["models", *repository.split("/")]))
+    with contextlib.suppress(OSError, FormatError):
+        folder = entry / "snapshots" / (entry / "refs" / "main").read_text().strip()
+        needed: Sequence[str | Path] = (
+            part_names(file) if file and file.endswith(".gguf") else [file or shards(folder)[0], *_SETTINGS]
+        )
+        if all((folder / name).is_file() for name in needed):
+            return folder / (file or "")
+    return None
+
+
+def _download(repository: str, file: str | None) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    if file and file.endswith(".gguf"):
+        parts = [hf_hub_download(repository, part) for part in part_names(file)]
+        return Path(parts[0])
+    wanted, unwanted = ([f"{file}*", "*.json", "*.jinja"], []) if file else (_WANTED, _UNWANTED)
+    folder = Path(snapshot_download(repository, allow_patterns=wanted, ignore_patterns=unwanted))
+    if file and not (folder / file).is_file():
+        raise FileNotFoundError(f"{repository} has no file {file}.")
+    if not file and not any(folder.glob("*.safetensors*")):
+        raise FormatError(
+            f"{repository} has no safetensors weights. If it has GGUF files, name one: {repository}/FILE.gguf."
+        )
+    return folder / (file or "")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import struct
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Literal
 
 
@@ -16,9 +17,17 @@ class Type:
 
     def __getitem__(self, lanes: int) -> Type:
         """`F32[8]` is a vector of eight floats."""
-        return Type(self.kind, self.bits, lanes, self.pointee)
+        if lanes not in self._vectors:
+            self._vectors[lanes] = Type(self.kind, self.bits, lanes, self.pointee)
+        return self._vectors[lanes]
 
-    @property
+    # A kernel asks for these many thousand times, so each is made once.
+
+    @cached_property
+    def _vectors(self) -> dict[int, Type]:
+        return {self.lanes: self}
+
+    @cached_property
     def pointer(self) -> Type:
         return Type("pointer", 64, pointee=self)
 
@@ -33,6 +42,10 @@ class Type:
         return scalar if self.lanes == 1 else f"v{self.lanes}{scalar}"
 
     def __str__(self) -> str:
+        return self._spelling
+
+    @cached_property
+    def _spelling(self) -> str:
         if self.kind == "float":
             scalar = {16: "half", 32: "float"}[self.bits]
         else:

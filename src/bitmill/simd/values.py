@@ -27,7 +27,7 @@ class Value:
             return self.builder.constant(self.type, other)
         if other.type.lanes == 1:
             other = other.splat(self.type.lanes)
-        assert other.type == self.type, f"{other.type!r} where {self.type!r} is needed"
+        assert other.type is self.type or other.type == self.type, f"{other.type!r} where {self.type!r} is needed"
         return other
 
     # Arithmetic
@@ -43,7 +43,9 @@ class Value:
     def __add__(self, other: Operand) -> Value:
         """On a pointer, steps by whole elements."""
         if self.type.pointee:
-            index = self.builder.value(I64, other).to(I64)
+            if isinstance(other, int) and other == 0:
+                return self
+            index = other.to(I64) if isinstance(other, Value) else f"i64 {other}"
             return self.builder.emit(self.type, f"getelementptr {self.type.pointee}, {self}, {index}")
         return self._binary(other, float="fadd", signed="add")
 
