@@ -98,7 +98,7 @@ def test_a_ruinous_width_warns_and_the_real_bits_are_told(folder):
         ({"rope_scaling": {"type": "longrope"}}, "RoPE scaling 'longrope' is unknown"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": None}, "hidden_size is missing"),
-        ({"hidden_size": "96"}, "hidden_size cannot be '96'"),
+        ({"hidden_size": "96"}, "hidden_size must be of type int, not '96'"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be from 1"),
         ({"num_hidden_layers": 3}, r"2\.q is missing"),
         ({"num_hidden_layers": 1}, "no place for the tensor 1"),

@@ -14,10 +14,10 @@ def perplexity(model: Model, text: str, most_windows: int | None, progress: Prog
     """Also returns how many windows were scored."""
     decoder, start = model._decoder, model.encode("")[:1]
     ids = model._ids(model._tokenizer.encode(text, add_start=True, parse_specials=False))
-    if len(ids) < WINDOW or decoder.config.context < WINDOW:
-        raise ValueError(
-            f"Perplexity needs {WINDOW} tokens of text and of context, not {len(ids)} and {decoder.config.context}."
-        )
+    if len(ids) < WINDOW:
+        raise ValueError(f"Perplexity needs {WINDOW} tokens, and the text has {len(ids)}. Use a longer text.")
+    if decoder.config.context < WINDOW:
+        raise ValueError(f"Perplexity needs a context of {WINDOW}, and this model's is {decoder.config.context}.")
     windows, losses = min(len(ids) // WINDOW, most_windows or len(ids)), []
     for index in range(windows):
         window = start + ids[index * WINDOW + len(start) : (index + 1) * WINDOW]

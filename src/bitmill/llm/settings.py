@@ -18,7 +18,8 @@ class Settings:
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         value = self.entries.get(key)
         if value is not None and not isinstance(value, kind):
-            raise self.refuse(f"{key} cannot be {value!r:.80}.")
+            wanted = " or ".join(each.__name__ for each in (kind if isinstance(kind, tuple) else [kind]))
+            raise self.refuse(f"{key} must be of type {wanted}, not {value!r:.80}.")
         return default if value is None else value
 
     def count(self, key: str, default: int | None = None, most: int = 1 << 24, least: int = 1) -> int:

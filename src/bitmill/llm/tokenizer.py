@@ -24,7 +24,8 @@ class Tokenizer:
         except Exception as error:  # The library raises nothing more specific.
             raise FormatError(f"{source}: the tokenizer cannot be read: {error}") from None
         self._inner, self._lock = loaded, threading.Lock()
-        self.specials = {token.content: id for id, token in loaded.get_added_tokens_decoder().items() if token.special}
+        added = loaded.added_tokens if self._compiles else loaded.get_added_tokens_decoder()
+        self.specials = {token.content: id for id, token in added.items() if token.special}
         longest_first = sorted(self.specials, key=len, reverse=True)
         self.special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
@@ -39,8 +40,8 @@ class Tokenizer:
             self._inner.encode_special_tokens = not parse_specials
             return list(self._inner.encode(text, add_special_tokens=add_start).ids)
 
-    def decode(self, ids: Sequence[int], *, skip_specials: bool = False) -> str:
-        return str(self._inner.decode(list(ids), skip_special_tokens=skip_specials))
+    def decode(self, ids: Sequence[int]) -> str:
+        return str(self._inner.decode(list(ids), skip_special_tokens=False))
 
     def id_of(self, token: str) -> int | None:
         found: int | None = self._inner.token_to_id(token)
