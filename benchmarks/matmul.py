@@ -158,14 +158,13 @@ def chart(rows):
 
     rows = [row for row in rows if row["N x K"] == "4096 x 4096"]
     labels = [f"{r['Weights']}, {'decode' if r['M'] == 1 else 'prefill'}, {r['Threads']} thread(s)" for r in rows]
-    plt.rcParams["svg.fonttype"] = "none"
     figure, axes = plt.subplots(figsize=(7.5, 3.2), layout="constrained")
     axes.bar_label(axes.barh(labels, [float(r["Speed-up"][:-1]) for r in rows], color="#2a6f97"), fmt=" %.1fx")
     axes.axvline(1, color="black", linewidth=1)
     axes.invert_yaxis()
     axes.spines[["top", "right"]].set_visible(False)
     axes.set_xlabel("Speed over ONNX Runtime's best, 4096 x 4096")
-    figure.savefig(report.DOCS / "matmul.svg", metadata={"Date": None})
+    report.save(figure, "matmul.svg")
 
 
 def main():

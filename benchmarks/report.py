@@ -26,3 +26,10 @@ def publish(name, text, page="benchmarks.md"):
     updated, found = pattern.subn(lambda match: f"{match[1]}{text}\n{match[2]}", path.read_text(encoding="utf-8"))
     assert found == 1, f"{page} has no place for {name}"
     path.write_text(updated, encoding="utf-8")
+
+
+def save(figure, name):
+    import matplotlib
+
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(DOCS / name, metadata={"Date": None})

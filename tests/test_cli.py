@@ -7,6 +7,7 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
+from calibrating import write_text
 from safetensors.numpy import save_file
 from tiny_model import write_model
 
@@ -139,3 +140,15 @@ def test_quantize_then_inspect_score_and_bench(model, tmp_path):
     for content, message in ((b"Short.", "needs 512 tokens"), ("Wide".encode("utf-16"), "not UTF-8")):
         text.write_bytes(content)
         assert message in bitmill("perplexity", saved, text).stderr
+
+
+def test_calibrated_quantize_reports_and_runs(tmp_path):
+    source, text = write_model(tmp_path / "source", max_position_embeddings=64), write_text(tmp_path / "text.txt")
+    done = bitmill(
+        "quantize", source, "-o", tmp_path / "out", "--calibration", text, "--bits-per-weight", 4, "--seed", 1
+    )
+    assert re.search(r"MB, at (3\.9\d|4\.00) bits per weight", done.stderr)
+    assert re.search(r"perplexity [\d.]+ against the float model's [\d.]+, and KL divergence 0\.\d+", done.stdout)
+    assert bitmill("run", tmp_path / "out", "Hi", "--max-tokens", 3).returncode == 0
+    refused = bitmill("quantize", source, "-o", tmp_path / "other", "--calibrate", "--bits-per-weight", 1.5)
+    assert refused.returncode == 1 and refused.stderr.startswith("Error: This model cannot fit 1.5 bits")

@@ -1,8 +1,10 @@
 import manual
 import numpy as np
 import onnx
+from calibrating import write_text
 from ort_oracle import nbits_case, one_node
 from support import error
+from tiny_model import write_model
 
 
 def test_the_readme():
@@ -19,3 +21,10 @@ def test_the_onnx_page(tmp_path, monkeypatch):
     onnx.save(one_node("MatMulNBits", inputs, ["A"], **attributes), "model.onnx")
     names = manual.run(*(block for block in manual.examples("docs/onnx.md") if "genai" not in block))
     assert error(names["session"].run(None, {"A": inputs["A"]})[0], expected) < 2e-6
+
+
+def test_the_quantizing_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_model(tmp_path / "float-model", max_position_embeddings=64)
+    write_text(tmp_path / "text.txt")
+    assert 3.4 < manual.run(*manual.examples("docs/quantizing.md"))["report"].bits_per_weight <= 3.5

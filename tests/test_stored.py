@@ -80,7 +80,7 @@ def test_version_1_as_the_manual_describes_it(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=2), "format version 2.*Upgrade"),
+        (lambda m: m.update(format_version=3), "format version 3.*Upgrade"),
         (lambda m: m.pop("tensors"), "damaged"),
         (lambda m: m["tensors"]["0.q"].update(bits=8), r"0\.q is damaged: codes must have shape"),
         (lambda m: m["tensors"]["0.q"]["scales"][0].update(type="float32"), r"0\.q is damaged"),
@@ -123,3 +123,16 @@ def test_an_interrupted_save_leaves_what_was_there(source, tmp_path):
         save(source, folder, 8, interrupt, overwrite=True)
     assert list(Path(folder.parent).iterdir()) == [folder]
     assert contents(folder) == before
+
+
+def test_version_2_as_the_manual_describes_it(tmp_path):
+    """Every later release must pass this unchanged."""
+    source = write_model(tmp_path / "source", random_tensors(experts=2), model_type="mixtral", num_experts_per_tok=2)
+    plain = {name: np.ascontiguousarray(read()) for name, read in open_checkpoint(source).tensors.items()}
+    up = plain.pop("0.experts.up")
+    tensors = plain | {"0.experts.up#0": up[0], "0.experts.up#1": up[1], "before_head": -2 * np.eye(96, dtype="f2")}
+    folder = shutil.copytree(source, tmp_path / "saved")
+    save_file(tensors, folder / "model.safetensors")
+    manifest = {"format_version": 2, "tensors": {name: {} for name in tensors}}
+    (folder / "bitmill.json").write_text(json.dumps(manifest))
+    assert same_bits(bitmill.load(folder).logits([1, 2, 3]), -2 * bitmill.load(source, bits=16).logits([1, 2, 3]))

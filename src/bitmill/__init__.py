@@ -16,12 +16,14 @@ __all__ = [
     "load_weights",
     "onnx",
     "quantize",
+    "quantize_model",
     "route",
     "set_num_threads",
 ]
 
 if TYPE_CHECKING:
     from bitmill import onnx
+    from bitmill.calibration.quantize_model import quantize_model
     from bitmill.formats.errors import FormatError
     from bitmill.formats.weights import load_weights
     from bitmill.llm.loading import load
@@ -42,6 +44,7 @@ else:
         "load": "llm.loading",
         "load_weights": "formats.weights",
         "quantize": "ops.quantize",
+        "quantize_model": "calibration.quantize_model",
         "route": "ops.route",
         "set_num_threads": "runtime.pool",
     }

@@ -6,6 +6,7 @@ import manual
 import numpy as np
 import pytest
 import torch
+from calibrating import hidden_and_logits, hidden_by_blocks, rotated
 from support import error
 from tiny_model import write_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -15,6 +16,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import bitmill
 from bitmill.formats import packed_layers
 from bitmill.formats.hub import locate
+from bitmill.llm.architectures import ARCHITECTURES
 
 IDS = np.random.default_rng(0).integers(0, 258, 150)
 SIZES = {"vocab_size": 258, "hidden_size": 96, "intermediate_size": 80, "num_hidden_layers": 2}
@@ -51,9 +53,9 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("name", "settings"), CASES)
 @torch.no_grad()
-def test_logits_match_transformers(name, settings, tmp_path):
+def write_random_model(name, settings, folder):
+    """Returns transformers' logits for `IDS`."""
     torch.manual_seed(0)
     theirs = AutoModelForCausalLM.from_config(
         AutoConfig.for_model(name, **SIZES | settings), attn_implementation="eager"
@@ -63,9 +65,35 @@ def test_logits_match_transformers(name, settings, tmp_path):
             parameter.uniform_(0.5, 1.5)
         else:
             parameter.normal_(0, 0.3 if "bias" in key or "sinks" in key else parameter.shape[-1] ** -0.5)
-    theirs.eval().save_pretrained(tmp_path)
-    write_tokenizer(tmp_path)
-    expected = theirs(torch.from_numpy(IDS)[None]).logits[0].numpy()
+    theirs.eval().save_pretrained(folder)
+    write_tokenizer(folder)
+    return theirs(torch.from_numpy(IDS)[None]).logits[0].numpy()
+
+
+def test_every_architecture_has_a_case():
+    assert {name for name, _ in CASES} == set(ARCHITECTURES)
+
+
+@pytest.mark.parametrize(("name", "settings"), CASES)
+def test_rotation_keeps_the_logits_and_calibration_comes_close(name, settings, tmp_path):
+    expected = write_random_model(name, settings, source := tmp_path / "source")
+    hidden, logits = hidden_and_logits(model := rotated(source), IDS)
+    assert error(logits, expected) < 2e-3
+    assert error(hidden_by_blocks(model, IDS), hidden) < 1e-3
+
+    # A token that changes experts is far off, so the typical token is compared.
+    (text := tmp_path / "text.txt").write_text(
+        "".join(map(chr, np.random.default_rng(0).integers(32, 900, 6000))), "utf-8"
+    )
+    report = bitmill.quantize_model(source, tmp_path / "out", calibration=text, bits_per_weight=10)
+    found = bitmill.load(tmp_path / "out", kernel="float").logits(IDS)
+    assert np.median(list(map(error, found, expected))) < 0.04
+    assert report.kl_divergence < 0.02
+
+
+@pytest.mark.parametrize(("name", "settings"), CASES)
+def test_logits_match_transformers(name, settings, tmp_path):
+    expected = write_random_model(name, settings, tmp_path)
     assert error(bitmill.load(tmp_path, bits=16, kernel="float").logits(IDS), expected) < 2e-3
 
     config = json.loads((tmp_path / "config.json").read_text())

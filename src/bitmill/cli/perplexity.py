@@ -8,8 +8,7 @@ import typer
 
 from bitmill.cli import options, terminal
 from bitmill.llm import perplexity as scoring
-
-_MOST_BYTES = 256 << 20
+from bitmill.llm import texts
 
 
 def perplexity(
@@ -25,9 +24,7 @@ def perplexity(
 ) -> None:
     """Measure perplexity as llama.cpp does: in windows of 512 tokens, scoring the second half of each."""
     options.use_threads(threads)
-    if file.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"{file} is over {_MOST_BYTES >> 20} MB. Use a part of it.")
-    text = terminal.decode(file.read_bytes(), str(file))
+    text = texts.read(file)
     loaded = options.load_model(model, bits, kernel)
     with terminal.progress_callback() as progress:
         value, scored = scoring.perplexity(loaded, text, windows, progress)

@@ -5,30 +5,43 @@ from typing import Annotated
 
 import typer
 
+import bitmill
 from bitmill.cli import options, terminal
-from bitmill.formats.hub import locate
-from bitmill.llm import recipe, stored
-from bitmill.llm.config import read_config
-from bitmill.llm.loading import at_width, open_checkpoint
-from bitmill.llm.tokenizer import Tokenizer
 
 
 def quantize(
     model: options.Model,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)],
     bits: options.Bits = None,
+    bits_per_weight: Annotated[
+        float | None,
+        typer.Option(help="A budget, spent where it matters most.", show_default="4.5 if calibrated"),
+    ] = None,
+    calibration: Annotated[
+        Path | None, typer.Option(help="UTF-8 text to fit the weights to.", show_default=False)
+    ] = None,
+    calibrate: Annotated[bool, typer.Option("--calibrate", help="Fit them to text that the model writes.")] = False,
+    seed: Annotated[int, typer.Option(help="For the calibration's random choices.")] = 0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that bitmill wrote there.")] = False,
     threads: options.Threads = None,
 ) -> None:
     """Save a float model, quantized, as a self-contained folder."""
     options.use_threads(threads)
-    recipe.check_bits(width := options.parse_bits(bits))
-    stored.check_destination(output, overwrite=overwrite)
-    source = open_checkpoint(locate(model))
-    if source.is_quantized:
-        raise ValueError(f"{model} is quantized already. Run it as it is, or start from the float model.")
-    read_config(source.config)  # What cannot be run is refused before the long work.
-    Tokenizer(source.text.tokenizer, source.source)
     with terminal.progress_callback() as progress:
-        stored.save(at_width(source, width), output, progress, overwrite=overwrite)
-    terminal.note(f"Wrote {output}: {sum(file.stat().st_size for file in output.iterdir()) / 1e6:.1f} MB.")
+        report = bitmill.quantize_model(
+            model,
+            output,
+            bits=options.parse_bits(bits),
+            bits_per_weight=bits_per_weight,
+            calibration=calibration,
+            calibrate=calibrate,
+            seed=seed,
+            overwrite=overwrite,
+            progress=progress,
+        )
+    terminal.note(f"Wrote {output}: {report.nbytes / 1e6:.1f} MB, at {report.bits_per_weight:.2f} bits per weight.")
+    if report.perplexity is not None:
+        print(
+            f"On held-out parts of {'the text' if calibration else 'its own text'}: perplexity {report.perplexity:.2f} "
+            f"against the float model's {report.float_perplexity:.2f}, and KL divergence {report.kl_divergence:.4f}"
+        )

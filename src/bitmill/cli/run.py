@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from bitmill.cli import options, terminal
+from bitmill.llm import texts
 from bitmill.llm.chat import Messages
 from bitmill.llm.model import Model
 
@@ -36,7 +37,7 @@ def run(
     """Answer a prompt, or chat."""
     options.use_threads(threads)
     if prompt is None and not sys.stdin.isatty():
-        prompt = terminal.decode(sys.stdin.buffer.read(), "Standard input")
+        prompt = texts.decode(sys.stdin.buffer.read(), "Standard input")
         if not prompt.strip():
             raise ValueError("Standard input is empty. Give a prompt as an argument, or through a pipe.")
     loaded = options.load_model(model, bits, kernel)

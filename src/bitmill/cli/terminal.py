@@ -1,7 +1,8 @@
 """Printing. Text from users and from model files stays text: no markup, and no escape sequences."""
 
-import io
+import math
 import re
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -49,21 +50,28 @@ def progress() -> Iterator[Progress]:
         TimeRemainingColumn(),
     )
     with Progress(
-        *columns, console=errors, transient=True, disable=not errors.is_terminal, refresh_per_second=2
+        *columns,
+        console=errors,
+        transient=True,
+        disable=not errors.is_terminal,
+        refresh_per_second=2,
+        speed_estimate_period=math.inf,  # A step may take minutes.
     ) as bars:
         yield bars
 
 
 @contextmanager
 def progress_callback() -> Iterator[Callable[[str, int, int], None]]:
+    """A bar on a terminal, and a line each minute in a log."""
     with progress() as bars:
         task = bars.add_task("Opening", total=None)
-        yield lambda what, done, total: bars.update(task, description=what, completed=done, total=total)
+        last_line = time.monotonic()
 
+        def show(what: str, done: int, total: int) -> None:
+            nonlocal last_line
+            bars.update(task, description=what, completed=done, total=total)
+            if bars.disable and time.monotonic() - last_line > 60 and (left := bars.tasks[0].time_remaining):
+                note(f"{what}: {done / total:.0%}, about {math.ceil(left / 60)} min left")
+                last_line = time.monotonic()
 
-def decode(content: bytes, source: str) -> str:
-    """As a text file is read: without a byte-order mark, and with plain line ends."""
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{source} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None
+        yield show

@@ -20,7 +20,7 @@ from bitmill.quant.coding import coding_for
 from bitmill.quant.quantized import Quantized
 
 MANIFEST = "bitmill.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Version 1 is the same, without listed experts and `before_head`.
 
 _BYTE_FLOATS = ("float8_e8m0fnu", "float8_e4m3fn")
 _FLOAT_ARRAYS = {"bfloat16": "uint16"} | {name: name for name in ("float16", "float32", *_BYTE_FLOATS)}
@@ -54,7 +54,7 @@ class StoredTensors(LazyWeights):
             raise FormatError(
                 f"{folder} has format version {version}, newer than this release's {FORMAT_VERSION}. Upgrade bitmill."
             )
-        if version != FORMAT_VERSION or not isinstance(described, dict):
+        if version not in range(1, FORMAT_VERSION + 1) or not isinstance(described, dict):
             raise FormatError(f"{folder / MANIFEST} is damaged: it needs a format_version and tensors.")
         raw = Safetensors(folder)
         sizes: Counter[str] = Counter()

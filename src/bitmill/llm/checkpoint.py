@@ -1,6 +1,6 @@
 """A model as its files describe it, whatever their format.
 
-Tensors go by bitmill's own names: `embedding`, `norm`, `head`, and for layer 0, `0.` followed by
+Tensors go by bitmill's own names: `embedding`, `norm`, `before_head`, `head`, and for layer 0, `0.` followed by
 
     attention_norm  q  k  v  q_norm  k_norm  sinks  attention_sub_norm  o
     mlp_norm  gate  up  mlp_sub_norm  down       or       router  experts.gate  experts.up  experts.down

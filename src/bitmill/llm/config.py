@@ -42,6 +42,12 @@ class Config:
     def layers(self) -> int:
         return len(self.windows)
 
+    @property
+    def projected(self) -> dict[str, int]:
+        """The outputs of attention's first matrices."""
+        shared = self.kv_heads * self.head_size
+        return {"q": self.heads * self.head_size, "k": shared, "v": shared}
+
 
 def read_config(given: Settings) -> Config:
     name = given.get("model_type", str)

@@ -74,7 +74,8 @@ def at_width(checkpoint: Checkpoint, bits: int | str | None) -> Checkpoint:
     if checkpoint.is_quantized or bits == recipe.UNQUANTIZED:
         return checkpoint
     if bits is not None and recipe.ruins_models(bits):
-        warnings.warn(f"Plain rounding to bits={bits} ruins an ordinary model's answers. Use 4 or more.", stacklevel=4)
+        advice = "Use 4 or more, or `bitmill quantize --calibrate`."
+        warnings.warn(f"Plain rounding to bits={bits} ruins an ordinary model's answers. {advice}", stacklevel=4)
     return recipe.quantized(checkpoint, bits or recipe.DEFAULT_BITS)
 
 

@@ -41,16 +41,19 @@ def ruins_models(bits: int | str) -> bool:
     return bits != UNQUANTIZED and coding_for(bits).width < RUINOUS_BELOW
 
 
+def fewest_bits(name: str) -> int | None:
+    """None for a tensor that stays in floats."""
+    return next((bits for pattern, (bits, _) in _KINDS.items() if re.fullmatch(pattern, name)), None)
+
+
 def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
     """Each tensor is quantized when it is read."""
 
-    def read(name: str, fewest_bits: int, symmetric: bool) -> Tensor:
+    def read(name: str, fewest: int, symmetric: bool) -> Tensor:
         floats = checkpoint.tensors[name]()
         assert isinstance(floats, np.ndarray)
         try:
-            return quantize(
-                floats, bits=bits if coding_for(bits).width >= fewest_bits else fewest_bits, symmetric=symmetric
-            )
+            return quantize(floats, bits=bits if coding_for(bits).width >= fewest else fewest, symmetric=symmetric)
         except (ValueError, TypeError) as error:
             raise FormatError(f"{checkpoint.source}: the tensor {name} cannot be quantized: {error}") from None
 

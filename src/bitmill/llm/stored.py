@@ -4,6 +4,8 @@ import json
 import os
 import shutil
 import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import groupby
@@ -14,18 +16,31 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from bitmill.formats.errors import FormatError
+from bitmill.formats.lazy import Tensor
 from bitmill.formats.safetensors import INDEX
 from bitmill.formats.stored_tensors import FORMAT_VERSION, MANIFEST, StoredTensors, to_arrays
 from bitmill.llm.checkpoint import Checkpoint, LazyTensors, Progress, layer_of
 from bitmill.llm.hugging_face import read_settings, read_text_files
 from bitmill.runtime.pool import get_num_threads
 
+Shard = Mapping[str, Tensor | list[Tensor]]
+
 
 def from_stored(weights: StoredTensors) -> Checkpoint:
     folder = weights.path
-    tensors: LazyTensors = {name: partial(weights.__getitem__, name) for name in weights}
+    tensors: LazyTensors = {name: partial(weights.__getitem__, name) for name in weights if "#" not in name}
+    for name, count in Counter(name.partition("#")[0] for name in weights if "#" in name).items():
+        tensors[name] = partial(_experts, weights, name, count)
     config, text = read_settings(folder / "config.json"), read_text_files(folder)
     return Checkpoint(str(folder), config, text, tensors, weights, is_quantized=True)
+
+
+def _experts(weights: StoredTensors, name: str, count: int) -> list[Tensor]:
+    names = [f"{name}#{expert}" for expert in range(count)]
+    if missing := [name for name in names if name not in weights]:
+        raise FormatError(f"{weights.path / MANIFEST} is damaged: {missing[0]} is missing.")
+    return [weights[name] for name in names]
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
@@ -43,13 +58,17 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
 
 
 def save(checkpoint: Checkpoint, folder: Path, progress: Progress, *, overwrite: bool = False) -> None:
-    """The folder appears whole or not at all."""
+    save_shards(checkpoint, _by_layer(checkpoint, progress), folder, overwrite=overwrite)
+
+
+def save_shards(source: Checkpoint, shards: Iterable[Shard], folder: Path, *, overwrite: bool) -> None:
+    """With the settings and tokenizer of `source`. The folder appears whole or not at all."""
     check_destination(folder, overwrite=overwrite)
     folder = folder.resolve()
     staging, former = (folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.{role}") for role in ("partial", "old"))
     staging.mkdir(parents=True)
     try:
-        _write(checkpoint, staging, progress)
+        _write(source, shards, staging)
         check_destination(folder, overwrite=overwrite)
         if folder.exists():
             folder.rename(former)
@@ -61,24 +80,36 @@ def save(checkpoint: Checkpoint, folder: Path, progress: Progress, *, overwrite:
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _write(checkpoint: Checkpoint, folder: Path, progress: Progress) -> None:
-    """One shard for each layer, so that memory follows the largest layer."""
+def _by_layer(checkpoint: Checkpoint, progress: Progress) -> Iterator[Shard]:
+    """So that memory follows the largest layer."""
+    done = 0
+    with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
+        for _, group in groupby(sorted(checkpoint.tensors, key=layer_of), key=layer_of):
+            names, shard = sorted(group), {}
+            for name, tensor in zip(names, pool.map(lambda name: checkpoint.tensors[name](), names), strict=True):
+                shard[name], done = tensor, done + 1
+                progress("Quantizing", done, len(checkpoint.tensors))
+            yield shard
+
+
+def _write(checkpoint: Checkpoint, shards: Iterable[Shard], folder: Path) -> None:
     described: dict[str, Any] = {}
     homes: dict[str, str] = {}
-    with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
-        for layer, group in groupby(sorted(checkpoint.tensors, key=layer_of), key=layer_of):
-            names, shard = sorted(group), f"model-{len(set(homes.values())):04}.safetensors"
-            arrays: dict[str, NDArray[Any]] = {}
-            for name, tensor in zip(names, pool.map(lambda name: checkpoint.tensors[name](), names), strict=True):
-                assert not isinstance(tensor, list), "only quantized checkpoints list their experts"
-                described[name], own = to_arrays(name, tensor)
+    for index, shard in enumerate(shards):
+        file = f"model-{index:04}.safetensors"
+        arrays: dict[str, NDArray[Any]] = {}
+        for name, tensor in shard.items():
+            listed = (
+                {f"{name}#{e}": each for e, each in enumerate(tensor)} if isinstance(tensor, list) else {name: tensor}
+            )
+            for own_name, each in listed.items():
+                described[own_name], own = to_arrays(own_name, each)
                 arrays |= own
-                progress("Quantizing", len(described), len(checkpoint.tensors))
-            try:
-                save_file(arrays, folder / shard)
-            except SafetensorError as error:
-                raise OSError(f"Could not write layer {layer} in {folder.parent}: {error}") from None
-            homes |= dict.fromkeys(arrays, shard)
+        try:
+            save_file(arrays, folder / file)
+        except SafetensorError as error:
+            raise OSError(f"Could not write {file} in {folder.parent}: {error}") from None
+        homes |= dict.fromkeys(arrays, file)
     settings = {
         "config.json": checkpoint.config.entries,
         "tokenizer_config.json": checkpoint.text.tokenizer_config.entries,
@@ -91,5 +122,5 @@ def _write(checkpoint: Checkpoint, folder: Path, progress: Progress) -> None:
     (folder / "tokenizer.json").write_bytes(checkpoint.text.tokenizer.encode())
     for path in folder.iterdir():
         shutil.copymode(folder / MANIFEST, path)  # safetensors makes its files private.
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
+        with path.open("r+b") as opened:
+            os.fsync(opened.fileno())

@@ -1,0 +1,1 @@
+"""Quantizes a whole model against its own activations, to fit a size."""

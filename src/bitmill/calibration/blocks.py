@@ -1,0 +1,202 @@
+"""A layer as float matrices around the decoder's own steps, so that each matrix's inputs can be seen.
+
+Attention, a dense feed-forward block and a mixture of experts all have one form:
+
+    hidden += sum over branches of  gain * last(mix(first matrices(norm(hidden))))
+
+Only a mixture has several branches, and each of them takes only some of the tokens.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from threadpoolctl import threadpool_limits
+
+from bitmill.calibration.rotation import Floats, Rotated, Tensors
+from bitmill.kernels import attention, pages, rowwise
+from bitmill.llm.config import Config
+from bitmill.llm.graph import Graph
+from bitmill.llm.kv_cache import KvCache
+from bitmill.llm.parts import Parts
+from bitmill.ops.route import route
+from bitmill.runtime.plan import Argument, Plan, Step
+from bitmill.runtime.pool import get_num_threads
+
+Result = TypeVar("Result")
+
+# Every expert also sees so many tokens that did not choose it, so that a rare one has something to go on.
+_STRANGERS = 256
+
+
+class Key(NamedTuple):
+    """One matrix of a model."""
+
+    name: str
+    expert: int | None = None
+
+    @property
+    def kind(self) -> str:
+        return self.name.rpartition(".")[2]
+
+
+@dataclass(frozen=True)
+class Matrix:
+    key: Key
+    weights: Floats
+    bias: Floats | None = None
+
+    def __call__(self, x: Floats, out: Floats | None = None) -> Floats:
+        y: Floats = np.matmul(x, self.weights.T, out=out)
+        if self.bias is not None:
+            y += self.bias
+        return y
+
+
+@dataclass(frozen=True)
+class Branch:
+    first: Sequence[Matrix]
+    mix: Callable[[Floats], Floats]
+    last: Matrix
+
+    def inner(self, x: Floats) -> Floats:
+        projected, start = np.empty((len(x), sum(len(matrix.weights) for matrix in self.first)), np.float32), 0
+        for matrix in self.first:
+            matrix(x, projected[:, start : start + len(matrix.weights)])
+            start += len(matrix.weights)
+        return self.mix(projected)
+
+    def __call__(self, x: Floats) -> Floats:
+        return self.last(self.inner(x))
+
+    def with_weights(self, weights: dict[Key, Floats]) -> "Branch":
+        *first, last = (replace(m, weights=weights.get(m.key, m.weights)) for m in (*self.first, self.last))
+        return Branch(first, self.mix, last)
+
+    def in_order(self, neurons: NDArray[np.intp]) -> "Branch":
+        """The same function, if `mix` treats each neuron alone."""
+        first = [Matrix(m.key, m.weights[neurons], None if m.bias is None else m.bias[neurons]) for m in self.first]
+        return Branch(first, self.mix, replace(self.last, weights=self.last.weights.take(neurons, axis=1)))
+
+
+@dataclass(frozen=True)
+class Share:
+    """The tokens that a branch sees, in order."""
+
+    rows: NDArray[np.intp]
+    gains: Floats  # In the block's output. A stranger's is 0.
+    emphasis: Floats  # In the branch's Hessians.
+
+
+@dataclass(frozen=True)
+class Block:
+    config: Config
+    branches: Sequence[Branch]
+    is_attention: bool = False
+    router: Matrix | None = None
+
+    def shares(self, x: Floats) -> list[Share]:
+        scale = np.float32(self.config.residual_scale)
+        if self.router is None:
+            return [Share(np.arange(len(x)), np.full(len(x), scale), np.full(len(x), scale**2))]
+        experts, weights = route(
+            self.router(x), k=self.config.experts_per_token, normalize=self.config.normalize_routing
+        )
+        gains = np.zeros((len(self.branches), len(x)), np.float32)
+        gains[experts, np.arange(len(x))[:, None]] = weights * scale
+        emphasis, strangers = gains**2, np.linspace(0, len(x) - 1, min(_STRANGERS, len(x) // 32), dtype=np.intp)
+        emphasis[:, strangers] = emphasis[:, strangers].clip(np.median(weights * scale) ** 2)
+        return [Share(rows := np.flatnonzero(e), g[rows], e[rows]) for g, e in zip(gains, emphasis, strict=True)]
+
+    def map(self, work: Callable[..., Result], *arguments: Iterable[object]) -> Iterator[Result]:
+        """`work` for each branch, in order. Experts take a thread each; a lone branch takes them all."""
+        if len(self.branches) == 1:
+            yield from map(work, self.branches, *arguments)
+            return
+        pool = ThreadPoolExecutor(get_num_threads())
+        try:
+            with threadpool_limits(1):
+                yield from pool.map(work, self.branches, *arguments)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def forward(self, hidden: Floats, x: Floats, shares: list[Share]) -> list[Floats]:
+        """Adds the block's output to `hidden`, and returns the inputs of each branch's last matrix."""
+
+        def run(branch: Branch, share: Share) -> tuple[Floats, Floats]:
+            inner = branch.inner(x[share.rows])
+            return inner, branch.last(inner) * share.gains[:, None]
+
+        inners = []
+        for share, (inner, change) in zip(shares, self.map(run, shares), strict=True):
+            hidden[share.rows] += change
+            inners.append(inner)
+        return inners
+
+
+def importance(hidden: Floats) -> Floats:
+    """How much a squared error matters in each row. Norms divide it by the row's size."""
+    squares: Floats = np.einsum("th,th->t", hidden, hidden)
+    return np.reciprocal(squares + 1e-12, dtype=np.float32)
+
+
+def normed(x: Floats, config: Config) -> Floats:
+    """A rotated model's norms have no weights left."""
+    return _apply(rowwise.norm_step(np.ones(x.shape[1], np.float32), config.epsilon), x, x.shape[1])
+
+
+def blocks_of(model: Rotated, layer: int, own: Tensors, window: int) -> list[Block]:
+    """Attention takes whole windows of tokens, end to end."""
+    config = model.config
+
+    def matrix(name: str, expert: int | None = None) -> Matrix:
+        bias, index = own.get(f"{name}_bias"), ... if expert is None else expert
+        return Matrix(Key(f"{layer}.{name}", expert), own[name][index], None if bias is None else bias[index])
+
+    def with_sub_norm(mix: Callable[[Floats], Floats]) -> Callable[[Floats], Floats]:
+        return (lambda x: normed(mix(x), config)) if config.architecture.sub_norms else mix
+
+    attend, gated = with_sub_norm(_attention(model, layer, window)), partial(_gated, config)
+    attending = Block(config, [Branch([matrix(name) for name in "qkv"], attend, matrix("o"))], is_attention=True)
+    if "router" not in own:
+        return [
+            attending,
+            Block(config, [Branch([matrix("gate"), matrix("up")], with_sub_norm(gated), matrix("down"))]),
+        ]
+    experts = [
+        Branch([matrix("experts.gate", e), matrix("experts.up", e)], gated, matrix("experts.down", e))
+        for e in range(len(own["router"]))
+    ]
+    return [attending, Block(config, experts, router=matrix("router"))]
+
+
+def _attention(model: Rotated, layer: int, window: int) -> Callable[[Floats], Floats]:
+    config = model.config
+    graph, cache = Graph(config, Parts(model.source, "auto")), KvCache(config)
+    heads, width = graph.heads(layer), config.projected["q"]
+    cached = [Argument(0, 4 * sum(config.projected.values())), graph.tokens, graph.pages]
+    plan = Plan([(pages.step(heads), cached), (attention.step(heads), [*cached, Argument(3, 4 * width)])])
+    tokens = np.arange(window, dtype=np.int64).repeat(2)
+    cache.reserve(window)
+
+    def attend(projected: Floats) -> Floats:
+        mixed = np.empty((len(projected), width), np.float32)
+        for first in range(0, len(projected), window):
+            plan(min(window, len(projected) - first), projected[first:], tokens, cache.addresses, mixed[first:])
+        return mixed
+
+    return attend
+
+
+def _gated(config: Config, both: Floats) -> Floats:
+    return _apply(rowwise.gate_step(both.shape[1] // 2, config.activation), both, both.shape[1] // 2)
+
+
+def _apply(step: Step, x: Floats, outputs: int) -> Floats:
+    y = np.empty((len(x), outputs), np.float32)
+    Plan([(step, [Argument(0, 4 * x.shape[1]), Argument(1, 4 * outputs)])])(len(x), np.ascontiguousarray(x), y)
+    return y

@@ -1,0 +1,80 @@
+"""Chooses each matrix's width and block size, for the least harm within a size."""
+
+import heapq
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitmill.calibration.blocks import Key
+from bitmill.calibration.rounding import Encoding
+from bitmill.llm import recipe
+from bitmill.llm.checkpoint import Checkpoint
+from bitmill.llm.config import Config
+
+WIDTHS = range(2, 9)
+ENCODINGS = [Encoding(bits, block) for bits in WIDTHS for block in (128, 64, 32)]  # From the smallest.
+
+Harms = dict[Key, list[float]]  # What each of `ENCODINGS` would add to the KL divergence.
+
+
+@dataclass(frozen=True)
+class Inventory:
+    shapes: dict[Key, tuple[int, int]]  # Of the matrices to quantize.
+    other_bytes: int
+    weights: int  # All that the float model has.
+
+    @staticmethod
+    def of(source: Checkpoint, config: Config) -> "Inventory":
+        shapes: dict[Key, tuple[int, int]] = {}
+        other_bytes, weights = 2 * config.width**2 * config.tied, 0
+        for name, read in source.tensors.items():
+            if name == "head" and config.tied:
+                continue
+            shape = np.shape(read())  # type: ignore[arg-type]
+            weights += math.prod(shape)
+            if recipe.fewest_bits(name) is None or len(shape) < 2:
+                other_bytes += math.prod(shape) * (2 if name.endswith(".router") else 4)
+            else:
+                shapes |= {Key(name, e): (shape[-2], shape[-1]) for e in (range(shape[0]) if shape[2:] else [None])}
+        return Inventory(shapes, other_bytes, weights)
+
+    def nbytes(self, encodings: Mapping[Key, Encoding]) -> int:
+        return self.other_bytes + sum(encodings[key].nbytes(*shape) for key, shape in self.shapes.items())
+
+    def spare_bytes(self, bits_per_weight: float) -> int:
+        """What a budget leaves once every matrix has the smallest encoding."""
+        least = self.nbytes(dict.fromkeys(self.shapes, ENCODINGS[0]))
+        if (spare := int(bits_per_weight * self.weights / 8) - least) < 0:
+            raise ValueError(
+                f"This model cannot fit {bits_per_weight:g} bits per weight. With 2-bit codes throughout, "
+                f"it comes to {math.ceil(800 * least / self.weights) / 100:.2f}. Give at least that."
+            )
+        return spare
+
+    def at_width(self, bits: int) -> dict[Key, Encoding]:
+        widths = {key: max(bits, recipe.fewest_bits(key.name) or 0) for key in self.shapes}
+        return {key: Encoding(width, 64 if width < 4 else 32) for key, width in widths.items()}
+
+    def allocate(self, bits_per_weight: float, harms: Harms) -> dict[Key, Encoding]:
+        """Keeps making the change that spares most harm for each byte, while one fits."""
+        spare, keys = self.spare_bytes(bits_per_weight), list(self.shapes)
+        sizes = [[encoding.nbytes(*self.shapes[key]) for encoding in ENCODINGS] for key in keys]
+        chosen = [0] * len(keys)
+
+        def best_change(index: int) -> list[tuple[float, int, int]]:
+            size, harm, now = sizes[index], harms[keys[index]], chosen[index]
+            affordable = [new for new in range(len(size)) if size[new] - size[now] <= spare and harm[new] < harm[now]]
+            return sorted(((harm[new] - harm[now]) / max(size[new] - size[now], 1), index, new) for new in affordable)[
+                :1
+            ]
+
+        changes = sorted(change for index in range(len(keys)) for change in best_change(index))
+        while changes:
+            _, index, new = heapq.heappop(changes)
+            if (cost := sizes[index][new] - sizes[index][chosen[index]]) <= spare:
+                spare, chosen[index] = spare - cost, new
+            for change in best_change(index):
+                heapq.heappush(changes, change)
+        return {key: ENCODINGS[choice] for key, choice in zip(keys, chosen, strict=True)}

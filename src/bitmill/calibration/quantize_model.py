@@ -1,0 +1,135 @@
+"""From a float model to a quantized folder."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from bitmill.calibration import scores, windows
+from bitmill.calibration.budget import WIDTHS, Inventory
+from bitmill.calibration.fitting import fit
+from bitmill.calibration.rotation import Rotated
+from bitmill.calibration.rounding import plain
+from bitmill.calibration.survey import survey
+from bitmill.formats.hub import locate
+from bitmill.formats.stored_tensors import StoredTensors
+from bitmill.llm import recipe, stored
+from bitmill.llm.checkpoint import Progress
+from bitmill.llm.config import read_config
+from bitmill.llm.loading import at_width, open_checkpoint
+from bitmill.llm.tokenizer import Tokenizer
+from bitmill.quant import checks
+from bitmill.runtime.pool import get_num_threads
+
+DEFAULT_BUDGET = 4.5
+
+PathLike = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Report:
+    nbytes: int  # The whole folder's.
+    bits_per_weight: float  # All tensors' bits, over the float model's weights.
+    # These need a calibration, and are measured on text that it did not see.
+    perplexity: float | None = None
+    float_perplexity: float | None = None
+    kl_divergence: float | None = None
+
+
+def quantize_model(
+    hub_name_or_path: PathLike,
+    output: PathLike,
+    *,
+    bits: int | str | None = None,
+    bits_per_weight: float | None = None,
+    calibration: PathLike | None = None,
+    calibrate: bool = False,
+    seed: int = 0,
+    overwrite: bool = False,
+    progress: Progress | None = None,
+) -> Report:
+    """Saves a float model, quantized, as a folder that `load` opens.
+
+    With `calibration`, the path of a text, weights are fitted to the model's activations on that text. With
+    `calibrate`, or `bits_per_weight` alone, the model writes the text itself. Otherwise they are plainly rounded.
+    `bits_per_weight` is a budget for the whole model, 4.5 by default, and `bits` one width in its place.
+    `progress(what, done, total)` is called along the way.
+    """
+    calibrated = calibrate or calibration is not None or bits_per_weight is not None
+    _check_choices(bits, bits_per_weight, calibration, calibrate, calibrated)
+    seed, output, progress = checks.integer("seed", seed, 0, 2**64), Path(output), progress or (lambda *_: None)
+    stored.check_destination(output, overwrite=overwrite)
+    source = open_checkpoint(locate(hub_name_or_path))
+    if source.is_quantized:
+        raise ValueError(f"{hub_name_or_path} is quantized already. Run it as it is, or start from the float model.")
+    config, tokenizer = read_config(source.config), Tokenizer(source.text.tokenizer, source.source)
+    if not calibrated:
+        stored.save(at_width(source, bits), output, progress, overwrite=overwrite)
+        return Report(*_size(output, Inventory.of(source, config)))
+
+    text = None if calibration is None else windows.from_file(Path(calibration), tokenizer, config)
+    inventory, budget = Inventory.of(source, config), DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
+    if bits is None:
+        inventory.spare_bytes(budget)
+    text = text or windows.written_by(source, tokenizer, config, seed, progress)
+
+    stages = _Stages(progress, config.layers, surveys=bits is None)
+    with threadpool_limits(get_num_threads()):
+        exact = scores.Run(source, config, text.held_out, stages.advancing("Running the float model"))
+        model = Rotated(source, config, seed)
+        if bits is None:
+            findings = survey(model, text.calibration, stages.advancing("Measuring sensitivity"))
+            encodings, table = inventory.allocate(budget, findings.harms), findings.table
+        else:
+            encodings, table = inventory.at_width(int(bits)), plain(config.width)
+        shards = fit(model, text.calibration, encodings, table, stages.advancing("Quantizing"))
+        stored.save_shards(source, shards, output, overwrite=overwrite)
+    rounded = scores.Run(open_checkpoint(output), config, text.held_out, stages.advancing("Scoring"))
+    float_perplexity, perplexity, divergence = scores.compare(exact, rounded)
+    return Report(*_size(output, inventory), perplexity, float_perplexity, divergence)
+
+
+def _check_choices(
+    bits: int | str | None,
+    bits_per_weight: float | None,
+    calibration: PathLike | None,
+    calibrate: bool,
+    calibrated: bool,
+) -> None:
+    recipe.check_bits(bits)
+    if bits is not None and bits_per_weight is not None:
+        raise ValueError("Give bits for one width, or bits per weight for a budget, but not both.")
+    if calibrate and calibration is not None:
+        raise ValueError("Give a calibration text, or let the model write one with calibrate, but not both.")
+    if calibrated and bits is not None and bits not in WIDTHS:
+        raise ValueError(f"Calibration takes bits from {WIDTHS[0]} to {WIDTHS[-1]}, not {bits!r}.")
+    if bits_per_weight is not None and not 0 < checks.number("bits_per_weight", bits_per_weight) <= 16:
+        raise ValueError(f"bits_per_weight must be above 0 and at most 16, not {bits_per_weight}.")
+
+
+def _size(folder: Path, inventory: Inventory) -> tuple[int, float]:
+    return sum(file.stat().st_size for file in folder.iterdir()), 8 * StoredTensors(folder).nbytes / inventory.weights
+
+
+class _Stages:
+    """One measure of progress for all the work, so that the time left is the whole job's."""
+
+    def __init__(self, progress: Progress, layers: int, *, surveys: bool) -> None:
+        # How many steps each stage has, and about how long one takes.
+        self._costs = {
+            "Running the float model": (layers + 1, 2),
+            "Measuring sensitivity": (2 * layers * surveys, 8),
+            "Quantizing": (2 * layers, 18),
+            "Scoring": (layers + 1, 1),
+        }
+        self._progress, self._done, self._total = progress, 0, sum(n * cost for n, cost in self._costs.values())
+
+    def advancing(self, what: str) -> Callable[[], None]:
+        def advance() -> None:
+            self._done += self._costs[what][1]
+            self._progress(what, self._done, self._total)
+
+        self._progress(what, self._done, self._total)
+        return advance

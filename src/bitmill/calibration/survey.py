@@ -1,0 +1,169 @@
+"""Measures how much each matrix's rounding harms the model.
+
+Each matrix gets a trial rounding, which shows the error that it alone causes in its block's output.
+What such an error does to the logits is measured by probes: copies of the hidden states that pass
+through rounded matrices of one kind, or in one band of layers, and through float ones elsewhere.
+
+    harm = error in the block * the kind's factor * the band's factor * the encoding's relative error
+"""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.calibration.blocks import Block, Branch, Key, Matrix, Share, blocks_of, importance, normed
+from bitmill.calibration.budget import ENCODINGS, Harms
+from bitmill.calibration.rotation import Floats, Rotated
+from bitmill.calibration.rounding import Encoding, Hessian, plain
+from bitmill.calibration.scores import divergences
+
+_TRIAL = Encoding(4, 64)
+_WINDOWS, _PROBED_WINDOWS = 16, 2  # Of half the usual length, for more variety.
+_KINDS = ("q", "k", "v", "o", "gate", "up", "down")
+_BANDS = 8
+_SAMPLED_ROWS = 64
+# Other text will use other experts, so each counts as if it had this much more of an average one's use.
+_LEAST_USE = 0.15
+
+Probe = str | int  # A kind of matrix, or a band.
+
+
+@dataclass(frozen=True)
+class Findings:
+    harms: Harms
+    table: Hessian  # The embedding's.
+
+
+def survey(model: Rotated, windows: NDArray[np.int64], advance: Callable[[], None]) -> Findings:
+    """Calls `advance` after each block."""
+    config, window = model.config, windows.shape[1] // 2
+    ids = windows[:: max(len(windows) // _WINDOWS, 1), :window].ravel()
+    hidden = model.embedding()[ids] * np.float32(config.embedding_scale)
+    walk = _Walk(hidden, _PROBED_WINDOWS * window)
+    bands = {str(layer): layer * min(_BANDS, config.layers) // config.layers for layer in range(config.layers)}
+    for layer, band in enumerate(bands.values()):
+        walk.probes.setdefault(band, hidden[: walk.probed].copy())
+        for block in blocks_of(model, layer, model.layer(layer), window):
+            walk.through(block, band)
+            advance()
+
+    output = _Output(model, hidden, walk.probed)
+    measured = {probe: output.divergence(states) for probe, states in walk.probes.items()}
+    places = {key: (key.kind, bands[key.name.partition(".")[0]]) for key in walk.errors}
+    harms = _explain(measured, walk.errors, places)
+    table, table_harms = output.tables(measured["embedding"])
+    return Findings(
+        {key: [harm * r for r in walk.curves[key.name]] for key, harm in harms.items()} | table_harms, table
+    )
+
+
+class _Walk:
+    """The float stream and the probes, on their way through the layers."""
+
+    def __init__(self, hidden: Floats, probed: int) -> None:
+        self._hidden, self.probed = hidden, probed
+        self.probes: dict[Probe, Floats] = {kind: hidden[:probed].copy() for kind in _KINDS}
+        self.probes["embedding"] = plain(hidden.shape[1]).round(hidden[:probed], _TRIAL).floats
+        self.errors: dict[Key, float] = {}
+        self.curves: dict[str, list[float]] = {}
+
+    def through(self, block: Block, band: int) -> None:
+        x = normed(self._hidden, block.config)
+        shares = block.shares(x)
+        inners, matters = block.forward(self._hidden, x, shares), importance(self._hidden)
+        probes = {probe: normed(states, block.config) for probe, states in self.probes.items()}
+        uses = np.array([share.gains**2 @ matters[share.rows] for share in shares])
+        typical = block.branches[int(np.argsort(uses)[len(uses) // 2])]
+
+        def try_branch(branch: Branch, share: Share, inner: Floats) -> tuple[dict[Key, float], list[Floats]]:
+            # The first rows are kept out of the Hessians, because errors are smaller on rows that shaped them.
+            rows, emphasis = share.rows, share.emphasis * matters[share.rows]
+            emphasis, count = emphasis / emphasis.mean(), int(np.searchsorted(rows, self.probed))
+            first, last = (Hessian.of(inputs[count:], emphasis[count:]) for inputs in (x[rows], inner))
+            matrices = [*((matrix, first) for matrix in branch.first), (branch.last, last)]
+            trial = {matrix.key: hessian.round(matrix.weights, _TRIAL).floats for matrix, hessian in matrices}
+            if branch is typical:
+                self.curves |= {matrix.key.name: _curve(matrix.weights, hessian) for matrix, hessian in matrices}
+
+            changes = []
+            for probe, states in probes.items():
+                own = {key: weights for key, weights in trial.items() if probe in (key.kind, band)}
+                changes.append(branch.with_weights(own)(states[rows[:count]]) * share.gains[:count, None])
+            sample = slice(self.probed)
+            return _errors(branch, trial, x[rows[sample]], inner[sample], emphasis[sample]), changes
+
+        counted = (uses + _LEAST_USE * uses.mean()) / (1 + _LEAST_USE)
+        for share, use, (errors, changes) in zip(shares, counted, block.map(try_branch, shares, inners), strict=True):
+            self.errors |= {key: float(error * use) for key, error in errors.items()}
+            for states, change in zip(self.probes.values(), changes, strict=True):
+                states[share.rows[: len(change)]] += change
+
+
+def _errors(branch: Branch, trial: dict[Key, Floats], x: Floats, inner: Floats, emphasis: Floats) -> dict[Key, float]:
+    """The mean squared error in a branch's output, with each matrix in turn rounded."""
+    last = branch.last
+    wrong = {
+        m.key: (branch.with_weights({m.key: trial[m.key]}).inner(x) - inner) @ last.weights.T for m in branch.first
+    }
+    wrong[last.key] = inner @ (trial[last.key] - last.weights).T
+    return {key: float(np.average(np.square(error).sum(axis=1), weights=emphasis)) for key, error in wrong.items()}
+
+
+def _curve(weights: Floats, hessian: Hessian) -> list[float]:
+    """Each encoding's loss, relative to the trial's."""
+    sample = weights[:: max(len(weights) // _SAMPLED_ROWS, 1)]
+    losses = [hessian.round(sample, encoding).loss for encoding in ENCODINGS]
+    return [loss / (losses[ENCODINGS.index(_TRIAL)] or 1) for loss in losses]
+
+
+def _explain(
+    measured: dict[Probe, float], errors: dict[Key, float], places: dict[Key, tuple[str, int]]
+) -> dict[Key, float]:
+    """Scales the errors by kind and by band in turn, until each probe's matrices add up to what it measured."""
+    harms = dict(errors)
+    for axis in (1, 0) * 4:
+        totals: dict[Probe, float] = defaultdict(float)
+        for key, harm in harms.items():
+            totals[places[key][axis]] += harm
+        factors = {probe: measured[probe] / (total or 1) for probe, total in totals.items()}
+        harms = {key: harm * factors[places[key][axis]] for key, harm in harms.items()}
+    return harms
+
+
+class _Output:
+    """From the last hidden states to logits."""
+
+    def __init__(self, model: Rotated, hidden: Floats, probed: int) -> None:
+        self._model, tensors = model, model.output()
+        self._before = tensors.get("before_head")
+        self._head = Matrix(
+            Key("head"), tensors["head"] if self._before is None else model.embedding(), tensors.get("head_bias")
+        )
+        self._x, self._probed = self._inputs(hidden), probed
+        self._logits = self._head(self._x[:probed])
+
+    def divergence(self, hidden: Floats) -> float:
+        return float(divergences(self._logits, self._head(self._inputs(hidden))).mean())
+
+    def tables(self, lookup_harm: float) -> tuple[Hessian, Harms]:
+        """The embedding's Hessian, and the harms of the embedding and the head, which may be one matrix."""
+        weights, evenly = self._head.weights, plain(self._x.shape[1])
+        wrong = self._x[: self._probed] @ (evenly.round(weights, _TRIAL).floats - weights).T
+        head_harm = float(divergences(self._logits, self._logits + wrong).mean())
+        moments = self._x.T @ self._x
+        moments *= head_harm / (moments.diagonal().mean() or 1)
+        if self._before is not None:
+            moments.flat[:: len(moments) + 1] += lookup_harm
+        head = Hessian(moments, len(self._x))
+        head_harms = [float(head.variances.mean()) * r for r in _curve(weights, head)]
+        if self._before is not None:
+            return head, {Key("embedding"): head_harms}
+        lookup_harms = [lookup_harm * r for r in _curve(self._model.embedding(), evenly)]
+        return evenly, {Key("embedding"): lookup_harms, Key("head"): head_harms}
+
+    def _inputs(self, hidden: Floats) -> Floats:
+        x = normed(hidden, self._model.config) * np.float32(self._model.config.logit_scale)
+        return x if self._before is None else x @ self._before.T

@@ -1,0 +1,80 @@
+"""The tokens to calibrate on, and others to score on."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.llm import perplexity, recipe, texts
+from bitmill.llm.checkpoint import Checkpoint, Progress
+from bitmill.llm.config import Config
+from bitmill.llm.decoder import Decoder
+from bitmill.llm.kv_cache import KvCache
+from bitmill.llm.parts import Parts
+from bitmill.llm.sampling import Sampler
+from bitmill.llm.settings import Settings
+from bitmill.llm.tokenizer import Tokenizer
+
+WINDOWS, FEWEST_WINDOWS = 36, 9
+_HELD_OUT_EVERY = 9
+_PASSAGES, _PASSAGE_LETTERS = 64, 1 << 14  # Of a long text, only so much is tokenized.
+_TOP_K = 100
+
+
+@dataclass(frozen=True)
+class Windows:
+    ids: NDArray[np.int64]  # [window][position]
+
+    @property
+    def held_out(self) -> NDArray[np.int64]:
+        return self.ids[_HELD_OUT_EVERY // 2 :: _HELD_OUT_EVERY]
+
+    @property
+    def calibration(self) -> NDArray[np.int64]:
+        return np.delete(self.ids, np.s_[_HELD_OUT_EVERY // 2 :: _HELD_OUT_EVERY], axis=0)
+
+
+def window_length(config: Config) -> int:
+    if config.context < 64:
+        raise ValueError(f"Calibration needs a context of 64 tokens, and this model's is {config.context}.")
+    return min(perplexity.WINDOW, config.context)
+
+
+def from_file(file: Path, tokenizer: Tokenizer, config: Config) -> Windows:
+    """Spread evenly over the text."""
+    text, length, start = texts.read(file), window_length(config), tokenizer.encode("", add_start=True)[:1]
+    if not text.strip():
+        raise ValueError(f"{file} is empty. Give a text like those that the model will see, or use --calibrate.")
+    stride = max(len(text) // _PASSAGES, _PASSAGE_LETTERS)
+    passages = "".join(text[first : first + _PASSAGE_LETTERS] for first in range(0, len(text), stride))
+    ids = tokenizer.encode(passages, add_start=False, parse_specials=False)
+    if max(ids, default=0) >= config.vocabulary:
+        raise ValueError(f"The tokenizer gives the id {max(ids)}, and the model has only {config.vocabulary}.")
+    if (count := min(len(ids) // length, WINDOWS)) < FEWEST_WINDOWS:
+        raise ValueError(
+            f"{file} is too short: it has {len(ids):,} tokens, and calibration needs {FEWEST_WINDOWS * length:,} "
+            f"and is best with {WINDOWS * length:,}. Use a longer text, or --calibrate."
+        )
+    if count < WINDOWS:
+        warnings.warn(f"{file} has {len(ids):,} tokens. {WINDOWS * length:,} would give a better model.", stacklevel=4)
+    firsts = np.arange(count) * (len(ids) // count)
+    return Windows(np.array([[*start, *ids[first : first + length - len(start)]] for first in firsts], np.int64))
+
+
+def written_by(source: Checkpoint, tokenizer: Tokenizer, config: Config, seed: int, progress: Progress) -> Windows:
+    """The model, plainly rounded, continues random tokens."""
+    decoder = Decoder(config, Parts(recipe.quantized(source, recipe.DEFAULT_BITS), "auto"), progress)
+    length, start = window_length(config), tokenizer.encode("", add_start=True)[:1]
+    sample, random = Sampler(Settings("", {}), 1, _TOP_K, 1, seed), np.random.default_rng(seed)
+    specials, windows = list(tokenizer.specials.values()), []
+    for index in range(WINDOWS):
+        ids, cache = [*start, int(random.integers(config.vocabulary))], KvCache(config)
+        while len(ids) < length:
+            logits = decoder.next_logits(ids[len(cache.ids) :], cache)
+            logits[[id for id in specials if id < len(logits)]] = -np.inf  # After an ending, text is nonsense.
+            ids.append(sample(logits))
+        windows.append(ids)
+        progress("Writing text", index + 1, WINDOWS)
+    return Windows(np.array(windows, np.int64))

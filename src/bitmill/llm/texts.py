@@ -1,0 +1,22 @@
+"""Text that users bring."""
+
+import io
+from pathlib import Path
+
+_MOST_BYTES = 256 << 20
+
+
+def read(file: Path) -> str:
+    with file.open("rb") as opened:
+        content = opened.read(_MOST_BYTES + 1)
+    if len(content) > _MOST_BYTES:
+        raise ValueError(f"{file} is over {_MOST_BYTES >> 20} MB. Use a part of it.")
+    return decode(content, str(file))
+
+
+def decode(content: bytes, source: str) -> str:
+    """As a text file is read: without a byte-order mark, and with plain line ends."""
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{source} is not UTF-8 text (at byte {error.start}). Save it as UTF-8.") from None

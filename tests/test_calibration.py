@@ -1,0 +1,199 @@
+"""`quantize_model`, on tiny random models."""
+
+import json
+import re
+import tracemalloc
+
+import numpy as np
+import pytest
+from calibrating import hidden_and_logits, hidden_by_blocks, rotated, write_text
+from moe_reference import softmax
+from support import error
+from tiny_model import llama_logits, random_tensors, write_model
+
+import bitmill
+from bitmill.calibration import scores, windows
+from bitmill.llm.config import read_config
+from bitmill.llm.loading import open_checkpoint
+from bitmill.llm.tokenizer import Tokenizer
+
+SHORT = {"max_position_embeddings": 128}
+MIXTURE = {"model_type": "mixtral", "num_experts_per_tok": 2} | SHORT
+IDS = list(b"the rain in the shed is not a sound to hear at dusk or at noon")
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+@pytest.fixture
+def text(tmp_path):
+    return write_text(tmp_path / "text.txt")
+
+
+@pytest.fixture
+def dense(tmp_path):
+    return write_model(tmp_path / "dense", **SHORT)
+
+
+def test_rotation_keeps_the_logits_and_calibration_sees_the_decoders_states(dense):
+    model = rotated(dense)
+    hidden, logits = hidden_and_logits(model, IDS)
+    assert error(model.embedding(), random_tensors()["model.embed_tokens.weight"]) > 1
+    assert error(logits, llama_logits(random_tensors(), IDS)) < 2e-3
+    assert error(hidden_by_blocks(model, IDS), hidden) < 1e-4
+
+
+def test_calibration_beats_plain_rounding_of_the_same_size(dense, text, tmp_path):
+    plain = bitmill.quantize_model(dense, tmp_path / "plain")
+    assert plain.perplexity is plain.float_perplexity is plain.kl_divergence is None
+    fitted = bitmill.quantize_model(dense, tmp_path / "fitted", calibration=text, bits_per_weight=plain.bits_per_weight)
+    assert plain.bits_per_weight - 0.1 < fitted.bits_per_weight <= plain.bits_per_weight
+    expected = llama_logits(random_tensors(), IDS)
+    plain_error, fitted_error = (
+        error(bitmill.load(tmp_path / name).logits(IDS), expected) for name in ("plain", "fitted")
+    )
+    assert fitted_error**2 < plain_error**2 / 2
+
+
+def test_the_report_is_true(dense, text, tmp_path):
+    report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3)
+    source = open_checkpoint(dense)
+    ids = windows.from_file(text, Tokenizer(source.text.tokenizer, ""), read_config(source.config))
+    assert (len(ids.calibration), len(ids.held_out)) == (32, 4)
+    assert not set(map(tuple, ids.calibration)) & set(map(tuple, ids.held_out))
+
+    model = bitmill.load(out)
+    exact = softmax(np.array([llama_logits(random_tensors(), window)[64:-1] for window in ids.held_out]))
+    found = softmax(np.array([model.logits(window)[64:-1] for window in ids.held_out], float))
+    for chances, reported in ((exact, report.float_perplexity), (found, report.perplexity)):
+        right = np.take_along_axis(chances, ids.held_out[:, 65:, None], axis=2)
+        assert reported == pytest.approx(np.exp(-np.log(right).mean()), 1e-3)
+    assert report.kl_divergence == pytest.approx((exact * np.log(exact / found)).sum(-1).mean(), 1e-2)
+
+    assert report.nbytes == sum(map(len, contents(out).values()))
+    shards = [data for name, data in contents(out).items() if name.endswith(".safetensors")]
+    payload = sum(len(data) - 8 - int.from_bytes(data[:8], "little") for data in shards)
+    assert report.bits_per_weight == 8 * payload / sum(tensor.size for tensor in random_tensors().values())
+
+
+def test_bits_go_to_the_expert_that_matters_and_an_unused_one_stays_sound(text, tmp_path):
+    tensors = random_tensors(experts=4)
+    tensors["model.embed_tokens.weight"][:128, 0] = 3  # Only other bytes than the text's choose expert 3.
+    tensors["model.embed_tokens.weight"][128:, 0] = -3
+    tensors["model.layers.0.self_attn.o_proj.weight"][0] = 0
+    tensors["model.layers.0.mlp.gate.weight"][:, 0] = [1, 0, 0, -9]
+    source = write_model(tmp_path / "source", tensors, **MIXTURE)
+    bitmill.quantize_model(source, out := tmp_path / "out", calibration=text, bits_per_weight=5)
+    weights = bitmill.load_weights(out)
+    assert weights["0.experts.down#0"].bits > weights["0.experts.down#3"].bits
+
+    exact = rotated(source).layer(0)
+    x = np.random.default_rng(0).standard_normal((200, 96), np.float32)
+    routing = np.zeros((200, 1), int), np.ones((200, 1))
+    names = ("gate", "up", "down")
+    expected = bitmill.MoE(**{name: exact[f"experts.{name}"][3:] for name in names})(x, *routing)
+    found = bitmill.MoE(**{name: [weights[f"0.experts.{name}#3"]] for name in names})(x, *routing)
+    plain = bitmill.MoE(
+        **{
+            name: bitmill.quantize(
+                exact[f"experts.{name}"][3:], bits=weights[f"0.experts.{name}#3"].bits, symmetric=True
+            )
+            for name in names
+        }
+    )(x, *routing)
+    assert error(found, expected) < 2 * error(plain, expected)
+
+
+def test_the_seed_decides_the_files(tmp_path):
+    source = write_model(tmp_path / "source", random_tensors(experts=3), **MIXTURE)
+    for name, seed in (("a", 5), ("b", 5), ("c", 6)):
+        bitmill.quantize_model(source, tmp_path / name, bits_per_weight=4, seed=seed)
+    assert contents(tmp_path / "a") == contents(tmp_path / "b") != contents(tmp_path / "c")
+
+    manifest = json.loads((path := tmp_path / "c" / "bitmill.json").read_text())
+    del manifest["tensors"]["1.experts.up#1"]
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(bitmill.FormatError, match=r"1\.experts\.up#1 is missing"):
+        bitmill.load(path.parent)
+
+
+def test_progress_only_rises_and_an_interrupt_leaves_nothing(dense, text, tmp_path):
+    steps = []
+    bitmill.quantize_model(dense, tmp_path / "whole", calibration=text, progress=lambda *step: steps.append(step))
+    _, done, totals = zip(*steps, strict=True)
+    assert list(done) == sorted(done) and set(totals) == {done[-1]}
+
+    def interrupt(what, done, total):
+        if what == "Quantizing" and done > 0.7 * total:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        bitmill.quantize_model(dense, tmp_path / "out" / "part", calibration=text, progress=interrupt)
+    assert not list((tmp_path / "out").iterdir())
+
+
+def test_memory_does_not_follow_the_number_of_layers(text, tmp_path):
+    tensors, peaks = random_tensors(hidden=1024), []
+    outside = {name: tensor for name, tensor in tensors.items() if "layers" not in name}
+    for layers in (2, 2, 8):  # The first run compiles.
+        copies = {n.replace(".0.", f".{i}."): t for n, t in tensors.items() if ".0." in n for i in range(layers)}
+        source = write_model(
+            tmp_path / "source", outside | copies, num_hidden_layers=layers, max_position_embeddings=64
+        )
+        tracemalloc.start()
+        bitmill.quantize_model(source, tmp_path / "out", calibration=text, bits=8, overwrite=True)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[2] - peaks[1] < sum(tensor.nbytes for name, tensor in tensors.items() if ".0." in name)
+
+
+@pytest.mark.parametrize(
+    ("content", "settings", "message"),
+    [
+        (b"", {}, "is empty"),
+        (b"\xef\xbb\xbf \r\n", {}, "is empty"),
+        (b"Too short. " * 50, {}, "too short: it has 550 tokens, and calibration needs 1,152"),
+        ("Voil\xe0. ".encode("latin-1") * 5000, {}, "not UTF-8 text"),
+        ("Wide. ".encode("utf-16") * 5000, {}, "not UTF-8 text"),
+        (None, {"bits_per_weight": 2}, r"cannot fit 2 bits per weight.*Give at least"),
+        (None, {"bits_per_weight": float("nan")}, "bits_per_weight must be"),
+        (None, {"bits_per_weight": 17}, "at most 16"),
+        (None, {"bits_per_weight": 4, "bits": 4}, "not both"),
+        (None, {"calibrate": True}, "not both"),
+        (None, {"bits": "mxfp4"}, "bits from 2 to 8"),
+        (None, {"seed": -1}, "seed"),
+    ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
+)
+def test_bad_requests_are_refused_before_any_work(dense, text, tmp_path, content, settings, message):
+    if content is not None:
+        text.write_bytes(content)
+    with pytest.raises(ValueError, match=message):
+        bitmill.quantize_model(dense, tmp_path / "out", calibration=text, progress=pytest.fail, **settings)
+    assert not (tmp_path / "out").exists()
+
+
+def test_the_least_budget_that_the_refusal_names_is_met(dense, text, tmp_path):
+    with pytest.raises(ValueError, match="cannot fit") as refusal:
+        bitmill.quantize_model(dense, tmp_path / "out", bits_per_weight=1, progress=pytest.fail)
+    least = float(re.search(r"to (\d\.\d\d)", str(refusal.value))[1])
+    with pytest.warns(UserWarning, match="would give a better model"):
+        short = write_text(text, 1152)
+        assert (
+            bitmill.quantize_model(dense, tmp_path / "out", calibration=short, bits_per_weight=least).bits_per_weight
+            <= least
+        )
+
+
+@pytest.mark.parametrize("change", [lambda w: w[:, :-1].copy(), lambda w: w * np.nan])
+def test_a_damaged_model_is_named(text, tmp_path, change):
+    tensors = random_tensors()
+    tensors["model.layers.1.mlp.up_proj.weight"] = change(tensors["model.layers.1.mlp.up_proj.weight"])
+    with pytest.raises(bitmill.FormatError, match=r"1\.up"):
+        bitmill.quantize_model(write_model(tmp_path / "source", tensors, **SHORT), tmp_path / "out", calibration=text)
+
+
+def test_divergence_has_its_direction():
+    p, q = np.array([[0.9, 0.1]]), np.array([[0.5, 0.5]])
+    assert scores.divergences(np.log(p) + 3, np.log(q)) == pytest.approx((p * np.log(p / q)).sum())

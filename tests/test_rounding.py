@@ -1,0 +1,105 @@
+"""Rounding with error feedback, and the choice of encodings."""
+
+import itertools
+
+import numpy as np
+import pytest
+from support import error
+
+import bitmill
+from bitmill.calibration.blocks import Key
+from bitmill.calibration.budget import ENCODINGS, Inventory
+from bitmill.calibration.rounding import Encoding, Hessian, plain
+from bitmill.formats.stored_tensors import to_arrays
+
+
+def correlated(rng, tokens, inputs):
+    mixing = np.linalg.qr(rng.standard_normal((inputs, inputs)))[0] * np.geomspace(1, 0.03, inputs)
+    return (rng.standard_normal((tokens, inputs)) @ mixing.T).astype(np.float32)
+
+
+def slowly_rounded(weights, moments, units, bits, block):
+    """GPTQ as it was published, in float64: each error moves the later weights, by the inverse Hessian."""
+    upper, highest, result = np.linalg.cholesky(np.linalg.inv(moments)).T, (2**bits - 1) / 2, []
+    for row, unit in zip(weights.astype(float), units, strict=True):
+        for start in range(0, len(row), block):
+            tries = []
+            for scale in unit * np.arange(1, 16):
+                moved, loss = row.copy(), 0
+                for k in range(start, min(start + block, len(row))):
+                    level = np.clip(np.floor(moved[k] / scale) + 0.5, -highest, highest)
+                    scaled_error = (moved[k] - level * scale) / upper[k, k]
+                    moved, loss = moved - scaled_error * upper[k], loss + scaled_error**2
+                tries.append((loss, moved))
+            row = min(tries, key=lambda each: each[0])[1]
+        result.append(row)
+    return np.array(result)
+
+
+@pytest.mark.parametrize(("bits", "block", "inputs"), [(2, 32, 96), (3, 64, 100), (5, 128, 70)])
+def test_it_rounds_as_gptq_does(target, bits, block, inputs):
+    rng = np.random.default_rng(0)
+    x, weights = correlated(rng, 2000, inputs), rng.standard_normal((7, inputs), np.float32)
+    hessian = Hessian.of(x, np.ones(len(x), np.float32))
+    damped = np.linalg.inv(hessian.solve(np.eye(inputs, dtype=np.float32)).astype(float))
+    damping = (damped - x.T @ x).diagonal()
+    assert error(damped - np.diag(damping), x.T @ x) < 1e-4 and damping.min() > 0
+    rounded = hessian.round(weights, Encoding(bits, block))
+    expected = slowly_rounded(weights, damped, rounded.codes.scales[1].floats().ravel(), bits, block)
+    assert error(rounded.codes.dequantize(), expected) < 1e-5
+    assert error(rounded.floats, expected) < 1e-5
+    assert rounded.loss == pytest.approx(np.einsum("nj,jk,nk", weights - expected, damped, weights - expected), 1e-3)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+def test_feedback_halves_the_error_on_new_inputs(encoding):
+    rng = np.random.default_rng(0)
+    (seen, new), weights = np.split(correlated(rng, 6000, 200), 2), rng.standard_normal((33, 200), np.float32)
+    fitted = Hessian.of(seen, np.ones(len(seen), np.float32)).round(weights, encoding).codes
+    fitted_error, plain_error = (
+        np.square(new @ (each.dequantize() - weights).T).sum()
+        for each in (fitted, plain(200).round(weights, encoding).codes)
+    )
+    assert fitted_error < plain_error / 2
+    assert sum(array.nbytes for array in to_arrays("w", fitted)[1].values()) == encoding.nbytes(33, 200)
+
+
+@pytest.mark.parametrize("encoding", [Encoding(2, 128), Encoding(3, 32), Encoding(6, 64)], ids=str)
+def test_the_result_runs_on_the_integer_kernels(target, encoding):
+    rng = np.random.default_rng(0)
+    x, codes = (
+        rng.standard_normal((30, 200), np.float32),
+        plain(200).round(rng.standard_normal((70, 200), np.float32), encoding).codes,
+    )
+    layer = bitmill.Linear(codes)
+    assert layer.kernel != "float"
+    assert error(layer(x), x.astype(float) @ codes.dequantize().T) < 0.015
+
+
+@pytest.mark.parametrize("size", [0, 1e-20, 1e15])
+def test_extreme_weights_and_dead_inputs(size):
+    rng = np.random.default_rng(0)
+    weights = rng.standard_normal((5, 64), np.float32) * np.float32(size)
+    for x in (np.zeros((9, 64), np.float32), np.eye(3, 64, dtype=np.float32)):
+        found = Hessian.of(x, np.ones(len(x), np.float32)).round(weights, Encoding(8, 32)).codes.dequantize()
+        assert abs(found - weights).max() <= 0.03 * size
+
+
+def test_the_allocation_is_near_the_best_of_all():
+    rng = np.random.default_rng(0)
+    shapes = {Key(name): (64, 256) for name in "abc"}
+    inventory = Inventory(shapes, 100, 3 * 64 * 256)
+    sizes = [encoding.nbytes(64, 256) for encoding in ENCODINGS]
+    for budget in (2.2, 3, 4.5, 7, 16):
+        harms = {
+            key: [w * 4.0 ** (-size / 2048) for size in sizes]
+            for key, w in zip(shapes, rng.lognormal(0, 2, 3), strict=True)
+        }
+        chosen = inventory.allocate(budget, harms)
+        assert 8 * inventory.nbytes(chosen) <= budget * inventory.weights
+        best = min(
+            sum(harm[i] for harm, i in zip(harms.values(), picks, strict=True))
+            for picks in itertools.product(range(len(sizes)), repeat=3)
+            if 8 * (100 + sum(sizes[i] for i in picks)) <= budget * inventory.weights
+        )
+        assert sum(harms[key][ENCODINGS.index(encoding)] for key, encoding in chosen.items()) < 1.3 * best
