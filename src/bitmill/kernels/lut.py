@@ -112,9 +112,9 @@ class _Group:
                 self._prefetch(k)
             nibbles = self._nibbles(k, plane, TILE, 0)
             for row, (mixed, odd) in enumerate(partial):
-                found = self._target.lookup16(self._table(row, k), nibbles).view(U16)
-                mixed.add(found)
-                odd.add(found >> 8)
+                found = self._target.lookup16(self._table(row, k), nibbles)
+                mixed.add(found.view(U16))
+                odd.add(*self._target.weigh_pairs(found, 0, 1))  # A shift would wait for the lookup's unit.
         for (mixed, odd), (first, second) in zip(partial, self._sums, strict=True):
             first.add((mixed.value - (odd.value << 8)).shifted(plane))
             second.add(odd.value.shifted(plane))
