@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitmill.calibration.blocks import blocks_of, normed
+from bitmill.calibration.blocks import normed
+from bitmill.calibration.layers import blocks_of
 from bitmill.calibration.rotation import Rotated
 from bitmill.llm.config import read_config
 from bitmill.llm.decoder import Decoder

@@ -197,3 +197,11 @@ def test_a_damaged_model_is_named(text, tmp_path, change):
 def test_divergence_has_its_direction():
     p, q = np.array([[0.9, 0.1]]), np.array([[0.5, 0.5]])
     assert scores.divergences(np.log(p) + 3, np.log(q)) == pytest.approx((p * np.log(p / q)).sum())
+
+
+def test_too_little_memory_and_a_bad_destination_are_refused_before_any_work(dense, text, tmp_path, monkeypatch):
+    with pytest.raises(OSError, match=r"text\.txt"):
+        bitmill.quantize_model(dense, text / "out", calibration=text, progress=pytest.fail)
+    monkeypatch.setattr("bitmill.llm.loading.usable_memory", lambda: 1 << 20)
+    with pytest.raises(MemoryError, match="needs about"):
+        bitmill.quantize_model(dense, tmp_path / "out", calibration=text, progress=pytest.fail)

@@ -1,4 +1,4 @@
-"""A layer as float matrices around the decoder's own steps, so that each matrix's inputs can be seen.
+"""Half a layer, as float matrices, so that each matrix's inputs can be seen.
 
 Attention, a dense feed-forward block and a mixture of experts all have one form:
 
@@ -10,20 +10,16 @@ Only a mixture has several branches, and each of them takes only some of the tok
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from bitmill.calibration.rotation import Floats, Rotated, Tensors
-from bitmill.kernels import attention, pages, rowwise
+from bitmill.kernels import rowwise
 from bitmill.llm.config import Config
-from bitmill.llm.graph import Graph
-from bitmill.llm.kv_cache import KvCache
-from bitmill.llm.parts import Parts
 from bitmill.ops.route import route
+from bitmill.quant.floats import Floats
 from bitmill.runtime.plan import Argument, Plan, Step
 from bitmill.runtime.pool import get_num_threads
 
@@ -141,62 +137,15 @@ class Block:
 def importance(hidden: Floats) -> Floats:
     """How much a squared error matters in each row. Norms divide it by the row's size."""
     squares: Floats = np.einsum("th,th->t", hidden, hidden)
-    return np.reciprocal(squares + 1e-12, dtype=np.float32)
+    return np.reciprocal(squares + 1e-12, out=squares)
 
 
 def normed(x: Floats, config: Config) -> Floats:
     """A rotated model's norms have no weights left."""
-    return _apply(rowwise.norm_step(np.ones(x.shape[1], np.float32), config.epsilon), x, x.shape[1])
+    return apply_step(rowwise.norm_step(np.ones(x.shape[1], np.float32), config.epsilon), x, x.shape[1])
 
 
-def blocks_of(model: Rotated, layer: int, own: Tensors, window: int) -> list[Block]:
-    """Attention takes whole windows of tokens, end to end."""
-    config = model.config
-
-    def matrix(name: str, expert: int | None = None) -> Matrix:
-        bias, index = own.get(f"{name}_bias"), ... if expert is None else expert
-        return Matrix(Key(f"{layer}.{name}", expert), own[name][index], None if bias is None else bias[index])
-
-    def with_sub_norm(mix: Callable[[Floats], Floats]) -> Callable[[Floats], Floats]:
-        return (lambda x: normed(mix(x), config)) if config.architecture.sub_norms else mix
-
-    attend, gated = with_sub_norm(_attention(model, layer, window)), partial(_gated, config)
-    attending = Block(config, [Branch([matrix(name) for name in "qkv"], attend, matrix("o"))], is_attention=True)
-    if "router" not in own:
-        return [
-            attending,
-            Block(config, [Branch([matrix("gate"), matrix("up")], with_sub_norm(gated), matrix("down"))]),
-        ]
-    experts = [
-        Branch([matrix("experts.gate", e), matrix("experts.up", e)], gated, matrix("experts.down", e))
-        for e in range(len(own["router"]))
-    ]
-    return [attending, Block(config, experts, router=matrix("router"))]
-
-
-def _attention(model: Rotated, layer: int, window: int) -> Callable[[Floats], Floats]:
-    config = model.config
-    graph, cache = Graph(config, Parts(model.source, "auto")), KvCache(config)
-    heads, width = graph.heads(layer), config.projected["q"]
-    cached = [Argument(0, 4 * sum(config.projected.values())), graph.tokens, graph.pages]
-    plan = Plan([(pages.step(heads), cached), (attention.step(heads), [*cached, Argument(3, 4 * width)])])
-    tokens = np.arange(window, dtype=np.int64).repeat(2)
-    cache.reserve(window)
-
-    def attend(projected: Floats) -> Floats:
-        mixed = np.empty((len(projected), width), np.float32)
-        for first in range(0, len(projected), window):
-            plan(min(window, len(projected) - first), projected[first:], tokens, cache.addresses, mixed[first:])
-        return mixed
-
-    return attend
-
-
-def _gated(config: Config, both: Floats) -> Floats:
-    return _apply(rowwise.gate_step(both.shape[1] // 2, config.activation), both, both.shape[1] // 2)
-
-
-def _apply(step: Step, x: Floats, outputs: int) -> Floats:
+def apply_step(step: Step, x: Floats, outputs: int) -> Floats:
     y = np.empty((len(x), outputs), np.float32)
     Plan([(step, [Argument(0, 4 * x.shape[1]), Argument(1, 4 * outputs)])])(len(x), np.ascontiguousarray(x), y)
     return y

@@ -2,21 +2,33 @@
 
 import heapq
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from bitmill.calibration.blocks import Key
-from bitmill.calibration.rounding import Encoding
+from bitmill.calibration.rounding import Encoding, Hessian
+from bitmill.calibration.windows import WINDOWS, window_length
 from bitmill.llm import recipe
-from bitmill.llm.checkpoint import Checkpoint
+from bitmill.llm.checkpoint import Checkpoint, layer_of
 from bitmill.llm.config import Config
+from bitmill.quant.floats import Floats
 
 WIDTHS = range(2, 9)
 ENCODINGS = [Encoding(bits, block) for bits in WIDTHS for block in (128, 64, 32)]  # From the smallest.
+TRIAL = Encoding(4, 64)
+_SAMPLED_ROWS = 64
 
 Harms = dict[Key, list[float]]  # What each of `ENCODINGS` would add to the KL divergence.
+
+
+def relative_losses(weights: Floats, hessian: Hessian) -> list[float]:
+    """Each encoding's loss, relative to the trial's."""
+    sample = weights[:: max(len(weights) // _SAMPLED_ROWS, 1)]
+    losses = [hessian.round(sample, encoding).loss for encoding in ENCODINGS]
+    return [loss / (losses[ENCODINGS.index(TRIAL)] or 1) for loss in losses]
 
 
 @dataclass(frozen=True)
@@ -29,7 +41,7 @@ class Inventory:
     def of(source: Checkpoint, config: Config) -> "Inventory":
         shapes: dict[Key, tuple[int, int]] = {}
         other_bytes, weights = 2 * config.width**2 * config.tied, 0
-        for name, read in source.tensors.items():
+        for name, read in sorted(source.tensors.items()):
             if name == "head" and config.tied:
                 continue
             shape = np.shape(read())  # type: ignore[arg-type]
@@ -42,6 +54,14 @@ class Inventory:
 
     def nbytes(self, encodings: Mapping[Key, Encoding]) -> int:
         return self.other_bytes + sum(encodings[key].nbytes(*shape) for key, shape in self.shapes.items())
+
+    def working_bytes(self, config: Config) -> int:
+        """About the most that calibration holds: copies of one layer or table, and the activations around a matrix."""
+        layers: Counter[str] = Counter()
+        for key, shape in self.shapes.items():
+            layers[layer_of(key.name)] += math.prod(shape)
+        widest = max((inputs for _, inputs in self.shapes.values()), default=0)
+        return 4 * (4 * max(layers.values(), default=0) + 6 * widest * (widest + WINDOWS * window_length(config)))
 
     def spare_bytes(self, bits_per_weight: float) -> int:
         """What a budget leaves once every matrix has the smallest encoding."""

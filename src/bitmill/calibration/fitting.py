@@ -11,11 +11,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.calibration.blocks import Block, Branch, Key, Share, blocks_of, importance, normed
-from bitmill.calibration.rotation import Floats, Rotated
+from bitmill.calibration.blocks import Block, Branch, Key, Share, importance, normed
+from bitmill.calibration.layers import blocks_of
+from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import Encoding, Hessian
 from bitmill.formats.lazy import Tensor
 from bitmill.llm.stored import Shard
+from bitmill.quant.floats import Floats
 
 # How far to move a matrix towards its fit, which is partly fitted to chance.
 _TRUST = 0.7

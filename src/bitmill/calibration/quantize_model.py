@@ -1,6 +1,7 @@
 """From a float model to a quantized folder."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +19,7 @@ from bitmill.formats.stored_tensors import StoredTensors
 from bitmill.llm import recipe, stored
 from bitmill.llm.checkpoint import Progress
 from bitmill.llm.config import read_config
-from bitmill.llm.loading import at_width, open_checkpoint
+from bitmill.llm.loading import at_width, open_checkpoint, require_memory
 from bitmill.llm.tokenizer import Tokenizer
 from bitmill.quant import checks
 from bitmill.runtime.pool import get_num_threads
@@ -59,7 +60,8 @@ def quantize_model(
     """
     calibrated = calibrate or calibration is not None or bits_per_weight is not None
     _check_choices(bits, bits_per_weight, calibration, calibrate, calibrated)
-    seed, output, progress = checks.integer("seed", seed, 0, 2**64), Path(output), progress or (lambda *_: None)
+    seed, output = checks.integer("seed", seed, 0, 2**64), Path(output).expanduser()
+    progress = progress or (lambda *_: None)
     stored.check_destination(output, overwrite=overwrite)
     source = open_checkpoint(locate(hub_name_or_path))
     if source.is_quantized:
@@ -67,12 +69,16 @@ def quantize_model(
     config, tokenizer = read_config(source.config), Tokenizer(source.text.tokenizer, source.source)
     if not calibrated:
         stored.save(at_width(source, bits), output, progress, overwrite=overwrite)
-        return Report(*_size(output, Inventory.of(source, config)))
+        return Report(*_size(output, source.float_weights))
 
-    text = None if calibration is None else windows.from_file(Path(calibration), tokenizer, config)
+    text = None if calibration is None else windows.from_file(Path(calibration).expanduser(), tokenizer, config)
     inventory, budget = Inventory.of(source, config), DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
     if bits is None:
         inventory.spare_bytes(budget)
+    writing = recipe.estimated_bytes(source, None) if text is None else 0
+    require_memory(f"Calibrating {hub_name_or_path}", max(inventory.working_bytes(config), writing), "Round it plainly")
+    output.resolve().parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=output.resolve().parent).close()  # Fails now, if the folder could not be written later.
     text = text or windows.written_by(source, tokenizer, config, seed, progress)
 
     stages = _Stages(progress, config.layers, surveys=bits is None)
@@ -88,7 +94,7 @@ def quantize_model(
         stored.save_shards(source, shards, output, overwrite=overwrite)
     rounded = scores.Run(open_checkpoint(output), config, text.held_out, stages.advancing("Scoring"))
     float_perplexity, perplexity, divergence = scores.compare(exact, rounded)
-    return Report(*_size(output, inventory), perplexity, float_perplexity, divergence)
+    return Report(*_size(output, inventory.weights), perplexity, float_perplexity, divergence)
 
 
 def _check_choices(
@@ -109,8 +115,8 @@ def _check_choices(
         raise ValueError(f"bits_per_weight must be above 0 and at most 16, not {bits_per_weight}.")
 
 
-def _size(folder: Path, inventory: Inventory) -> tuple[int, float]:
-    return sum(file.stat().st_size for file in folder.iterdir()), 8 * StoredTensors(folder).nbytes / inventory.weights
+def _size(folder: Path, weights: int) -> tuple[int, float]:
+    return sum(file.stat().st_size for file in folder.iterdir()), 8 * StoredTensors(folder).nbytes / weights
 
 
 class _Stages:

@@ -6,12 +6,11 @@ and those that write it R' W. Outliers are spread over all columns, and weights 
 """
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bitmill.llm.checkpoint import Checkpoint, layer_of
 from bitmill.llm.config import Config
+from bitmill.quant.floats import Floats
 
-Floats = NDArray[np.float32]
 Tensors = dict[str, Floats]
 
 _LARGEST_RESCALING = 16

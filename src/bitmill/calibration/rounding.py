@@ -10,17 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
-from numpy.typing import NDArray
 
 from bitmill import jit
 from bitmill.kernels import feedback
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import coding_for
+from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Argument, Plan, Step
-
-Floats = NDArray[np.float32]
 
 # By width: a row's largest scale, as a share of the one that would cover its largest weight.
 _REACH = {2: 0.7, 3: 0.95}

@@ -10,11 +10,9 @@ from bitmill.llm.config import Config
 from bitmill.llm.graph import Graph
 from bitmill.llm.kv_cache import KvCache
 from bitmill.llm.parts import Parts
+from bitmill.llm.perplexity import ROWS_AT_ONCE, log_softmax
+from bitmill.quant.floats import Floats
 from bitmill.runtime.plan import Plan
-
-Floats = NDArray[np.float32]
-
-_ROWS_AT_ONCE = 64  # Logits are large.
 
 
 class Run:
@@ -40,8 +38,8 @@ class Run:
         self.following = windows[:, length // 2 + 1 :].ravel()
 
     def logits(self) -> Iterator[Floats]:
-        for first in range(0, len(self._hidden), _ROWS_AT_ONCE):
-            part = self._hidden[first : first + _ROWS_AT_ONCE]
+        for first in range(0, len(self._hidden), ROWS_AT_ONCE):
+            part = self._hidden[first : first + ROWS_AT_ONCE]
             self._output(len(part), part, d=(logits := np.empty((len(part), self._vocabulary), np.float32)))
             yield logits
 
@@ -51,7 +49,7 @@ def compare(exact: Run, rounded: Run) -> tuple[float, float, float]:
     rows, first = [], 0
     for pair in zip(exact.logits(), rounded.logits(), strict=True):
         right = np.arange(len(pair[0])), exact.following[first : first + len(pair[0])]
-        rows.append([*(-_log_softmax(logits)[right] for logits in pair), divergences(*pair)])
+        rows.append([*(-log_softmax(logits)[right] for logits in pair), divergences(*pair)])
         first += len(pair[0])
     exact_loss, rounded_loss, divergence = np.concatenate(rows, axis=1).mean(axis=1, dtype=np.float64)
     return float(np.exp(exact_loss)), float(np.exp(rounded_loss)), float(divergence)
@@ -59,12 +57,6 @@ def compare(exact: Run, rounded: Run) -> tuple[float, float, float]:
 
 def divergences(exact: Floats, other: Floats) -> Floats:
     """KL(exact, other) for each row of logits, in nats."""
-    expected = _log_softmax(exact)
-    found: Floats = (np.exp(expected) * (expected - _log_softmax(other))).sum(axis=1).clip(0)
+    expected = log_softmax(exact)
+    found: Floats = (np.exp(expected) * (expected - log_softmax(other))).sum(axis=1).clip(0)
     return found
-
-
-def _log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max(axis=1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return shifted

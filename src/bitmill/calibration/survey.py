@@ -14,17 +14,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.calibration.blocks import Block, Branch, Key, Matrix, Share, blocks_of, importance, normed
-from bitmill.calibration.budget import ENCODINGS, Harms
-from bitmill.calibration.rotation import Floats, Rotated
-from bitmill.calibration.rounding import Encoding, Hessian, plain
-from bitmill.calibration.scores import divergences
+from bitmill.calibration.blocks import Block, Branch, Key, Share, importance, normed
+from bitmill.calibration.budget import TRIAL, Harms, relative_losses
+from bitmill.calibration.layers import blocks_of
+from bitmill.calibration.output import Output
+from bitmill.calibration.rotation import Rotated
+from bitmill.calibration.rounding import Hessian, plain
+from bitmill.quant.floats import Floats
 
-_TRIAL = Encoding(4, 64)
 _WINDOWS, _PROBED_WINDOWS = 16, 2  # Of half the usual length, for more variety.
 _KINDS = ("q", "k", "v", "o", "gate", "up", "down")
 _BANDS = 8
-_SAMPLED_ROWS = 64
 # Other text will use other experts, so each counts as if it had this much more of an average one's use.
 _LEAST_USE = 0.15
 
@@ -50,7 +50,7 @@ def survey(model: Rotated, windows: NDArray[np.int64], advance: Callable[[], Non
             walk.through(block, band)
             advance()
 
-    output = _Output(model, hidden, walk.probed)
+    output = Output(model, hidden, walk.probed)
     measured = {probe: output.divergence(states) for probe, states in walk.probes.items()}
     places = {key: (key.kind, bands[key.name.partition(".")[0]]) for key in walk.errors}
     harms = _explain(measured, walk.errors, places)
@@ -66,7 +66,7 @@ class _Walk:
     def __init__(self, hidden: Floats, probed: int) -> None:
         self._hidden, self.probed = hidden, probed
         self.probes: dict[Probe, Floats] = {kind: hidden[:probed].copy() for kind in _KINDS}
-        self.probes["embedding"] = plain(hidden.shape[1]).round(hidden[:probed], _TRIAL).floats
+        self.probes["embedding"] = plain(hidden.shape[1]).round(hidden[:probed], TRIAL).floats
         self.errors: dict[Key, float] = {}
         self.curves: dict[str, list[float]] = {}
 
@@ -84,9 +84,11 @@ class _Walk:
             emphasis, count = emphasis / emphasis.mean(), int(np.searchsorted(rows, self.probed))
             first, last = (Hessian.of(inputs[count:], emphasis[count:]) for inputs in (x[rows], inner))
             matrices = [*((matrix, first) for matrix in branch.first), (branch.last, last)]
-            trial = {matrix.key: hessian.round(matrix.weights, _TRIAL).floats for matrix, hessian in matrices}
+            trial = {matrix.key: hessian.round(matrix.weights, TRIAL).floats for matrix, hessian in matrices}
             if branch is typical:
-                self.curves |= {matrix.key.name: _curve(matrix.weights, hessian) for matrix, hessian in matrices}
+                self.curves |= {
+                    matrix.key.name: relative_losses(matrix.weights, hessian) for matrix, hessian in matrices
+                }
 
             changes = []
             for probe, states in probes.items():
@@ -112,13 +114,6 @@ def _errors(branch: Branch, trial: dict[Key, Floats], x: Floats, inner: Floats, 
     return {key: float(np.average(np.square(error).sum(axis=1), weights=emphasis)) for key, error in wrong.items()}
 
 
-def _curve(weights: Floats, hessian: Hessian) -> list[float]:
-    """Each encoding's loss, relative to the trial's."""
-    sample = weights[:: max(len(weights) // _SAMPLED_ROWS, 1)]
-    losses = [hessian.round(sample, encoding).loss for encoding in ENCODINGS]
-    return [loss / (losses[ENCODINGS.index(_TRIAL)] or 1) for loss in losses]
-
-
 def _explain(
     measured: dict[Probe, float], errors: dict[Key, float], places: dict[Key, tuple[str, int]]
 ) -> dict[Key, float]:
@@ -131,39 +126,3 @@ def _explain(
         factors = {probe: measured[probe] / (total or 1) for probe, total in totals.items()}
         harms = {key: harm * factors[places[key][axis]] for key, harm in harms.items()}
     return harms
-
-
-class _Output:
-    """From the last hidden states to logits."""
-
-    def __init__(self, model: Rotated, hidden: Floats, probed: int) -> None:
-        self._model, tensors = model, model.output()
-        self._before = tensors.get("before_head")
-        self._head = Matrix(
-            Key("head"), tensors["head"] if self._before is None else model.embedding(), tensors.get("head_bias")
-        )
-        self._x, self._probed = self._inputs(hidden), probed
-        self._logits = self._head(self._x[:probed])
-
-    def divergence(self, hidden: Floats) -> float:
-        return float(divergences(self._logits, self._head(self._inputs(hidden))).mean())
-
-    def tables(self, lookup_harm: float) -> tuple[Hessian, Harms]:
-        """The embedding's Hessian, and the harms of the embedding and the head, which may be one matrix."""
-        weights, evenly = self._head.weights, plain(self._x.shape[1])
-        wrong = self._x[: self._probed] @ (evenly.round(weights, _TRIAL).floats - weights).T
-        head_harm = float(divergences(self._logits, self._logits + wrong).mean())
-        moments = self._x.T @ self._x
-        moments *= head_harm / (moments.diagonal().mean() or 1)
-        if self._before is not None:
-            moments.flat[:: len(moments) + 1] += lookup_harm
-        head = Hessian(moments, len(self._x))
-        head_harms = [float(head.variances.mean()) * r for r in _curve(weights, head)]
-        if self._before is not None:
-            return head, {Key("embedding"): head_harms}
-        lookup_harms = [lookup_harm * r for r in _curve(self._model.embedding(), evenly)]
-        return evenly, {Key("embedding"): lookup_harms, Key("head"): head_harms}
-
-    def _inputs(self, hidden: Floats) -> Floats:
-        x = normed(hidden, self._model.config) * np.float32(self._model.config.logit_scale)
-        return x if self._before is None else x @ self._before.T

@@ -14,12 +14,12 @@ from bitmill.cli import peer
 from bitmill.cli.timing import interleave
 from bitmill.formats.lazy import Tensor
 from bitmill.formats.nbits import write_nbits
+from bitmill.quant.floats import Floats
 
 PREFILL_ROWS = 128
 _ROUNDS = 7
 _MOST_WEIGHTS = 64 << 20  # Per shape. Decode cycles through them, as it would in the model.
 
-Floats = NDArray[np.float32]
 Quantizer = Callable[[Floats], Quantized]
 
 

@@ -15,6 +15,7 @@ from bitmill.formats.gguf_header import Header, TensorInfo, read_header
 from bitmill.formats.gguf_types import BLOCK_TYPES, I2_S, LACKING, PLAIN_TYPES, Bytes, read_i2_s
 from bitmill.formats.lazy import Entry, LazyWeights, Tensor
 from bitmill.quant import checks
+from bitmill.quant.floats import small_float
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 
@@ -71,7 +72,7 @@ def _interpret(info: TensorInfo) -> tuple[str, int, _Convert]:
         return (
             name,
             count * itemsize,
-            lambda data, shape: data.view(checks.small_float(dtype) if name == "BF16" else dtype).reshape(shape),
+            lambda data, shape: data.view(small_float(dtype) if name == "BF16" else dtype).reshape(shape),
         )
     if info.type in LACKING:
         raise ValueError("bitmill does not read {}. Use a file of type {} in its place.".format(*LACKING[info.type]))

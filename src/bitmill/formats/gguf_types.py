@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from bitmill.quant import bitstream, checks
 from bitmill.quant.blockwise import Blockwise
 from bitmill.quant.coding import CODINGS, MXFP4, TERNARY, Coding, codebook
+from bitmill.quant.floats import small_float
 from bitmill.quant.quantized import Quantized
 
 Bytes = NDArray[Any]  # Always uint8, which NumPy's annotations lose in a shift.
@@ -115,7 +116,7 @@ def _tq1_0(blocks: Bytes) -> Decoded:
 
 
 def _mxfp4(blocks: Bytes) -> Decoded:
-    return _fields(blocks[:, 1:], 4, 16), [blocks[:, :1].view(checks.small_float("float8_e8m0fnu"))], []
+    return _fields(blocks[:, 1:], 4, 16), [blocks[:, :1].view(small_float("float8_e8m0fnu"))], []
 
 
 def _scale_first(codes: Callable[[Bytes], Bytes]) -> Callable[[Bytes], Decoded]:

@@ -11,6 +11,7 @@ from bitmill.formats.nbits import packed_bytes
 from bitmill.quant import bitstream, checks
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import MXFP4, NVFP4, coding_for
+from bitmill.quant.floats import small_float
 from bitmill.quant.quantized import Quantized, from_stream
 from bitmill.quant.regroup import regroup
 
@@ -58,7 +59,7 @@ def mlx(parts: Parts, config: Config) -> Quantized:
         raise ValueError(f"MLX's mode {mode!r} is not read.")
     checks.require_shape("weight's bytes", stream, (*shape[:-1], shape[-1] * coding.width // 8), "to fit the scales")
     if coding.scale_type:
-        return from_stream(shape, coding, stream, scales.view(checks.small_float(coding.scale_type)), None, size)
+        return from_stream(shape, coding, stream, scales.view(small_float(coding.scale_type)), None, size)
     biases = checks.finite_float32("biases", parts["biases"])
     checks.require_shape("biases", biases, scales.shape, "that of the scales")
     weights = from_stream(shape, coding, stream, scales, None, size)
@@ -85,7 +86,7 @@ def mxfp4_experts(parts: Parts, config: Config) -> Quantized:
     """gpt-oss's: `blocks` is [E, N, K / 32, 16], and `scales` holds exponents."""
     blocks, scales = packed_bytes("blocks", parts["blocks"]), packed_bytes("scales", parts["scales"])
     checks.require_shape("blocks", blocks, (*scales.shape, 16), "16 bytes for each scale")
-    shape, exponents = (*scales.shape[:-1], 32 * scales.shape[-1]), scales.view(checks.small_float("float8_e8m0fnu"))
+    shape, exponents = (*scales.shape[:-1], 32 * scales.shape[-1]), scales.view(small_float("float8_e8m0fnu"))
     return from_stream(shape, MXFP4, blocks.reshape(*shape[:-1], -1), exponents, None, 32)
 
 

@@ -10,6 +10,7 @@ from bitmill.formats.nbits import packed_bytes
 from bitmill.quant import bitstream, checks
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import MXFP4, NVFP4, Coding, coding_for
+from bitmill.quant.floats import small_float
 from bitmill.quant.quantized import Quantized, from_stream
 
 Node = Mapping[str, Any]  # Inputs and attributes by name.
@@ -55,7 +56,7 @@ def read_projection(node: Node, fc: str) -> Quantized:
     if coding.scale_type:
         if zeros is not None:
             raise ValueError(f"{fc}_zero_points does not go with FP4 weights.")
-        scales = scales.view(checks.small_float(coding.scale_type)) if scales.dtype == np.uint8 else scales
+        scales = scales.view(small_float(coding.scale_type)) if scales.dtype == np.uint8 else scales
     elif global_scale is not None:
         raise ValueError(f"{fc}_global_scale goes with quant_type 'fp4' or 'nvfp4', not with 'int'.")
     if zeros is not None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.files import file_beside, read_json
-from bitmill.quant.checks import small_float
+from bitmill.quant.floats import small_float
 
 INDEX = "model.safetensors.index.json"
 

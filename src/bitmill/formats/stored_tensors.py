@@ -17,6 +17,7 @@ from bitmill.formats.safetensors import Safetensors
 from bitmill.quant import bitstream, checks
 from bitmill.quant.blockwise import NARROW_INTEGERS, Blockwise, block_count
 from bitmill.quant.coding import coding_for
+from bitmill.quant.floats import small_float
 from bitmill.quant.quantized import Quantized
 
 MANIFEST = "bitmill.json"
@@ -86,9 +87,7 @@ def _quantized(arrays: Safetensors, name: str, description: dict[str, Any]) -> Q
             bits = NARROW_INTEGERS[storage]
             return Blockwise(bitstream.unpack(stream(part, blocks, bits), bits, blocks), size, storage)
         values = (
-            stream(part, blocks, 8).view(checks.small_float(storage))
-            if storage in _BYTE_FLOATS
-            else arrays[f"{name}.{part}"]
+            stream(part, blocks, 8).view(small_float(storage)) if storage in _BYTE_FLOATS else arrays[f"{name}.{part}"]
         )
         if values.dtype.name != _FLOAT_ARRAYS[storage]:
             raise TypeError(f"{part} is {values.dtype}, and described as {storage!r}.")

@@ -16,6 +16,7 @@ from bitmill.kernels.layout import CHUNK, TILE, Layout
 from bitmill.kernels.records import SideArray
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise, block_count
+from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Plan, Step, whole_lines
 from bitmill.simd.records import CACHE_LINE, FieldValue
@@ -34,7 +35,7 @@ class Packed:
     zero: float
     codes: NDArray[np.uint8]  # [matrix][tile][bytes]
     sides: tuple[NDArray[np.uint8], ...]  # Likewise.
-    bias: NDArray[np.float32] | None
+    bias: Floats | None
     order: NDArray[np.int32] | None
 
     def __len__(self) -> int:
@@ -82,7 +83,7 @@ class Packed:
         ]
 
 
-def pack(weights: Quantized, bias: NDArray[np.float32] | None, kernel: str) -> Packed:
+def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:
     layout, (*stack, outputs, inputs) = Layout.of(weights, kernel), weights.shape
     count, tiles = math.prod(stack), -(-outputs // TILE)
     padded = -(-weights.stored_inputs // layout.span) * layout.span

@@ -17,6 +17,7 @@ from bitmill import jit
 from bitmill.kernels.embedding import Token
 from bitmill.kernels.rowwise import rms_norm
 from bitmill.kernels.vectors import each_vector
+from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import Call, each_row
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
@@ -68,7 +69,7 @@ class PageLayout:
     def offset(self, layer: int) -> int:
         return 4 * PAGE * self.head_size + layer * self.kv_heads * self.head_bytes
 
-    def rotations(self, page: NDArray[np.uint8]) -> NDArray[np.float32]:
+    def rotations(self, page: NDArray[np.uint8]) -> Floats:
         """[position][cosine or sine][pair of dimensions]"""
         return page[: self.offset(0)].view(np.float32).reshape(PAGE, 2, self.head_size // 2)
 

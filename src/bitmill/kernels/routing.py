@@ -9,10 +9,8 @@ sparsemixer  each choice's softmax among the remaining logits that are close to 
 import math
 from dataclasses import dataclass
 
-import numpy as np
-from numpy.typing import NDArray
-
 from bitmill import jit
+from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import Call, each_row
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
@@ -32,7 +30,7 @@ class Router:
     k: int
     scoring: str = "softmax"
     normalize: bool = True
-    bias: NDArray[np.float32] | None = None
+    bias: Floats | None = None
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0

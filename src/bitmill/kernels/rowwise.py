@@ -1,11 +1,9 @@
 """A decoder's steps that work on one row of floats at a time."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from bitmill import jit
 from bitmill.kernels.activation import Activation, Swiglu, activate
 from bitmill.kernels.vectors import LANES, each_vector
+from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import Call, each_row
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
@@ -21,7 +19,7 @@ class _Row(Record):
     activation = Field(BYTES)
 
 
-def norm_step(weights: NDArray[np.float32], epsilon: float) -> Step:
+def norm_step(weights: Floats, epsilon: float) -> Step:
     """Operands: x, and its `rms_norm`, which may take its place."""
     return Step(jit.native(normalize), _Row.fill(length=len(weights), weights=weights, number=epsilon))
 

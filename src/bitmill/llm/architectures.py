@@ -16,6 +16,9 @@ class Architecture:
     sinks: bool = False
     clamped_swiglu: bool = False
     multipliers: bool = False  # Reads Granite's four scaling factors.
+    gguf_name: str | None = None  # Its general.architecture, unless it goes as another's.
+    gguf_config: dict[str, Any] = field(default_factory=dict)  # What config.json would say, and the metadata does not.
+    gguf_pairs_rows: bool = False  # The two dimensions that RoPE turns lie side by side, not half a head apart.
 
 
 def _always(config: Settings, layer: int) -> bool:
@@ -31,20 +34,26 @@ _GPT_OSS_ROPE = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "origin
 
 # By config.json's model_type.
 ARCHITECTURES = {
-    "llama": Architecture(),
+    "llama": Architecture(gguf_name="llama", gguf_pairs_rows=True),
     "mistral": Architecture({"sliding_window": 4096}, slides=_always),
     "mixtral": Architecture({"rope_theta": 1e6, "rms_norm_eps": 1e-5}, slides=_always),
-    "qwen2": Architecture({"sliding_window": 4096}, slides=_if_enabled),
-    "qwen3": Architecture({"sliding_window": 4096, "head_dim": 128}, slides=_if_enabled, qk_norm="head"),
+    "qwen2": Architecture({"sliding_window": 4096}, slides=_if_enabled, gguf_name="qwen2"),
+    "qwen3": Architecture(
+        {"sliding_window": 4096, "head_dim": 128}, slides=_if_enabled, qk_norm="head", gguf_name="qwen3"
+    ),
     "qwen3_moe": Architecture(
         {"sliding_window": 4096, "norm_topk_prob": False},
         slides=lambda config, layer: bool(config.get("use_sliding_window", bool)),
         qk_norm="head",
+        gguf_name="qwen3moe",
+        gguf_config={"norm_topk_prob": True},
     ),
-    "olmoe": Architecture({"rms_norm_eps": 1e-5, "norm_topk_prob": False}, qk_norm="whole"),
-    "granite": Architecture(multipliers=True),
-    "granitemoe": Architecture(multipliers=True),
-    "bitnet": Architecture({"rope_theta": 5e5, "rms_norm_eps": 1e-5, "hidden_act": "relu2"}, sub_norms=True),
+    "olmoe": Architecture({"rms_norm_eps": 1e-5, "norm_topk_prob": False}, qk_norm="whole", gguf_name="olmoe"),
+    "granite": Architecture(multipliers=True, gguf_name="granite", gguf_pairs_rows=True),
+    "granitemoe": Architecture(multipliers=True, gguf_name="granitemoe", gguf_pairs_rows=True),
+    "bitnet": Architecture(
+        {"rope_theta": 5e5, "rms_norm_eps": 1e-5, "hidden_act": "relu2"}, sub_norms=True, gguf_name="bitnet-b1.58"
+    ),
     "gpt_oss": Architecture(
         {
             "rope_theta": 1.5e5,
@@ -56,5 +65,6 @@ ARCHITECTURES = {
         slides=lambda config, layer: layer % 2 == 0,
         sinks=True,
         clamped_swiglu=True,
+        gguf_name="gpt-oss",
     ),
 }

@@ -10,9 +10,8 @@ from bitmill.llm.config import Config
 from bitmill.llm.graph import Graph
 from bitmill.llm.kv_cache import KvCache
 from bitmill.llm.parts import Parts
+from bitmill.quant.floats import Floats
 from bitmill.runtime.plan import Plan
-
-Floats = NDArray[np.float32]
 
 _ROWS_AT_ONCE = 512
 

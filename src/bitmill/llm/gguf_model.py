@@ -8,20 +8,13 @@ import numpy as np
 
 from bitmill.formats.gguf import Gguf
 from bitmill.formats.lazy import Tensor
-from bitmill.llm.checkpoint import Checkpoint, LazyTensors
+from bitmill.llm.architectures import ARCHITECTURES
+from bitmill.llm.checkpoint import Checkpoint, LazyTensors, rows_of, split_gate_up
 from bitmill.llm.gguf_vocabulary import read_vocabulary
 from bitmill.llm.settings import Settings
 from bitmill.quant.quantized import Quantized
 
-# By general.architecture: what config.json would say, that the metadata does not.
-_ARCHITECTURES: dict[str, dict[str, Any]] = {
-    **{name: {"model_type": name} for name in ("llama", "qwen2", "qwen3", "olmoe", "granite", "granitemoe")},
-    "qwen3moe": {"model_type": "qwen3_moe", "norm_topk_prob": True},
-    "bitnet-b1.58": {"model_type": "bitnet"},
-    "gpt-oss": {"model_type": "gpt_oss"},
-}
-# These files put the two dimensions that RoPE turns together side by side, and not half a head apart.
-_PAIRED_ROWS = ("llama", "granite", "granitemoe")
+_MODEL_TYPES = {each.gguf_name: name for name, each in ARCHITECTURES.items() if each.gguf_name}
 
 _KEYS = {
     "embedding_length": "hidden_size",
@@ -66,28 +59,30 @@ _MODULES = {
 
 def from_gguf(file: Gguf) -> Checkpoint:
     metadata = Settings(str(file.path), file.metadata)
-    if (name := metadata.get("general.architecture", str)) not in _ARCHITECTURES:
+    if (name := metadata.get("general.architecture", str)) not in _MODEL_TYPES:
         raise metadata.refuse(
-            f"the architecture {name!r} is unknown. From GGUF, bitmill runs {', '.join(_ARCHITECTURES)}."
+            f"the architecture {name!r} is unknown. From GGUF, bitmill runs {', '.join(_MODEL_TYPES)}."
         )
     if keys := list(filter(_UNSUPPORTED_KEYS.fullmatch, file.metadata)):
         raise metadata.refuse(f"the model needs {keys[0]}, which bitmill does not apply.")
     if "token_embd.weight" not in file:
         raise metadata.refuse("the tensor token_embd.weight is missing.")
+    model_type = _MODEL_TYPES[name]
     own = Settings(metadata.source, {key.removeprefix(f"{name}."): value for key, value in file.metadata.items()})
     head_size = own.count("attention.key_length", own.count("embedding_length") // own.count("attention.head_count"))
     config = {entry: own.entries[key] for key, entry in _KEYS.items() if key in own.entries} | {
+        "model_type": model_type,
         "head_dim": head_size,
         "vocab_size": (file.entries["token_embd.weight"].shape or (0,))[0],
         "tie_word_embeddings": "output.weight" not in file,
         "partial_rotary_factor": own.count("rope.dimension_count", head_size) / head_size,
         "rope_scaling": _rope(file, own, name),
     }
-    tensors = rename(file, head_size if name in _PAIRED_ROWS else None)
+    tensors = rename(file, head_size if ARCHITECTURES[model_type].gguf_pairs_rows else None)
     # bitnet.cpp's own file names no pre-tokenizer. The model's is Llama 3's.
     text = read_vocabulary(metadata, "llama3" if name == "bitnet-b1.58" else None)
     is_quantized = any(entry.type not in ("F32", "F16", "BF16") for entry in file.entries.values())
-    settings = Settings(metadata.source, config | _ARCHITECTURES[name])
+    settings = Settings(metadata.source, config | ARCHITECTURES[model_type].gguf_config)
     return Checkpoint(metadata.source, settings, text, tensors, file, is_quantized)
 
 
@@ -106,17 +101,9 @@ def _rope(file: Gguf, own: Settings, architecture: str) -> dict[str, Any]:
 
 
 def rename(file: Gguf, paired_head_size: int | None) -> LazyTensors:
-    def rows(tensor: Tensor, index: Any) -> Tensor:
-        return tensor.take(index) if isinstance(tensor, Quantized) else tensor[index]
-
     def unpaired(name: str, size: int) -> Tensor:
         tensor = file[name]
-        return rows(tensor, np.arange(tensor.shape[0]).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel())
-
-    def half(name: str, which: int) -> Tensor:
-        both = file[name]
-        count = both.shape[-2] // 2 if len(both.shape) == 3 else 0
-        return rows(both, np.s_[:, which * count : (which + 1) * count]) if count else both
+        return rows_of(tensor, np.arange(tensor.shape[0]).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel())
 
     tensors: LazyTensors = {}
     for name in file.keys() - {"rope_freqs.weight"}:
@@ -125,7 +112,7 @@ def rename(file: Gguf, paired_head_size: int | None) -> LazyTensors:
         if match and module:
             own = f"{match[1]}.{module}{'_bias' if match[3] == 'bias' else ''}"
         if module == "experts.gate_up":
-            tensors |= {own.replace("gate_up", part): partial(half, name, i) for i, part in enumerate(("gate", "up"))}
+            tensors |= split_gate_up(file.path, own, partial(file.__getitem__, name))
         elif module in ("q", "k") and paired_head_size:
             tensors[own] = partial(unpaired, name, paired_head_size)
         else:

@@ -12,7 +12,7 @@ from bitmill.formats.errors import FormatError
 from bitmill.formats.files import read_json, read_text
 from bitmill.formats.lazy import LazyWeights, Tensor
 from bitmill.formats.packed_checkpoint import PackedCheckpoint
-from bitmill.llm.checkpoint import Checkpoint, LazyTensors, TextFiles
+from bitmill.llm.checkpoint import Checkpoint, LazyTensors, TextFiles, split_gate_up
 from bitmill.llm.settings import Settings
 from bitmill.quant.quantized import Quantized
 
@@ -77,14 +77,6 @@ def rename(weights: LazyWeights, *, interleaved: bool = False) -> LazyTensors:
         tensor = weights[name]
         return tensor.swapaxes(1, 2) if interleaved and isinstance(tensor, np.ndarray) and tensor.ndim == 3 else tensor
 
-    def half(name: str, which: int) -> Tensor:
-        both = read(name)
-        if len(both.shape) < 2 or both.shape[1] % 2:
-            raise FormatError(f"{weights.path}: {name} cannot hold gate and up rows in shape {list(both.shape)}.")
-        count = both.shape[1] // 2
-        rows = np.s_[:, which::2] if interleaved else np.s_[:, which * count : (which + 1) * count]
-        return both.take(rows) if isinstance(both, Quantized) else both[rows]
-
     def stacked(names: dict[int, str]) -> Tensor | list[Tensor]:
         experts: list[Any] = [read(names[index]) for index in range(len(names)) if index in names]
         if len(experts) < len(names) or len({expert.shape for expert in experts}) > 1:
@@ -98,7 +90,7 @@ def rename(weights: LazyWeights, *, interleaved: bool = False) -> LazyTensors:
         if expert.isdecimal():
             separate[own][int(expert)] = name
         elif "experts.gate_up" in own:
-            tensors |= {own.replace("gate_up", part): partial(half, name, i) for i, part in enumerate(("gate", "up"))}
+            tensors |= split_gate_up(weights.path, own, partial(read, name), interleaved=interleaved)
         elif not name.endswith("rotary_emb.inv_freq"):  # Older checkpoints saved what the config implies.
             tensors[own] = partial(read, name)
     return tensors | {own: partial(stacked, names) for own, names in separate.items()}

@@ -46,11 +46,7 @@ def load_with_progress(name: str | os.PathLike[str], bits: int | str | None, ker
     source = open_checkpoint(locate(name))
     config, tokenizer = read_config(source.config), Tokenizer(source.text.tokenizer, source.source)
     checkpoint = at_width(source, bits)
-    if (needed := recipe.estimated_bytes(source, bits)) > (memory := usable_memory()):
-        raise MemoryError(
-            f"{name} needs about {needed / 1e9:.1f} GB, and this process may use {memory / 1e9:.1f} GB. "
-            "Choose fewer bits, or a smaller model."
-        )
+    require_memory(str(name), recipe.estimated_bytes(source, bits), "Choose fewer bits")
     if checkpoint is not source:
         checkpoint = _cached(checkpoint, models_folder() / _cache_name(source, bits or recipe.DEFAULT_BITS), progress)
     with arena.together():
@@ -81,6 +77,14 @@ def at_width(checkpoint: Checkpoint, bits: int | str | None) -> Checkpoint:
 
 def models_folder() -> Path:
     return cache.root() / "models"
+
+
+def require_memory(what: str, needed: int, advice: str) -> None:
+    if needed > (memory := usable_memory()):
+        raise MemoryError(
+            f"{what} needs about {needed / 1e9:.1f} GB, and this process may use {memory / 1e9:.1f} GB. "
+            f"{advice}, or use a smaller model."
+        )
 
 
 def usable_memory() -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from bitmill.llm.chat import ChatTemplate, Messages, named_token
 from bitmill.llm.checkpoint import Checkpoint
@@ -15,6 +15,7 @@ from bitmill.llm.kv_cache import KvCache
 from bitmill.llm.sampling import Sampler, check_stops, until
 from bitmill.llm.tokenizer import Tokenizer
 from bitmill.quant import checks
+from bitmill.quant.floats import Floats
 
 # Chat models end a turn with these, and their settings often name only the end of a document.
 _ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<|return|>", "<|call|>")
@@ -98,7 +99,7 @@ class Model:
     def decode(self, ids: ArrayLike) -> str:
         return self._tokenizer.decode(self._ids(ids))
 
-    def logits(self, ids: ArrayLike) -> NDArray[np.float32]:
+    def logits(self, ids: ArrayLike) -> Floats:
         """[len(ids), vocabulary]: after each token, the logits of the next. It adds no tokens, and keeps no state."""
         decoder = self._decoder
         return decoder.logits(decoder.hidden_states(self._within_context(self._ids(ids)), KvCache(decoder.config)))

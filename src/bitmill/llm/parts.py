@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bitmill.formats.errors import FormatError
 from bitmill.kernels.activation import Activation
@@ -17,6 +16,7 @@ from bitmill.ops import arrays
 from bitmill.ops.choice import choose_kernel
 from bitmill.ops.moe import make_mixture
 from bitmill.quant import checks
+from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 
 
@@ -28,7 +28,7 @@ class Parts:
     def __contains__(self, name: str) -> bool:
         return name in self._unused
 
-    def vector(self, name: str, length: int) -> NDArray[np.float32]:
+    def vector(self, name: str, length: int) -> Floats:
         with self._blaming(name):
             floats = checks.finite_float32(name, _as_floats(self._take(name)))
             checks.require_shape(name, floats, (length,), "by the model's settings")

@@ -5,9 +5,10 @@ import numpy as np
 from bitmill.llm.checkpoint import Progress
 from bitmill.llm.kv_cache import KvCache
 from bitmill.llm.model import Model
+from bitmill.quant.floats import Floats
 
 WINDOW = 512
-_ROWS_AT_ONCE = 64  # Logits are large.
+ROWS_AT_ONCE = 64  # Logits are large.
 
 
 def perplexity(model: Model, text: str, most_windows: int | None, progress: Progress) -> tuple[float, int]:
@@ -22,10 +23,14 @@ def perplexity(model: Model, text: str, most_windows: int | None, progress: Prog
     for index in range(windows):
         window = start + ids[index * WINDOW + len(start) : (index + 1) * WINDOW]
         hidden = decoder.hidden_states(window, KvCache(decoder.config))[:-1]
-        for first in range(WINDOW // 2, WINDOW - 1, _ROWS_AT_ONCE):
-            logits = decoder.logits(hidden[first : first + _ROWS_AT_ONCE])
-            logits -= logits.max(axis=1, keepdims=True)
-            right = logits[np.arange(len(logits)), window[first + 1 : first + 1 + len(logits)]]
-            losses.append(np.log(np.exp(logits, out=logits).sum(axis=1, dtype=np.float64)) - right)
+        for first in range(WINDOW // 2, WINDOW - 1, ROWS_AT_ONCE):
+            chances = log_softmax(decoder.logits(hidden[first : first + ROWS_AT_ONCE]))
+            losses.append(-chances[np.arange(len(chances)), window[first + 1 : first + 1 + len(chances)]])
         progress("Scoring", index + 1, windows)
-    return float(np.exp(np.concatenate(losses).mean())), windows
+    return float(np.exp(np.concatenate(losses).mean(dtype=np.float64))), windows
+
+
+def log_softmax(logits: Floats) -> Floats:
+    shifted: Floats = logits - logits.max(axis=1, keepdims=True)
+    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    return shifted

@@ -1,6 +1,5 @@
 """Which tensors of a float checkpoint get how many bits."""
 
-import math
 import re
 from dataclasses import replace
 from functools import partial
@@ -70,5 +69,4 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
 def estimated_bytes(checkpoint: Checkpoint, bits: int | str | None) -> int:
     if checkpoint.is_quantized or bits == UNQUANTIZED:
         return checkpoint.stored.nbytes
-    weights = sum(math.prod(entry.shape or ()) for entry in checkpoint.stored.entries.values())
-    return weights * (coding_for(bits or DEFAULT_BITS).width + 1) // 8  # Scales add under one bit.
+    return checkpoint.float_weights * (coding_for(bits or DEFAULT_BITS).width + 1) // 8  # Scales add under one bit.

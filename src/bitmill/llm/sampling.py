@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from bitmill.llm.settings import Settings
 from bitmill.quant import checks
+from bitmill.quant.floats import Floats
 
 
 class Sampler:
@@ -26,7 +26,7 @@ class Sampler:
             raise ValueError(f"top_p must be above 0 and at most 1, not {self._top_p}.")
         self._random = np.random.default_rng(None if seed is None else checks.integer("seed", seed, 0, 2**64))
 
-    def __call__(self, logits: NDArray[np.float32]) -> int:
+    def __call__(self, logits: Floats) -> int:
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise ValueError("The model's output is not finite, so its weights are damaged or overflow float32.")

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.quant.checks import small_float
+from bitmill.quant.floats import small_float
 
 VERSION = 17  # The first with KernelContext_ParallelFor.
 INVALID_ARGUMENT = 2

@@ -13,6 +13,7 @@ from bitmill.ops import arrays
 from bitmill.ops.moe import check_activation, kernel_names, make_mixture
 from bitmill.ops.route import check_k
 from bitmill.quant import checks
+from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Argument, Buffer, Place, Plan, Steps
 
@@ -68,7 +69,7 @@ class QMoE:
         check_attributes({name: value for name, value in (given | refused).items() if value is not None})
         fusion, has_fc3 = swiglu_fusion, fc3_experts_weights is not None
 
-        def read(fc: str) -> tuple[Quantized, NDArray[np.float32] | None]:
+        def read(fc: str) -> tuple[Quantized, Floats | None]:
             weights = read_projection(given, fc)
             return weights, arrays.bias(f"{fc}_experts_bias", given[f"{fc}_experts_bias"], weights.shape[:2])
 
@@ -110,7 +111,7 @@ class QMoE:
         self._plan(router_weights is not None)(tokens, result, arrays.as_float32(x), *routing)
         return arrays.deliver(result, x.dtype)
 
-    def _per_expert(self, name: str, value: ArrayLike, tokens: int) -> NDArray[np.float32]:
+    def _per_expert(self, name: str, value: ArrayLike, tokens: int) -> Floats:
         array = checks.floats(name, value)
         checks.require_shape(name, array, (tokens, self._mixture.experts), "tokens by experts")
         return arrays.as_float32(array)

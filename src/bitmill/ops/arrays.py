@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.quant import checks
+from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized, unquantized
 
 FLOAT32 = np.dtype(np.float32)
@@ -18,14 +19,14 @@ def activations(name: str, value: Any, inputs: int) -> NDArray[Any]:
     return array
 
 
-def as_float32(array: NDArray[Any]) -> NDArray[np.float32]:
+def as_float32(array: NDArray[Any]) -> Floats:
     if array.dtype is FLOAT32 and array.flags.c_contiguous:
         return array
     with np.errstate(over="ignore", invalid="ignore"):  # An infinity poisons its row, as promised.
         return np.ascontiguousarray(array, FLOAT32)
 
 
-def deliver(result: NDArray[np.float32], dtype: np.dtype[Any], out: NDArray[Any] | None = None) -> NDArray[Any]:
+def deliver(result: Floats, dtype: np.dtype[Any], out: NDArray[Any] | None = None) -> NDArray[Any]:
     if out is None and dtype is FLOAT32:
         return result
     with np.errstate(over="ignore", invalid="ignore"):
@@ -44,7 +45,7 @@ def check_out(out: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
         raise ValueError("out is read-only. Pass a writable array, or leave it out.")
 
 
-def bias(name: str, value: Any, shape: tuple[int, ...]) -> NDArray[np.float32] | None:
+def bias(name: str, value: Any, shape: tuple[int, ...]) -> Floats | None:
     if value is None:
         return None
     array = checks.finite_float32(name, value)

@@ -12,11 +12,10 @@ from bitmill.kernels import search
 from bitmill.quant import bitstream, checks
 from bitmill.quant.blockwise import block_count
 from bitmill.quant.coding import TERNARY, Coding, coding_for
+from bitmill.quant.floats import Floats, small_float
 from bitmill.quant.fp4 import quantize_fp4
 from bitmill.quant.quantized import Quantized, from_stream
 from bitmill.runtime.plan import Argument, Plan, Step
-
-Floats = NDArray[np.float32]
 
 _WEIGHTS_AT_ONCE = 1 << 17
 # By width: how far the best scale of 32 weights may lie below the one that covers them.
@@ -115,7 +114,7 @@ def _to_16_bits(scales: Floats) -> Floats:
     """Rounds to float16, or to bfloat16 if some row's scales are out of its range."""
     largest = abs(scales).max(axis=1)
     fits = ((largest == 0) | (largest >= 2.0**-16) & (largest <= 65504)).all()
-    return scales.astype(np.float16 if fits else checks.small_float("bfloat16")).astype(np.float32)
+    return scales.astype(np.float16 if fits else small_float("bfloat16")).astype(np.float32)
 
 
 def _encode(x: Floats, block: int, coding: Coding, scales: Floats, zeros: Floats) -> NDArray[np.uint8]:

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 from bitmill.kernels.routing import Router
 from bitmill.ops import arrays
 from bitmill.quant import checks
+from bitmill.quant.floats import Floats
 from bitmill.runtime.plan import Argument, Plan
 
 SCORINGS = ("softmax", "sigmoid", "sparsemixer")
@@ -25,7 +26,7 @@ def route(
     groups: int = 1,
     top_groups: int = 1,
     scale: float = 1.0,
-) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
+) -> tuple[NDArray[np.int32], Floats]:
     """From logits [..., E] to each token's `k` experts, best first, and their weights: both [..., k].
 
     `normalize` makes a token's weights sum to 1, before `scale` multiplies them. `selection_bias` [E]

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.quant.checks import small_float
+from bitmill.quant.floats import Floats, small_float
 
 NARROW_INTEGERS = {"uint2": 2, "uint4": 4, "uint8": 8}  # All are uint8 in NumPy.
 
@@ -24,7 +24,7 @@ class Blockwise:
     storage: str  # The type that a packed layer holds them in.
 
     @staticmethod
-    def narrowest_floats(values: NDArray[np.float32], size: int | None, byte_type: str | None = None) -> Blockwise:
+    def narrowest_floats(values: Floats, size: int | None, byte_type: str | None = None) -> Blockwise:
         """In the first type that loses nothing: `byte_type`, float16, bfloat16 or float32."""
         if byte_type and (small := _exactly(values, small_float(byte_type))) is not None:
             return Blockwise(small, size, byte_type)
@@ -47,12 +47,12 @@ class Blockwise:
     def bits(self) -> int:
         return NARROW_INTEGERS.get(self.storage, 8 * self.values.itemsize)
 
-    def floats(self) -> NDArray[np.float32]:
+    def floats(self) -> Floats:
         if self.storage == "bfloat16":
             return (self.values.astype(np.uint32) << 16).view(np.float32)
         return self.values.astype(np.float32)
 
-    def per_weight(self, inputs: int) -> NDArray[np.float32]:
+    def per_weight(self, inputs: int) -> Floats:
         floats = self.floats()
         return floats if self.size is None else floats[..., np.arange(inputs) // self.size]
 

@@ -7,19 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.quant.floats import Floats
+
 _NUMPY_FLOATS = frozenset(map(np.dtype, (np.float16, np.float32, np.float64)))
 
 MAX_INPUTS = 1 << 18
 MAX_OUTPUTS = 1 << 24
 MAX_EXPERTS = 1 << 16
-
-
-def small_float(name: str) -> np.dtype[Any]:
-    """One of ml_dtypes' types. Importing it takes most of a second, so that waits until here."""
-    import ml_dtypes
-
-    dtype: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
-    return dtype
 
 
 def is_float(dtype: np.dtype[Any]) -> bool:
@@ -52,7 +46,7 @@ def floats(name: str, value: Any) -> NDArray[Any]:
     return array
 
 
-def finite_float32(name: str, value: Any) -> NDArray[np.float32]:
+def finite_float32(name: str, value: Any) -> Floats:
     """Any real numbers, as a new float32 array."""
     array = np.asarray(value)
     if not np.can_cast(array.dtype, np.float64, "same_kind"):

@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 from bitmill.quant import bitstream, checks
 from bitmill.quant.blockwise import block_count
 from bitmill.quant.coding import MXFP4, Coding
+from bitmill.quant.floats import Floats, small_float
 from bitmill.quant.quantized import Quantized, from_stream
-
-Floats = NDArray[np.float32]
 
 _LARGEST_CODE, _LARGEST_E4M3 = 6, 448
 _ROWS_AT_ONCE = 64
@@ -42,9 +41,9 @@ def _round_blocks(x: Floats, coding: Coding) -> tuple[NDArray[np.uint8], Floats]
         tried = np.stack([np.ldexp(np.float32(1), (exponent - below).clip(-127, 125)) for below in (3, 2)])
     else:
         wanted = np.stack([largest / reach for reach in (6, 6.5, 5.5, 4)]).clip(2.0**-9, _LARGEST_E4M3)
-        tried = wanted.astype(checks.small_float("float8_e4m3fn")).astype(np.float32)
+        tried = wanted.astype(small_float("float8_e4m3fn")).astype(np.float32)
     steps = x / tried
-    codes = steps.clip(-_LARGEST_CODE, _LARGEST_CODE).astype(checks.small_float("float4_e2m1fn"))
+    codes = steps.clip(-_LARGEST_CODE, _LARGEST_CODE).astype(small_float("float4_e2m1fn"))
     errors = np.square(codes.astype(np.float32) - steps).sum(axis=-1, keepdims=True) * np.square(tried / tried[0])
     best = errors.argmin(axis=0)[None]
     return np.take_along_axis(codes.view(np.uint8), best, 0)[0], np.take_along_axis(tried, best, 0)[0, ..., 0]

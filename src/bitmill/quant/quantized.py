@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, NDArray
 from bitmill.quant import bitstream, checks
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import PLAIN_FLOATS, Coding, coding_for
+from bitmill.quant.floats import Floats
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -69,10 +70,10 @@ class Quantized:
         codes = math.prod(self.shape[:-1]) * self.stored_inputs * self.coding.width
         return (codes + sum(side.values.size * side.bits for side in self.sides)) / max(math.prod(self.shape), 1)
 
-    def dequantize(self) -> NDArray[np.float32]:
+    def dequantize(self) -> Floats:
         inputs = self.stored_inputs
 
-        def product(factors: tuple[Blockwise, ...]) -> NDArray[np.float32]:
+        def product(factors: tuple[Blockwise, ...]) -> Floats:
             return functools.reduce(np.multiply, (factor.per_weight(inputs) for factor in factors))
 
         coding = self.coding
