@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -52,16 +53,26 @@ class Safetensors(Mapping[str, NDArray[Any]]):
         return math.prod(self.shapes[name]) * (int(bits[0]) if bits else 8) // 8
 
     def __getitem__(self, name: str) -> NDArray[Any]:
+        return self.read([name])[name]
+
+    def read(self, names: Iterable[str]) -> dict[str, NDArray[Any]]:
+        """Many small tensors are far quicker together, since opening a file parses its whole header."""
+        tensors = {}
+        for home, neighbours in groupby(names, self._homes.__getitem__):
+            # Closing the file again unmaps what was read, which keeps resident memory low.
+            with _opened(home) as file:
+                tensors |= {name: self._tensor(file, name) for name in neighbours}
+        return tensors
+
+    def _tensor(self, file: Any, name: str) -> NDArray[Any]:
         if self.types[name] == "BF16":
             small_float("bfloat16")  # Makes the type known to NumPy.
-        # Closing the file again unmaps what was read, which keeps resident memory low.
-        with _opened(self._homes[name]) as file:
-            try:
-                tensor: NDArray[Any] = file.get_tensor(name)
-            except (AttributeError, TypeError, ValueError):
-                raise FormatError(
-                    f"{self._homes[name]}: {name} has type {self.types[name]}, which bitmill cannot read."
-                ) from None
+        try:
+            tensor: NDArray[Any] = file.get_tensor(name)
+        except (AttributeError, TypeError, ValueError):
+            raise FormatError(
+                f"{self._homes[name]}: {name} has type {self.types[name]}, which bitmill cannot read."
+            ) from None
         return tensor
 
     def __contains__(self, name: object) -> bool:

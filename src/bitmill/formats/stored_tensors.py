@@ -1,7 +1,8 @@
 """The tensors of a `bitmill quantize` folder, each a description and some arrays. See docs/formats.md."""
 
 import re
-from collections import Counter
+from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.files import read_json
-from bitmill.formats.lazy import Entry, LazyWeights
+from bitmill.formats.lazy import Entry, LazyWeights, Tensor
 from bitmill.formats.nbits import check_codes, packed_bytes
 from bitmill.formats.safetensors import Safetensors
 from bitmill.quant import bitstream, checks
@@ -22,6 +23,8 @@ from bitmill.quant.quantized import Quantized
 
 MANIFEST = "bitmill.json"
 FORMAT_VERSION = 2  # Version 1 is the same, without listed experts and `before_head`.
+
+Arrays = Mapping[str, NDArray[Any]]
 
 _BYTE_FLOATS = ("float8_e8m0fnu", "float8_e4m3fn")
 _FLOAT_ARRAYS = {"bfloat16": "uint16"} | {name: name for name in ("float16", "float32", *_BYTE_FLOATS)}
@@ -57,20 +60,28 @@ class StoredTensors(LazyWeights):
             )
         if version not in range(1, FORMAT_VERSION + 1) or not isinstance(described, dict):
             raise FormatError(f"{folder / MANIFEST} is damaged: it needs a format_version and tensors.")
-        raw = Safetensors(folder)
-        sizes: Counter[str] = Counter()
-        for name in raw:
-            sizes[re.sub(r"\.(codes|scales\.\d|zero_points)$", "", name)] += raw.nbytes(name)
-        entries = {
-            name: Entry(partial(_quantized, raw, name, description), "bitmill", sizes[name])
-            if description
-            else Entry(partial(raw.__getitem__, name), raw.types.get(name, "plain"), sizes[name], raw.shapes.get(name))
-            for name, description in described.items()
-        }
-        super().__init__(folder, raw.files, entries)
+        self._raw, self._described = Safetensors(folder), described
+        self._arrays_of: dict[str, list[str]] = defaultdict(list)
+        for name in self._raw:
+            self._arrays_of[re.sub(r"\.(codes|scales\.\d|zero_points)$", "", name)].append(name)
+        super().__init__(folder, self._raw.files, {name: self._entry(self._raw, name) for name in described})
+
+    def experts(self, name: str, count: int) -> list[Tensor]:
+        """Those that are listed one by one."""
+        names = [f"{name}#{expert}" for expert in range(count)]
+        if missing := [name for name in names if name not in self]:
+            raise FormatError(f"{self.path / MANIFEST} is damaged: {missing[0]} is missing.")
+        arrays = self._raw.read(array for name in names for array in self._arrays_of[name])
+        return list(LazyWeights(self.path, self.files, {name: self._entry(arrays, name) for name in names}).values())
+
+    def _entry(self, arrays: Arrays, name: str) -> Entry:
+        raw, nbytes = self._raw, sum(map(self._raw.nbytes, self._arrays_of[name]))
+        if description := self._described[name]:
+            return Entry(partial(_quantized, arrays, name, description), "bitmill", nbytes)
+        return Entry(partial(arrays.__getitem__, name), raw.types.get(name, "plain"), nbytes, raw.shapes.get(name))
 
 
-def _quantized(arrays: Safetensors, name: str, description: dict[str, Any]) -> Quantized:
+def _quantized(arrays: Arrays, name: str, description: dict[str, Any]) -> Quantized:
     shape = tuple(checks.integer("shape", size, 0, checks.MAX_OUTPUTS) for size in description["shape"])
     checks.weight_shape("it", shape)
     coding, (*rows, inputs) = coding_for(description["bits"]), shape

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import Tensor
 from bitmill.formats.safetensors import INDEX
 from bitmill.formats.stored_tensors import FORMAT_VERSION, MANIFEST, StoredTensors, to_arrays
@@ -31,16 +30,9 @@ def from_stored(weights: StoredTensors) -> Checkpoint:
     folder = weights.path
     tensors: LazyTensors = {name: partial(weights.__getitem__, name) for name in weights if "#" not in name}
     for name, count in Counter(name.partition("#")[0] for name in weights if "#" in name).items():
-        tensors[name] = partial(_experts, weights, name, count)
+        tensors[name] = partial(weights.experts, name, count)
     config, text = read_settings(folder / "config.json"), read_text_files(folder)
     return Checkpoint(str(folder), config, text, tensors, weights, is_quantized=True)
-
-
-def _experts(weights: StoredTensors, name: str, count: int) -> list[Tensor]:
-    names = [f"{name}#{expert}" for expert in range(count)]
-    if missing := [name for name in names if name not in weights]:
-        raise FormatError(f"{weights.path / MANIFEST} is damaged: {missing[0]} is missing.")
-    return [weights[name] for name in names]
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
