@@ -44,7 +44,7 @@ def hidden_by_blocks(model, ids):
     """As calibration computes it."""
     hidden = model.embedding()[ids] * np.float32(model.config.embedding_scale)
     for layer in range(model.config.layers):
-        for block in blocks_of(model, layer, model.layer(layer), len(ids)):
+        for block in blocks_of(model, layer, model.layer(layer), [len(ids)]):
             x = normed(hidden, model.config)
             block.forward(hidden, x, block.shares(x))
     return hidden

@@ -60,8 +60,9 @@ def test_the_report_is_true(dense, text, tmp_path):
     report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3)
     source = open_checkpoint(dense)
     ids = windows.from_file(text, Tokenizer(source.text.tokenizer, ""), read_config(source.config))
-    assert (len(ids.calibration), len(ids.held_out)) == (32, 4)
-    assert not set(map(tuple, ids.calibration)) & set(map(tuple, ids.held_out))
+    seen = ids.calibration()
+    assert (seen.lengths.count(128), len(ids.held_out)) == (32, 4)
+    assert not set(map(tuple, seen.ids[: 32 * 128].reshape(32, 128))) & set(map(tuple, ids.held_out))
 
     model = bitmill.load(out)
     exact = softmax(np.array([llama_logits(random_tensors(), window)[64:-1] for window in ids.held_out]))
@@ -77,7 +78,8 @@ def test_the_report_is_true(dense, text, tmp_path):
     assert report.bits_per_weight == 8 * payload / sum(tensor.size for tensor in random_tensors().values())
 
 
-def test_bits_go_to_the_expert_that_matters_and_an_unused_one_stays_sound(text, tmp_path):
+def test_bits_go_to_the_expert_that_matters_and_an_unused_one_stays_sound(text, tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "_OPENINGS", 0)
     tensors = random_tensors(experts=4)
     tensors["model.embed_tokens.weight"][:128, 0] = 3  # Only other bytes than the text's choose expert 3.
     tensors["model.embed_tokens.weight"][128:, 0] = -3
@@ -103,6 +105,17 @@ def test_bits_go_to_the_expert_that_matters_and_an_unused_one_stays_sound(text, 
         }
     )(x, *routing)
     assert error(found, expected) < 2 * error(plain, expected)
+
+
+def test_tokens_that_the_text_lacks_are_calibrated_as_openings(dense, text, tmp_path, monkeypatch):
+    """A broken first token ruins all that follows, and a chat's is in no plain text."""
+    openings, errors = [256, 257, *b"0123456789"], []
+    for count in (windows._OPENINGS, 0):
+        monkeypatch.setattr(windows, "_OPENINGS", count)
+        bitmill.quantize_model(dense, out := tmp_path / str(count), calibration=text, bits=3)
+        model = bitmill.load(out)
+        errors.append([error(model.logits([id]), llama_logits(random_tensors(), [id])) for id in openings])
+    assert np.mean(errors[0]) < 0.8 * np.mean(errors[1])
 
 
 def test_the_seed_decides_the_files(tmp_path):

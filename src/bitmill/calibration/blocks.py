@@ -140,6 +140,11 @@ def importance(hidden: Floats) -> Floats:
     return np.reciprocal(squares + 1e-12, out=squares)
 
 
+def first_emphasis(emphasis: Floats, is_attention: bool) -> Floats:
+    """For a branch's first matrices. A token's keys and values serve other tokens, whatever its own size."""
+    return np.ones_like(emphasis) if is_attention else emphasis
+
+
 def normed(x: Floats, config: Config) -> Floats:
     """A rotated model's norms have no weights left."""
     return apply_step(rowwise.norm_step(np.ones(x.shape[1], np.float32), config.epsilon), x, x.shape[1])

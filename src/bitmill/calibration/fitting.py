@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.calibration.blocks import Block, Branch, Key, Share, importance, normed
+from bitmill.calibration.blocks import Block, Branch, Key, Share, first_emphasis, importance, normed
 from bitmill.calibration.layers import blocks_of
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import Encoding, Hessian
+from bitmill.calibration.windows import Sequences
 from bitmill.formats.lazy import Tensor
 from bitmill.llm.stored import Shard
 from bitmill.quant.floats import Floats
@@ -27,7 +28,7 @@ Fitted = dict[Key, Tensor]
 
 def fit(
     model: Rotated,
-    windows: NDArray[np.int64],
+    text: Sequences,
     encodings: Mapping[Key, Encoding],
     table: Hessian,
     advance: Callable[[], None],
@@ -35,18 +36,18 @@ def fit(
     """`table` is the embedding's Hessian. Calls `advance` after each block."""
     config, floats = model.config, model.embedding()
     rounded = table.round(floats, encodings[Key("embedding")])
-    streams = _Streams(*(w[windows.ravel()] * np.float32(config.embedding_scale) for w in (floats, rounded.floats)))
+    streams = _Streams(*(w[text.ids] * np.float32(config.embedding_scale) for w in (floats, rounded.floats)))
     yield {"embedding": rounded.codes}
     del floats, rounded
     for layer in range(config.layers):
         own, fitted = model.layer(layer), Fitted()
-        for block in blocks_of(model, layer, own, windows.shape[1]):
+        for block in blocks_of(model, layer, own, text.lengths):
             fitted |= _fit_block(block, streams, encodings)
             advance()
         yield {f"{layer}.{name}": tensor for name, tensor in own.items()} | _gathered(fitted)
 
     output: dict[str, Tensor] = dict(last := model.output())
-    inputs = _Inputs(normed(streams.exact, config), normed(streams.rounded, config), np.ones(windows.size, np.float32))
+    inputs = _Inputs(normed(streams.exact, config), normed(streams.rounded, config), np.ones(len(text.ids), np.float32))
     if config.tied:
         output["before_head"] = _half(inputs.fitted(last["before_head"]))
     else:
@@ -111,14 +112,14 @@ def _fit_branch(
     owed: Floats,
     emphasis: Floats,
     encodings: Mapping[Key, Encoding],
-    keeps_order: bool,
+    is_attention: bool,
 ) -> tuple[Fitted, Floats]:
     """Also returns the quantized branch's outputs."""
     emphasis = emphasis / emphasis.mean()
-    if not keeps_order:  # The most active neurons are rounded first, while many others can still make up for them.
+    if not is_attention:  # The most active neurons are rounded first, while many others can still make up for them.
         order = np.argsort(-emphasis @ np.square(exact_inner), kind="stable")
         branch, exact_inner = branch.in_order(order), exact_inner.take(order, axis=1)
-    inputs = _Inputs(x.exact, x.rounded, emphasis)
+    inputs = _Inputs(x.exact, x.rounded, first_emphasis(emphasis, is_attention))
     first = {m.key: inputs.hessian.round(inputs.fitted(m.weights), encodings[m.key]) for m in branch.first}
     inner = branch.with_weights({key: rounded.floats for key, rounded in first.items()}).inner(x.rounded)
     inputs = _Inputs(exact_inner, inner, emphasis)

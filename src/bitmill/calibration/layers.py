@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import accumulate
 
 import numpy as np
 
@@ -16,8 +17,8 @@ from bitmill.quant.floats import Floats
 from bitmill.runtime.plan import Argument, Plan
 
 
-def blocks_of(model: Rotated, layer: int, own: Tensors, window: int) -> list[Block]:
-    """Attention takes whole windows of tokens, end to end."""
+def blocks_of(model: Rotated, layer: int, own: Tensors, lengths: list[int]) -> list[Block]:
+    """Attention takes sequences of these lengths end to end, or the first so many of their tokens."""
     config = model.config
 
     def matrix(name: str, expert: int | None = None) -> Matrix:
@@ -27,7 +28,7 @@ def blocks_of(model: Rotated, layer: int, own: Tensors, window: int) -> list[Blo
     def with_sub_norm(mix: Callable[[Floats], Floats]) -> Callable[[Floats], Floats]:
         return (lambda x: normed(mix(x), config)) if config.architecture.sub_norms else mix
 
-    attend, gated = with_sub_norm(_attention(model, layer, window)), partial(_gated, config)
+    attend, gated = with_sub_norm(_attention(model, layer, lengths)), partial(_gated, config)
     attending = Block(config, [Branch([matrix(name) for name in "qkv"], attend, matrix("o"))], is_attention=True)
     if "router" not in own:
         return [
@@ -41,19 +42,20 @@ def blocks_of(model: Rotated, layer: int, own: Tensors, window: int) -> list[Blo
     return [attending, Block(config, experts, router=matrix("router"))]
 
 
-def _attention(model: Rotated, layer: int, window: int) -> Callable[[Floats], Floats]:
+def _attention(model: Rotated, layer: int, lengths: list[int]) -> Callable[[Floats], Floats]:
     config = model.config
     graph, cache = Graph(config, Parts(model.source, "auto")), KvCache(config)
     heads, width = graph.heads(layer), config.projected["q"]
     cached = [Argument(0, 4 * sum(config.projected.values())), graph.tokens, graph.pages]
     plan = Plan([(pages.step(heads), cached), (attention.step(heads), [*cached, Argument(3, 4 * width)])])
-    tokens = np.arange(window, dtype=np.int64).repeat(2)
-    cache.reserve(window)
+    tokens = np.arange(max(lengths), dtype=np.int64).repeat(2)
+    cache.reserve(max(lengths))
 
     def attend(projected: Floats) -> Floats:
         mixed = np.empty((len(projected), width), np.float32)
-        for first in range(0, len(projected), window):
-            plan(min(window, len(projected) - first), projected[first:], tokens, cache.addresses, mixed[first:])
+        for first, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
+            rows = slice(first, first + length)
+            plan(len(projected[rows]), projected[rows], tokens, cache.addresses, mixed[rows])
         return mixed
 
     return attend

@@ -86,11 +86,11 @@ def quantize_model(
         exact = scores.Run(source, config, text.held_out, stages.advancing("Running the float model"))
         model = Rotated(source, config, seed)
         if bits is None:
-            findings = survey(model, text.calibration, stages.advancing("Measuring sensitivity"))
+            findings = survey(model, text, stages.advancing("Measuring sensitivity"))
             encodings, table = inventory.allocate(budget, findings.harms), findings.table
         else:
             encodings, table = inventory.at_width(int(bits)), plain(config.width)
-        shards = fit(model, text.calibration, encodings, table, stages.advancing("Quantizing"))
+        shards = fit(model, text.calibration(), encodings, table, stages.advancing("Quantizing"))
         stored.save_shards(source, shards, output, overwrite=overwrite)
     rounded = scores.Run(open_checkpoint(output), config, text.held_out, stages.advancing("Scoring"))
     float_perplexity, perplexity, divergence = scores.compare(exact, rounded)

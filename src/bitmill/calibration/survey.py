@@ -12,14 +12,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bitmill.calibration.blocks import Block, Branch, Key, Share, importance, normed
+from bitmill.calibration.blocks import Block, Branch, Key, Share, first_emphasis, importance, normed
 from bitmill.calibration.budget import TRIAL, Harms, relative_losses
 from bitmill.calibration.layers import blocks_of
 from bitmill.calibration.output import Output
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import Hessian, plain
+from bitmill.calibration.windows import Windows
 from bitmill.quant.floats import Floats
 
 _WINDOWS, _PROBED_WINDOWS = 16, 2  # Of half the usual length, for more variety.
@@ -37,16 +37,16 @@ class Findings:
     table: Hessian  # The embedding's.
 
 
-def survey(model: Rotated, windows: NDArray[np.int64], advance: Callable[[], None]) -> Findings:
+def survey(model: Rotated, windows: Windows, advance: Callable[[], None]) -> Findings:
     """Calls `advance` after each block."""
-    config, window = model.config, windows.shape[1] // 2
-    ids = windows[:: max(len(windows) // _WINDOWS, 1), :window].ravel()
-    hidden = model.embedding()[ids] * np.float32(config.embedding_scale)
+    config, window = model.config, windows.ids.shape[1] // 2
+    text = windows.calibration(every=max(len(windows.ids) // _WINDOWS, 1), length=window)
+    hidden = model.embedding()[text.ids] * np.float32(config.embedding_scale)
     walk = _Walk(hidden, _PROBED_WINDOWS * window)
     bands = {str(layer): layer * min(_BANDS, config.layers) // config.layers for layer in range(config.layers)}
     for layer, band in enumerate(bands.values()):
         walk.probes.setdefault(band, hidden[: walk.probed].copy())
-        for block in blocks_of(model, layer, model.layer(layer), window):
+        for block in blocks_of(model, layer, model.layer(layer), text.lengths):
             walk.through(block, band)
             advance()
 
@@ -82,7 +82,8 @@ class _Walk:
             # The first rows are kept out of the Hessians, because errors are smaller on rows that shaped them.
             rows, emphasis = share.rows, share.emphasis * matters[share.rows]
             emphasis, count = emphasis / emphasis.mean(), int(np.searchsorted(rows, self.probed))
-            first, last = (Hessian.of(inputs[count:], emphasis[count:]) for inputs in (x[rows], inner))
+            first = Hessian.of(x[rows[count:]], first_emphasis(emphasis[count:], block.is_attention))
+            last = Hessian.of(inner[count:], emphasis[count:])
             matrices = [*((matrix, first) for matrix in branch.first), (branch.last, last)]
             trial = {matrix.key: hessian.round(matrix.weights, TRIAL).floats for matrix, hessian in matrices}
             if branch is typical:

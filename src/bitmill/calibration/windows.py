@@ -1,6 +1,8 @@
 """The tokens to calibrate on, and others to score on."""
 
+import itertools
 import warnings
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,22 +20,50 @@ from bitmill.llm.settings import Settings
 from bitmill.llm.tokenizer import Tokenizer
 
 WINDOWS, FEWEST_WINDOWS = 36, 9
-_HELD_OUT_EVERY = 9
+_HELD_OUT = np.s_[4::9]
+_OPENINGS = 1024
 _PASSAGES, _PASSAGE_LETTERS = 64, 1 << 14  # Of a long text, only so much is tokenized.
 _TOP_K = 100
 
 
 @dataclass(frozen=True)
+class Sequences:
+    ids: NDArray[np.int64]  # End to end.
+    lengths: list[int]
+
+
+@dataclass(frozen=True)
 class Windows:
     ids: NDArray[np.int64]  # [window][position]
+    openings: NDArray[np.int64]  # Tokens to calibrate on as the first of a sequence.
+
+    @staticmethod
+    def of(windows: list[list[int]], tokenizer: Tokenizer, config: Config) -> "Windows":
+        """A model turns its first token into a sink for attention, by a path that later tokens never take.
+
+        If rounding breaks that path for some token, all that follows it is nonsense. So, unless the first
+        token is always the same, the likely ones are added: special, common, and early in the vocabulary.
+        """
+        common = [id for id, _ in Counter(itertools.chain(*windows)).most_common(_OPENINGS // 2)]
+        likely = dict.fromkeys([*sorted(tokenizer.specials.values())[:32], *common, *range(_OPENINGS)])
+        count = 0 if _start(tokenizer) else min(_OPENINGS, len(windows) * len(windows[0]) // 16)
+        return Windows(
+            np.array(windows, np.int64), np.array([id for id in likely if id < config.vocabulary][:count], np.int64)
+        )
 
     @property
     def held_out(self) -> NDArray[np.int64]:
-        return self.ids[_HELD_OUT_EVERY // 2 :: _HELD_OUT_EVERY]
+        return self.ids[_HELD_OUT]
 
-    @property
-    def calibration(self) -> NDArray[np.int64]:
-        return np.delete(self.ids, np.s_[_HELD_OUT_EVERY // 2 :: _HELD_OUT_EVERY], axis=0)
+    def calibration(self, *, every: int = 1, length: int | None = None) -> Sequences:
+        """All of it, or the start of some windows and a like share of the openings."""
+        windows = np.delete(self.ids, _HELD_OUT, axis=0)[::every, :length]
+        openings = self.openings[:: every * self.ids.shape[1] // windows.shape[1]]
+        return Sequences(np.append(windows, openings), [windows.shape[1]] * len(windows) + [1] * len(openings))
+
+
+def _start(tokenizer: Tokenizer) -> list[int]:
+    return tokenizer.encode("", add_start=True)[:1]
 
 
 def window_length(config: Config) -> int:
@@ -44,7 +74,7 @@ def window_length(config: Config) -> int:
 
 def from_file(file: Path, tokenizer: Tokenizer, config: Config) -> Windows:
     """Spread evenly over the text."""
-    text, length, start = texts.read(file), window_length(config), tokenizer.encode("", add_start=True)[:1]
+    text, length, start = texts.read(file), window_length(config), _start(tokenizer)
     if not text.strip():
         raise ValueError(f"{file} is empty. Give a text like those that the model will see, or use --calibrate.")
     stride = max(len(text) // _PASSAGES, _PASSAGE_LETTERS)
@@ -60,13 +90,13 @@ def from_file(file: Path, tokenizer: Tokenizer, config: Config) -> Windows:
     if count < WINDOWS:
         warnings.warn(f"{file} has {len(ids):,} tokens. {WINDOWS * length:,} would give a better model.", stacklevel=4)
     firsts = np.arange(count) * (len(ids) // count)
-    return Windows(np.array([[*start, *ids[first : first + length - len(start)]] for first in firsts], np.int64))
+    return Windows.of([[*start, *ids[first : first + length - len(start)]] for first in firsts], tokenizer, config)
 
 
 def written_by(source: Checkpoint, tokenizer: Tokenizer, config: Config, seed: int, progress: Progress) -> Windows:
     """The model, plainly rounded, continues random tokens."""
     decoder = Decoder(config, Parts(recipe.quantized(source, recipe.DEFAULT_BITS), "auto"), progress)
-    length, start = window_length(config), tokenizer.encode("", add_start=True)[:1]
+    length, start = window_length(config), _start(tokenizer)
     sample, random = Sampler(Settings("", {}), 1, _TOP_K, 1, seed), np.random.default_rng(seed)
     specials, windows = list(tokenizer.specials.values()), []
     for index in range(WINDOWS):
@@ -77,4 +107,4 @@ def written_by(source: Checkpoint, tokenizer: Tokenizer, config: Config, seed: i
             ids.append(sample(logits))
         windows.append(ids)
         progress("Writing text", index + 1, WINDOWS)
-    return Windows(np.array(windows, np.int64))
+    return Windows.of(windows, tokenizer, config)
