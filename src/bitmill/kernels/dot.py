@@ -15,7 +15,6 @@ from bitmill.kernels.records import Product
 from bitmill.kernels.sweep import strip_vectors, sweep
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
-from bitmill.simd.target import Dot4
 from bitmill.simd.types import F32, I8, I32
 from bitmill.simd.values import Value
 
@@ -55,10 +54,12 @@ def multiply(b: Builder, layout: Layout) -> None:
                         q = (group + (groups.HEADER_BYTES + k)).view(I32).load().splat(lanes)
                         for vector in range(vectors):
                             sums[row][vector].add(codes[vector], q)
-                groups.add_to_totals(reader, first, columns, lanes, partial(_total, sums), prepared, totals)
+                # All are widened before any is scaled, which keeps the multipliers busy.
+                wide = [[target.pin(total.total()) for total in row] for row in sums]
+                groups.add_to_totals(reader, first, columns, lanes, partial(_entry, wide), prepared, totals)
 
     sweep(b, Product.parameter(b), layout, most_rows, layout.span // layout.group * group_bytes, accumulate)
 
 
-def _total(sums: list[list[Dot4]], row: int, vector: int) -> Value:
-    return sums[row][vector].total()
+def _entry(sums: list[list[Value]], row: int, vector: int) -> Value:
+    return sums[row][vector]
