@@ -21,13 +21,13 @@ import matplotlib.pyplot as plt
 import psutil
 import report
 
+import bitmill
 from bitmill.llm.loading import open_checkpoint
 
 WINDOWS = {"text": 16, "code": 4}
 CALIBRATION_WINDOWS = 32
 # K-quants need rows of 256, so llama.cpp gives a narrower model other types in their place.
 PEER_TYPES = {"wide": ["Q2_K", "Q3_K_S", "Q4_K_M"], "narrow": ["Q2_K", "Q4_0", "Q4_K_M"]}
-ONLY_WITH_MATRIX = {"wide": ["IQ3_XXS"], "narrow": []}
 BUDGETS = {"wide": [3.0, 3.5, 4.5], "narrow": [4.0, 5.2]}
 
 FITTED, OWN_TEXT, PLAIN = "bitmill, calibrated", "bitmill, --calibrate", "bitmill, plain"
@@ -70,7 +70,7 @@ def our_point(arguments, model, folder, flags):
             peak = max(peak, quantizing.memory_info().rss)
         time.sleep(0.05)
     assert quantizing.returncode == 0
-    point = {"seconds": time.perf_counter() - start, "memory": peak}
+    point = {"seconds": time.perf_counter() - start, "threads": bitmill.get_num_threads(), "memory": peak}
     point["bytes"] = sum(file.stat().st_size for file in folder.iterdir())
     for name, windows in WINDOWS.items():
         scored = output_of(*command, "perplexity", folder, arguments.texts[name], "--windows", windows, "--json")
@@ -96,7 +96,7 @@ def points_of(arguments, model, floats):
         measure = partial(our_point, arguments, model, arguments.work / name, flags)
         yield series, setting, remembered(arguments.work, name, measure)
     for with_matrix in (True, False):
-        for kind in PEER_TYPES[shape] + ONLY_WITH_MATRIX[shape] * with_matrix:
+        for kind in PEER_TYPES[shape]:
             measure = partial(peer_point, arguments, floats, kind, with_matrix)
             point = remembered(arguments.work, f"{floats.stem} {kind}{' imatrix' * with_matrix}", measure)
             yield PEER_FITTED if with_matrix else PEER_PLAIN, kind, point
@@ -109,7 +109,7 @@ def row(series, setting, point):
         "MB": f"{point['bytes'] / 1e6:.0f}",
         "WikiText-2": f"{point['text']:.2f}",
         "Python source": f"{point['code']:.2f}",
-        "Minutes": f"{point['seconds'] / 60:.1f}" if "seconds" in point else "",
+        "Minutes (threads)": f"{point['seconds'] / 60:.1f} ({point['threads']})" if "seconds" in point else "",
         "Peak memory, GB": f"{point['memory'] / 1e9:.1f}" if "memory" in point else "",
     }
 

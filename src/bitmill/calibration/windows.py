@@ -88,7 +88,7 @@ def from_file(file: Path, tokenizer: Tokenizer, config: Config) -> Windows:
             f"and is best with {WINDOWS * length:,}. Use a longer text, or --calibrate."
         )
     if count < WINDOWS:
-        warnings.warn(f"{file} has {len(ids):,} tokens. {WINDOWS * length:,} would give a better model.", stacklevel=4)
+        warnings.warn(f"{file} has {len(ids):,} tokens. {WINDOWS * length:,} would give a better model.", stacklevel=3)
     firsts = np.arange(count) * (len(ids) // count)
     return Windows.of([[*start, *ids[first : first + length - len(start)]] for first in firsts], tokenizer, config)
 
