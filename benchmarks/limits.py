@@ -1,4 +1,4 @@
-"""What the machine allows: a bare read of a layer's bytes."""
+"""The roofline: a bare read of a layer's bytes, and its number of int8 products at the peak rate."""
 
 import numpy as np
 
@@ -6,10 +6,11 @@ from bitmill import jit
 from bitmill.runtime.calls import Call, parallel
 from bitmill.runtime.plan import Plan, Step
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import BYTES, U32
+from bitmill.simd.types import BYTES, I32, U8, U32
 
 STREAMS = 4
 LINE = 64
+SUMS, STEPS = 8, 32
 
 
 class Region(Record):
@@ -37,3 +38,44 @@ def reader(arrays):
     regions = (Region.fill(start=array, lines=array.nbytes // LINE, sink=sink) for array in arrays)
     plan = Plan([(Step(jit.native(read), region), []) for region in regions])
     return lambda: plan(1)
+
+
+class Products(Record):
+    count = Field()
+    sink = Field(BYTES)
+
+
+def multiply(b):
+    """The target's quickest sum of byte products, on registers alone. On AVX2 it stays in 16 bits."""
+    call = Call.parameter(b)
+    with parallel(b, call, call.threads) as (b, call, _, _):
+        job, target, size = Products(call.settings), b.target, b.target.vector_bytes
+        codes, activations = job.sink.view(U8).load(size), (job.sink + size).view(U8).load(size)
+        seen = b.variable(codes.view(I32))
+        with b.loop(0, job.count // call.threads, SUMS * STEPS * size):
+            sums = [target.dot4(1) for _ in range(SUMS // target.dot4(1).registers)]
+            operand = seen.value.view(U8)
+            for _ in range(STEPS * SUMS // len(sums)):
+                for total in sums:
+                    total.add(operand := target.pin(operand), activations)
+            for total in sums:
+                target.pin(total.total())
+            seen.value = operand.view(I32)
+
+
+def multiplier(count):
+    """A function that does so many int8 products, shared among the threads."""
+    plan = Plan([(Step(jit.native(multiply), Products.fill(count=count, sink=np.ones(2 * LINE, np.uint8))), [])])
+    return lambda: plan(1)
+
+
+def of(matrices, rows):
+    """The limit of so many rows times each packed matrix, as a contender: memory for one row, else arithmetic."""
+    if rows == 1:
+        return {"read": reader([array for matrix in matrices for array in (matrix.codes, *matrix.sides)])}
+    return {"int8": multiplier(rows * sum(matrix.outputs * matrix.inputs for matrix in matrices))}
+
+
+def share(seconds):
+    (limit,) = seconds.keys() & {"read", "int8"}
+    return f"{seconds[limit] / seconds['bitmill']:.0%} of {limit}"

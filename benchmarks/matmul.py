@@ -3,7 +3,6 @@
 python benchmarks/matmul.py [--write] [SECTION ...]
 """
 
-import argparse
 import itertools
 import time
 from functools import partial
@@ -68,9 +67,7 @@ def compare(shape, bits, block, batch_sizes, *, zero_points=False, kernel="auto"
                 tensors, threads, hook=True, K=k, N=n, bits=bits, block_size=block
             ).values()
             contenders["hooked"] = partial(inside.run, None, {"A": x})
-        if m == 1:
-            contenders["read"] = limits.reader([a for p in layers for a in (p._packed.codes, *p._packed.sides)])
-        seconds = interleave(contenders, ROUNDS)
+        seconds = interleave(contenders | limits.of([layer._packed for layer in layers], m), ROUNDS)
         best = min(sessions, key=seconds.get)
         row = {
             "N x K": f"{n} x {k}",
@@ -81,11 +78,10 @@ def compare(shape, bits, block, batch_sizes, *, zero_points=False, kernel="auto"
             "bitmill, ms": f"{seconds['bitmill'] / len(used) * 1e3:.3f}",
             "ONNX Runtime, ms": f"{seconds[best] / len(used) * 1e3:.3f} ({best})",
             "Speed-up": f"{seconds[best] / seconds['bitmill']:.2f}x",
-            "Of read limit": f"{seconds['read'] / seconds['bitmill']:.0%}" if m == 1 else "",
+            "Of its limit": limits.share(seconds),
         }
         if hooked:
             row["Speed-up inside it"] = f"{seconds[best] / seconds['hooked']:.2f}x"
-        print(*row.values(), sep=" | ", flush=True)
         yield row
 
 
@@ -100,6 +96,23 @@ def others():
         yield from compare(SQUARE, bits, block, (1, 128), zero_points=True)
     for bits, block in [(2, 32), (2, 128), (4, 16), (4, 128), (8, 32), (8, 128)]:
         yield from compare(SQUARE, bits, block, (1, 128))
+
+
+def batches():
+    """The worst rise in time per row, over any smaller power of two."""
+    powers = [2**power for power in range(10)]
+    sizes = sorted({*range(1, 10), *powers, *(m + 1 for m in powers[:-1]), *(3 * m for m in powers[:-2])})
+    x = rng.standard_normal((max(sizes), SQUARE[1]), np.float32)
+    for bits, block in [(1, 128), (2, 64), (4, 32)]:
+        layers = itertools.cycle(map(bitmill.Linear, enough_weights(SQUARE, bits, block)))
+        for threads in (1, 2):
+            bitmill.set_num_threads(threads)
+            seconds = interleave({m: lambda m=m, layers=layers: next(layers)(x[:m]) for m in sizes}, ROUNDS)
+            each = {m: seconds[m] / m for m in sizes}
+            rise, m, smaller = max((each[m] / each[p] - 1, m, p) for m in sizes for p in powers if p < m)
+            row = {"Weights": f"{bits} bits, block {block}", "Threads": threads}
+            row |= {f"M={m}": f"{each[m] * 1e6:.0f}" for m in powers}
+            yield row | {"Worst rise": f"{rise:+.0%}, from {smaller} to {m}"}
 
 
 def exact():
@@ -119,7 +132,6 @@ def kernels():
             row |= {
                 f"`{name}`, M={m}, ms": f"{s / len(used) * 1e3:.3f}" for name, s in interleave(both, ROUNDS).items()
             }
-        print(*row.values(), sep=" | ", flush=True)
         yield row
 
 
@@ -167,22 +179,7 @@ def chart(rows):
     report.save(figure, "matmul.svg")
 
 
-def main():
-    sections = {section.__name__: section for section in (headline, others, exact, kernels, overheads)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("sections", nargs="*", help=", ".join(sections))
-    parser.add_argument("--write", action="store_true", help="update the manual")
-    arguments = parser.parse_args()
-    for name in arguments.sections or sections:
-        rows = list(sections[name]())
-        text = f"{report.table(rows)}\n\n{report.setting('onnxruntime')}"
-        if not arguments.write:
-            print(text)
-            continue
-        report.publish(f"matmul {name}", text)
-        if name == "headline":
-            chart(rows)
-
-
 if __name__ == "__main__":
-    main()
+    report.run(
+        __doc__, "matmul", [headline, others, batches, exact, kernels, overheads], "onnxruntime", {"headline": chart}
+    )

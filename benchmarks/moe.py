@@ -3,7 +3,6 @@
 python benchmarks/moe.py [--write]
 """
 
-import argparse
 import itertools
 
 import limits
@@ -51,16 +50,15 @@ def compare(name, bits, block, token_counts=(1, 16, 128)):
                 "bitmill, ms": f"{seconds['bitmill'] / depth * 1e3:.2f}",
                 "ONNX Runtime, ms": f"{seconds[best] / depth * 1e3:.2f} ({best})",
                 "Speed-up": f"{seconds[best] / seconds['bitmill']:.2f}x",
-                "Of read limit": f"{seconds['read'] / seconds['bitmill']:.0%}" if tokens == 1 else "",
+                "Of its limit": limits.share(seconds),
                 "Speed-up inside it": f"{seconds[best] / seconds['hooked']:.2f}x",
             }
-            print(*row.values(), sep=" | ", flush=True)
             yield row
 
 
 def contenders(mixtures, sessions, shape, tokens):
     """Each call takes the next of the same routes."""
-    experts, k, width, _ = shape
+    experts, k, width, hidden = shape
     x, routes = rng.standard_normal((tokens, width), np.float32), rng.standard_normal((32, tokens, experts), np.float32)
 
     def cycling(run, inputs=routes):
@@ -76,17 +74,15 @@ def contenders(mixtures, sessions, shape, tokens):
     runs["bitmill"] = cycling(lambda logits: [moe(x, logits) for moe in mixtures])
     if tokens == 1:
         runs["read"] = cycling(lambda read: read(), list(map(reader, routes)))
+    else:
+        runs["int8"] = limits.multiplier(len(mixtures) * tokens * k * 3 * width * hidden)
     return runs
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update the manual")
-    write = parser.parse_args().write
-    rows = [row for name, encoding in itertools.product(SHAPES, ENCODINGS) for row in compare(name, *encoding)]
-    if write:
-        report.publish("moe", f"{report.table(rows)}\n\n{report.setting('onnxruntime')}")
+def beside_qmoe():
+    for name, encoding in itertools.product(SHAPES, ENCODINGS):
+        yield from compare(name, *encoding)
 
 
 if __name__ == "__main__":
-    main()
+    report.run(__doc__, "moe", [beside_qmoe], "onnxruntime")

@@ -1,5 +1,6 @@
 """Puts a benchmark's table into the manual, between the markers that name it."""
 
+import argparse
 import datetime
 import re
 from importlib.metadata import version
@@ -33,3 +34,26 @@ def save(figure, name):
 
     with matplotlib.rc_context({"svg.fonttype": "none"}):
         figure.savefig(DOCS / name, metadata={"Date": None})
+
+
+def run(description, prefix, sections, peer, charts=None):
+    """The command line of a script whose sections each yield the rows of one table."""
+    by_name = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sections", nargs="*", help=", ".join(by_name))
+    parser.add_argument("--write", action="store_true", help="update the manual")
+    arguments = parser.parse_args()
+    for name in arguments.sections or by_name:
+        rows = list(printed(by_name[name]()))
+        if arguments.write:
+            publish(f"{prefix} {name}", f"{table(rows)}\n\n{setting(peer)}")
+            if chart := (charts or {}).get(name):
+                chart(rows)
+
+
+def printed(rows):
+    for index, row in enumerate(rows):
+        if index == 0:
+            print(*row, sep=" | ")
+        print(*row.values(), sep=" | ", flush=True)
+        yield row
