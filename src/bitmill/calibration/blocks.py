@@ -136,8 +136,8 @@ class Block:
 
 def importance(hidden: Floats) -> Floats:
     """How much a squared error matters in each row. Norms divide it by the row's size."""
-    squares: Floats = np.einsum("th,th->t", hidden, hidden)
-    return np.reciprocal(squares + 1e-12, out=squares)
+    inverse_squares: Floats = 1 / (np.einsum("th,th->t", hidden, hidden) + 1e-12)
+    return inverse_squares
 
 
 def first_emphasis(emphasis: Floats, is_attention: bool) -> Floats:

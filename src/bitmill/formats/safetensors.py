@@ -57,7 +57,7 @@ class Safetensors(Mapping[str, NDArray[Any]]):
 
     def read(self, names: Iterable[str]) -> dict[str, NDArray[Any]]:
         """Many small tensors are far quicker together, since opening a file parses its whole header."""
-        tensors = {}
+        tensors: dict[str, NDArray[Any]] = {}
         for home, neighbours in groupby(names, self._homes.__getitem__):
             # Closing the file again unmaps what was read, which keeps resident memory low.
             with _opened(home) as file:
