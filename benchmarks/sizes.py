@@ -29,6 +29,7 @@ CALIBRATION_WINDOWS = 32
 # K-quants need rows of 256, so llama.cpp gives a narrower model other types in their place.
 PEER_TYPES = {"wide": ["Q2_K", "Q3_K_S", "Q4_K_M"], "narrow": ["Q2_K", "Q4_0", "Q4_K_M"]}
 BUDGETS = {"wide": [3.0, 3.5, 4.5], "narrow": [4.0, 5.2]}
+OWN_BUDGETS = {"wide": [], "narrow": [4.0]}
 
 FITTED, OWN_TEXT, PLAIN = "bitmill, calibrated", "bitmill, --calibrate", "bitmill, plain"
 PEER_FITTED, PEER_PLAIN = "llama.cpp, importance matrix", "llama.cpp, plain"
@@ -90,7 +91,10 @@ def points_of(arguments, model, floats):
     shape = "narrow" if open_checkpoint(floats).config.get("hidden_size", int) % 256 else "wide"
     budgets, calibration = BUDGETS[shape], ["--calibration", arguments.calibration]
     ours = [(FITTED, f"{budget} bits", ["--bits-per-weight", budget, *calibration]) for budget in budgets]
-    ours += [(OWN_TEXT, f"{budgets[0]} bits", ["--bits-per-weight", budgets[0], "--calibrate"]), (PLAIN, "default", [])]
+    ours += [
+        (OWN_TEXT, f"{budget} bits", ["--bits-per-weight", budget, "--calibrate"]) for budget in OWN_BUDGETS[shape]
+    ]
+    ours += [(PLAIN, "default", [])]
     for series, setting, flags in ours:
         name = f"{floats.stem} {setting}{' own text' * (series == OWN_TEXT)}"
         measure = partial(our_point, arguments, model, arguments.work / name, flags)
@@ -119,7 +123,7 @@ def plot(results):
     for panel, (model, points) in zip(panels[0], results.items(), strict=True):
         for series, (style, colour) in STYLES.items():
             line = sorted((point["bytes"] / 1e6, point["text"]) for own, _, point in points if own == series)
-            panel.plot(*zip(*line, strict=True), style, color=colour, label=series)
+            panel.plot([x for x, _ in line], [y for _, y in line], style, color=colour, label=series)
         panel.set(title=model.rpartition("/")[2], xlabel="MB", ylabel="Perplexity (lower is better)")
         panel.grid(alpha=0.3)
     panels[0, 0].legend(frameon=False)
