@@ -86,9 +86,8 @@ class Inventory:
         def best_change(index: int) -> list[tuple[float, int, int]]:
             size, harm, now = sizes[index], harms[keys[index]], chosen[index]
             affordable = [new for new in range(len(size)) if size[new] - size[now] <= spare and harm[new] < harm[now]]
-            return sorted(((harm[new] - harm[now]) / max(size[new] - size[now], 1), index, new) for new in affordable)[
-                :1
-            ]
+            ranked = (((harm[new] - harm[now]) / max(size[new] - size[now], 1), index, new) for new in affordable)
+            return heapq.nsmallest(1, ranked)
 
         changes = sorted(change for index in range(len(keys)) for change in best_change(index))
         while changes:
