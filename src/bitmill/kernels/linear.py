@@ -16,7 +16,7 @@ from bitmill.simd.values import Value
 
 # A task's weights are read again for every few rows, so they should stay in the second-level cache.
 _CACHED_BYTES = 256 << 10
-_STREAMED_BYTES = 2 << 20  # With few rows they are read once, and longer runs stream better.
+_STREAMED_BYTES = 4 << 20  # With few rows they are read once, and longer runs stream better.
 _FEW_ROWS = 4
 _SMALLEST_TASK = 24 << 10  # Bytes of weights times rows. Less is not worth another thread's time.
 _FEWEST_ROWS = 48

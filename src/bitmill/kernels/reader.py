@@ -10,7 +10,7 @@ from bitmill.simd.records import CACHE_LINE
 from bitmill.simd.types import F32, I8, I16, I32, U8, U16, U32, Type
 from bitmill.simd.values import Operand, Value, concatenate
 
-_CODES_AHEAD = 2048  # Bytes between a read and its prefetch.
+_CODES_AHEAD = 1024  # Bytes between a read and its prefetch.
 _SIDES_AHEAD = 256
 
 

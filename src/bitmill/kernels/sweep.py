@@ -18,7 +18,7 @@ from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, FLOATS, I64
 from bitmill.simd.values import Value
 
-BAND = 2
+BAND = 3
 
 # (builder, weights, tile, span index, each row's activations in that span, totals[row][column])
 Accumulate = Callable[[Builder, Weights, Value, Value, list[Value], Value], None]
