@@ -43,6 +43,13 @@ def test_known_error(target, kernel, bits, block, zeros, rng):
     assert error(layer(x), x @ values.T) < (BOUNDS["float"] if kernel == "float" else 0.025)
 
 
+@pytest.mark.parametrize(("kernel", "bits"), EVERY_PAIR)
+def test_known_error_where_outliers_crowd_the_codes_near_their_zero_point(kernel, bits, rng):
+    weights = bitmill.quantize(rng.standard_t(3, (128, 2048)), bits=bits, block_size=None)
+    x = gaussian(rng, 32, 2048)
+    assert error(Linear(weights, kernel=kernel)(x), x @ weights.dequantize().astype(float).T) < BOUNDS[kernel]
+
+
 @pytest.mark.parametrize(
     ("shape", "bits", "block", "zeros", "scale_type"),
     [

@@ -81,7 +81,7 @@ def test_no_system_needs_outside_symbols(name, system):
         portable.describe(SYSTEMS["x86_64"][system], frozenset()) if name == "portable" else described(name, system)
     )
     kernels = [
-        *((module.prepare, 32) for module in KERNELS.values()),
+        *((module.prepare, layout(kernel, 2, 32)) for kernel, module in KERNELS.items()),
         *((module.multiply, layout(kernel, 2, 32)) for kernel, module in KERNELS.items()),
         *((packer.pack_codes, "dot", PLAIN_FLOATS["float32"]), (search.search, CODINGS[4], False)),
         *((mixture.mix, "swiglu", True), (routing.route, "softmax", False, True, True)),

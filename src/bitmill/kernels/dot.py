@@ -23,7 +23,8 @@ def prepared_bytes(group: int) -> int:
     return groups.HEADER_BYTES + group
 
 
-def prepare(b: Builder, group: int) -> None:
+def prepare(b: Builder, layout: Layout) -> None:
+    group = layout.group
     with groups.each_group(b, group, prepared_bytes(group)) as (matrix, floats, out):
         x = floats.load(group)
         largest = numerics.largest_magnitude(x)

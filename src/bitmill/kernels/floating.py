@@ -28,7 +28,8 @@ def prepared_bytes(group: int) -> int:
     return 4 * group
 
 
-def prepare(b: Builder, group: int) -> None:
+def prepare(b: Builder, layout: Layout) -> None:
+    group = layout.group
     with groups.each_group(b, group, prepared_bytes(group)) as (_, floats, out):
         out.view(F32).store(floats.load(group))
 

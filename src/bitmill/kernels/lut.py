@@ -2,14 +2,17 @@
 
 Four activations give a table of 16 bytes, indexed by one bit of each of their four weights:
 
-    table[i] = 128 + round((±x0 ± x1 ± x2 ± x3) / unit),   with + where i has that bit set
+    table[i] = bias + round((±x0 ± x1 ± x2 ± x3) / unit),   with + where i has that bit set
 
 A bit is (sign + 1) / 2, and a code is the sum of 2**plane * bit. So, with `top` the largest code:
 
-    sum of code * x  =  unit / 2 * sum of 2**plane * (table[nibble] - 128)  +  top / 2 * sum of x
+    sum of code * x  =  unit / 2 * sum of 2**plane * (table[nibble] - bias)  +  top / 2 * sum of x
 
 Ternary codes have two planes of weight 1. The nibbles' places are in `layout.plane_lines`.
 """
+
+from collections.abc import Iterator
+from functools import reduce
 
 from bitmill.kernels import groups
 from bitmill.kernels.layout import CHUNK, TILE, Layout
@@ -32,26 +35,42 @@ def prepared_bytes(group: int) -> int:
     return groups.HEADER_BYTES + group // 4 * _TABLE_BYTES
 
 
-def prepare(b: Builder, group: int) -> None:
-    with groups.each_group(b, group, prepared_bytes(group)) as (matrix, floats, out):
-        x = floats.load(group)
-        pairs = abs(x) + abs(x).shuffle(lane ^ 1 for lane in range(group))
-        largest = numerics.largest_magnitude(pairs + pairs.shuffle(lane ^ 2 for lane in range(group)))
-        step, total = largest * (1 / 254), x.sum()
-        base = (matrix.top * 0.5 - matrix.zero) * total - matrix.top * (128 * group // 4) * step
-        groups.write_header(out, step=step, base=base, total=total)
+def _lookups_per_byte(layout: Layout) -> int:
+    """Adding two lookups before they are widened saves instructions, but takes a unit 1.6 times as large.
 
-        per_unit = 127 / largest.max(numerics.SMALLEST_DIVISOR)
+    Only codes without a heavier plane can afford that error.
+    """
+    return 2 if layout.coding.top <= TERNARY.top else 1
+
+
+def prepare(b: Builder, layout: Layout) -> None:
+    group, lookups = layout.group, _lookups_per_byte(layout)
+    bias, most_units = 128 // lookups, 128 - lookups  # Each lookup may round up by a half.
+    with groups.each_group(b, group, prepared_bytes(group)) as (matrix, floats, out):
+        reach = abs(floats.load(group))  # Becomes the largest sum that each byte must hold.
+        for distance in (1, 2, 4)[: 1 + lookups]:
+            reach += reach.shuffle(lane ^ distance for lane in range(group))
+        largest = numerics.largest_magnitude(reach)
+        per_unit = most_units / largest.max(numerics.SMALLEST_DIVISOR)
+
         signs = [b.constant(F32[8], [1 if i >> bit & 1 else -1 for i in range(8)]) for bit in range(3)]
+        all_tables = b.variable(b.constant(I32[8], 0))
         with b.loop(0, group, 16) as first:
             halves = []
             for quad in range(4):  # The eight entries with -x3. The others are their negatives.
                 x0, x1, x2, x3 = (floats[first + (4 * quad + i)].splat(8) for i in range(4))
                 sums = b.target.fma(signs[2], x2, b.target.fma(signs[1], x1, b.target.fma(signs[0], x0, -x3)))
                 halves.append(numerics.nearest(sums, times=per_unit))
-            low = (concatenate(halves) + 128).to(U8)
+                all_tables.value += halves[-1]
+            low = (concatenate(halves) + bias).to(U8)
             entries = (8 * quad + i if i < 8 else 32 + 8 * quad + 15 - i for quad in range(4) for i in range(16))
-            out[first * 4 + groups.HEADER_BYTES] = low.shuffle(entries, -low)
+            out[first * 4 + groups.HEADER_BYTES] = low.shuffle(entries, 2 * bias % 256 - low)
+
+        # The sum of x comes from the tables too, so that their rounding cancels for codes at the zero point.
+        step = largest * (0.5 / most_units)
+        total = all_tables.value.lane(0).to(F32) * (-2 * step)
+        base = (matrix.top * 0.5 - matrix.zero) * total - matrix.top * (bias * group // 4) * step
+        groups.write_header(out, step=step, base=base, total=total)
 
 
 def multiply(b: Builder, layout: Layout) -> None:
@@ -95,26 +114,16 @@ class _Group:
 
     def add_two_planes(self, plane: int) -> None:
         weights = (1, 1) if self._reader.layout.coding == TERNARY else (1 << plane, 2 << plane)
-        for k in range(0, self._reader.layout.group, 4):
-            if plane == 0:
-                self._prefetch(k)
-            indices = [self._nibbles(k, plane, 2 * TILE, place) for place in self._places]
-            for row, sums in enumerate(self._sums):
-                table = self._table(row, k)
-                for total, nibbles in zip(sums, indices, strict=True):
-                    total.add(*self._target.weigh_pairs(self._target.lookup16(table, nibbles), *weights))
+        for row, place, found in self._lookups(plane, 2 * TILE, self._places):
+            self._sums[row][place].add(*self._target.weigh_pairs(found, *weights))
 
     def add_lone_plane(self, plane: int) -> None:
         """Adds pairs of columns as 16-bit numbers, and the odd columns again, which tells them apart."""
         partial = [(RunningSum(), RunningSum()) for _ in self._sums]
-        for k in range(0, self._reader.layout.group, 4):
-            if plane == 0:
-                self._prefetch(k)
-            nibbles = self._nibbles(k, plane, TILE, 0)
-            for row, (mixed, odd) in enumerate(partial):
-                found = self._target.lookup16(self._table(row, k), nibbles)
-                mixed.add(found.view(U16))
-                odd.add(*self._target.weigh_pairs(found, 0, 1))  # A shift would wait for the lookup's unit.
+        for row, _, found in self._lookups(plane, TILE, (0,)):
+            mixed, odd = partial[row]
+            mixed.add(found.view(U16))
+            odd.add(*self._target.weigh_pairs(found, 0, 1))  # A shift would wait for the lookup's unit.
         for (mixed, odd), (first, second) in zip(partial, self._sums, strict=True):
             first.add((mixed.value - (odd.value << 8)).shifted(plane))
             second.add(odd.value.shifted(plane))
@@ -124,8 +133,18 @@ class _Group:
         pairs = self._sums[row][vector // 2].value.view(U32)
         return (pairs >> 16 if vector % 2 else pairs & 0xFFFF).to(I32)
 
-    def _prefetch(self, k: int) -> None:
-        self._reader.prefetch(self._first + k, self._strip, min(self._size, TILE))
+    def _lookups(self, plane: int, line_bytes: int, places: tuple[int, ...]) -> Iterator[tuple[int, int, Value]]:
+        """Yields a row, the index of a place, and the bytes found there."""
+        inputs = 4 * _lookups_per_byte(self._reader.layout)
+        for first in range(0, self._reader.layout.group, inputs):
+            quads = range(first, first + inputs, 4)
+            for k in quads if plane == 0 else ():
+                self._reader.prefetch(self._first + k, self._strip, min(self._size, TILE))
+            indices = [[self._nibbles(k, plane, line_bytes, place) for k in quads] for place in places]
+            for row in range(len(self._prepared)):
+                tables = [self._table(row, k) for k in quads]
+                for place, nibbles in enumerate(indices):
+                    yield row, place, reduce(Value.__add__, map(self._target.lookup16, tables, nibbles))
 
     def _table(self, row: int, k: int) -> Value:
         return (self._prepared[row] + (groups.HEADER_BYTES + k // 4 * _TABLE_BYTES)).load(_TABLE_BYTES)

@@ -69,7 +69,7 @@ class Packed:
             "order": self.order,
             "zero": self.zero,
             "top": self.layout.coding.top,
-            "prepare": jit.native(kernel.prepare, self.layout.group),
+            "prepare": jit.native(kernel.prepare, self.layout),
             "multiply": jit.native(kernel.multiply, self.layout),
         }
         return [
