@@ -21,7 +21,7 @@ def digest():
     def floats(*shape):  # From integers, because NumPy's own normal numbers may depend on the CPU.
         return (rng.integers(-9999, 10000, (*shape, 3)).sum(-1) / 9973).astype(np.float32)
 
-    x = floats(13, 200)
+    x = floats(31, 200)
     for kernel, encodings in ENCODINGS.items():
         for bits, block in encodings:
             weights = bitmill.quantize(floats(70, 200), bits=bits, block_size=block)
@@ -29,7 +29,7 @@ def digest():
             found.update(layer(x).tobytes() + layer(x[:1]).tobytes())
         gate, up, down = (bitmill.quantize(floats(4, *s) / 8, bits=4) for s in ((50, 200), (50, 200), (200, 50)))
         moe = bitmill.MoE(gate=gate, up=up, down=down, down_bias=floats(4, 200), kernel=kernel)
-        found.update(moe(x, *bitmill.route(floats(13, 4), k=2)).tobytes())
+        found.update(moe(x, *bitmill.route(floats(31, 4), k=2)).tobytes())
     found.update(bitmill.Linear(floats(70, 200).astype(np.float16))(x).tobytes())
     return found.hexdigest()
 

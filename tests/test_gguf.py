@@ -37,6 +37,7 @@ def test_each_type_against_the_gguf_package(name, tmp_path):
         layer = bitmill.Linear(weights.take(1), kernel=kernel)
         assert (layer.kernel == "float") == (kernel == "float")
         assert error(layer(x), x @ expected[1].astype(float).T) < BOUNDS[layer.kernel]
+        assert same_bits(layer(x[-1]), layer(x)[-1])
 
 
 @pytest.mark.parametrize("type", [Type.F32, Type.F16, Type.BF16])

@@ -36,8 +36,9 @@ def rng():
 @pytest.mark.parametrize(("block", "zeros"), [(32, "whole"), (128, None)])
 def test_known_error(target, kernel, bits, block, zeros, rng):
     weights, values = random_weights(rng, (100, 1024), bits, block, zeros)
-    layer, x = Linear(weights, kernel=kernel), gaussian(rng, 23, 1024)
+    layer, x = Linear(weights, kernel=kernel), gaussian(rng, 31, 1024)
     assert layer.kernel == kernel
+    assert same_bits(layer(x[-1]), layer(x)[-1])
     assert error(layer(x), x @ values.T) < BOUNDS[kernel]
     x[:, rng.choice(1024, 4, replace=False)] *= 50
     assert error(layer(x), x @ values.T) < (BOUNDS["float"] if kernel == "float" else 0.025)
@@ -77,7 +78,7 @@ def test_a_row_depends_on_itself_alone(target, kernel, rng):
     weights, _ = random_weights(rng, (200, 700), 4, 32, "whole")
     layer, x = Linear(weights, gaussian(rng, 200), kernel=kernel), gaussian(rng, 600, 700)
     expected = layer(x)
-    for threads, rows in itertools.product((1, 2, 3, 7), (*range(1, 14), 33, 150)):
+    for threads, rows in itertools.product((1, 2, 3, 7), (*range(1, 14), 23, 24, 33, 150, 290)):
         bitmill.set_num_threads(threads)
         chosen = rng.choice(len(x), rows)
         assert same_bits(layer(x[chosen]), expected[chosen])
@@ -86,7 +87,7 @@ def test_a_row_depends_on_itself_alone(target, kernel, rng):
 @pytest.mark.parametrize(("kernel", "bits"), EVERY_PAIR)
 def test_every_target_gives_the_same_bits(kernel, bits, rng, monkeypatch):
     weights, _ = random_weights(rng, (70, 300), bits, 32, "whole")
-    x, results = gaussian(rng, 9, 300), set()
+    x, results = gaussian(rng, 29, 300), set()
     for name, target in targets.available().items():
         monkeypatch.setenv("BITMILL_TARGET", name)
         if target.has_fma:
@@ -123,7 +124,7 @@ def test_each_block_of_activations_has_its_own_scale(target, kernel, rng):
     assert error(Linear(weights, kernel=kernel)(x), x @ values.T) < BOUNDS[kernel]
 
 
-@pytest.mark.parametrize("rows", [1, 9])
+@pytest.mark.parametrize("rows", [1, 9, 30])
 def test_bias_is_added_once(target, kernel, rows, rng):
     bias = np.arange(1, 71, dtype=np.float32)
     nothing = bitmill.quantize(np.zeros((70, 96), np.float32), bits=4)
@@ -192,7 +193,7 @@ def test_out_may_overlap_x(rng):
 def test_empty_weights_give_the_bias(kernel, shape, block):
     bias = np.arange(shape[0], dtype=np.float32)
     layer = Linear(bitmill.quantize(np.zeros(shape), bits=2, block_size=block), bias, kernel=kernel)
-    assert same_bits(layer(np.ones((3, shape[1]), np.float32)), np.tile(bias, (3, 1)))
+    assert same_bits(layer(np.ones((30, shape[1]), np.float32)), np.tile(bias, (30, 1)))
 
 
 def test_a_fractional_zero_point_stays_on_the_fast_path(target, rng):

@@ -19,7 +19,7 @@ def test_fp4_layers(target, bits, block, scale_type, kernel):
     values = codes.view(ml_dtypes.float4_e2m1fn).astype(float) * scales.astype(float).repeat(block, 1) * 0.375
     weights = Quantized.from_codes(codes, scales, bits=bits, block_size=block, global_scale=0.375)
     assert np.array_equal(weights.dequantize(), values)
-    x = gaussian(rng, 20, 320)
+    x = gaussian(rng, 30, 320)
     x[0] = 1
     with guarded_internals():
         assert error(Linear(weights, kernel=kernel)(x), x @ values.T) < BOUNDS[kernel]
@@ -55,7 +55,7 @@ def test_plain_float_weights(target, dtype):
         layer = Linear(w)
         assert layer.kernel == "float"
         assert error(layer(x), x @ w.astype(float).T) < BOUNDS["float"]
-        assert same_bits(layer(x[3]), layer(x)[3])
+        assert all(same_bits(layer(x[:rows]), layer(x)[:rows]) for rows in (1, 2))
 
 
 def test_plain_float_weights_are_checked():

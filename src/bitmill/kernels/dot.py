@@ -10,13 +10,17 @@ from functools import partial
 
 from bitmill.kernels import groups
 from bitmill.kernels.layout import TILE, Layout
+from bitmill.kernels.panels import Panels
 from bitmill.kernels.reader import Reader, Weights
 from bitmill.kernels.records import Product
-from bitmill.kernels.sweep import strip_vectors, sweep
+from bitmill.kernels.sweep import Sweep, strip_vectors
+from bitmill.kernels.unpacked import Unpacked
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, I8, I32
 from bitmill.simd.values import Value
+
+_FEWEST_FOR_PANELS = 24
 
 
 def prepared_bytes(group: int) -> int:
@@ -36,30 +40,39 @@ def prepare(b: Builder, layout: Layout) -> None:
 
 
 def multiply(b: Builder, layout: Layout) -> None:
-    target, lanes, group_bytes = b.target, b.target.lanes, prepared_bytes(layout.group)
-    most_rows, largest = target.dot_tile.rows, layout.coding.highest_level
-    narrowest_strip = max(target.dot_tile.vectors // target.dot4(largest).registers, 1)
+    def unpack(b: Builder, weights: Weights, tile: Value, span: Value, unpacked: Value) -> None:
+        Unpacked(layout, unpacked).fill(b, Reader(weights, tile, span, layout.span))
 
-    def accumulate(b: Builder, weights: Weights, tile: Value, span: Value, rows: list[Value], totals: Value) -> None:
-        reader = Reader(weights, tile, span, layout.span)
-        vectors = strip_vectors(b, len(rows), most_rows, narrowest_strip)
-        with b.loop(0, TILE, vectors * lanes) as strip:
-            columns = [strip + vector * lanes for vector in range(vectors)]
-            for first in range(0, layout.span, layout.group):
-                prepared = [row + first // layout.group * group_bytes for row in rows]
-                sums = [[target.dot4(largest) for _ in columns] for _ in rows]
-                for k in range(0, layout.group, 4):
-                    reader.prefetch(first + k, strip, vectors * lanes)
-                    codes = [reader.quad(first + k, column, lanes) for column in columns]
-                    for row, group in enumerate(prepared):
-                        q = (group + (groups.HEADER_BYTES + k)).view(I32).load().splat(lanes)
-                        for vector in range(vectors):
-                            sums[row][vector].add(codes[vector], q)
-                # All are widened before any is scaled, which keeps the multipliers busy.
-                wide = [[target.pin(total.total()) for total in row] for row in sums]
-                groups.add_to_totals(reader, first, columns, lanes, partial(_entry, wide), prepared, totals)
+    def from_panel(b: Builder, unpacked: Value, rows: list[Value], totals: Value) -> None:
+        _accumulate(b, Unpacked(layout, unpacked), rows, totals)
 
-    sweep(b, Product.parameter(b), layout, most_rows, layout.span // layout.group * group_bytes, accumulate)
+    product, height = Product.parameter(b), b.target.dot_tile.rows
+    span_bytes = layout.span // layout.group * prepared_bytes(layout.group)
+    # Some rows always come first, because a band brings the weights from memory faster than a panel.
+    direct = (product.rows < _FEWEST_FOR_PANELS).select(product.rows, (product.rows - 1) % height + 1)
+    Sweep(layout, height, layout.span, span_bytes, _accumulate).run(b, product, direct)
+    Panels(layout, [height], span_bytes, Unpacked.nbytes(layout), unpack, from_panel).run(b, product, direct)
+
+
+def _accumulate(b: Builder, reader: Reader | Unpacked, rows: list[Value], totals: Value) -> None:
+    target, lanes, layout = b.target, b.target.lanes, reader.layout
+    tile, largest = target.dot_tile, layout.coding.highest_level
+    vectors = strip_vectors(b, len(rows), tile.rows, max(tile.vectors // target.dot4(largest).registers, 1))
+    with b.loop(0, TILE, vectors * lanes) as strip:
+        columns = [strip + vector * lanes for vector in range(vectors)]
+        for first in range(0, layout.span, layout.group):
+            prepared = [row + first // layout.group * prepared_bytes(layout.group) for row in rows]
+            sums = [[target.dot4(largest) for _ in columns] for _ in rows]
+            for k in range(0, layout.group, 4):
+                reader.prefetch(first + k, strip, vectors * lanes)
+                codes = [reader.quad(first + k, column, lanes) for column in columns]
+                for row, group in enumerate(prepared):
+                    q = (group + (groups.HEADER_BYTES + k)).view(I32).load().splat(lanes)
+                    for vector in range(vectors):
+                        sums[row][vector].add(codes[vector], q)
+            # All are widened before any is scaled, which keeps the multipliers busy.
+            wide = [[target.pin(total.total()) for total in row] for row in sums]
+            groups.add_to_totals(reader, first, columns, lanes, partial(_entry, wide), prepared, totals)
 
 
 def _entry(sums: list[list[Value]], row: int, vector: int) -> Value:

@@ -10,18 +10,18 @@ from collections.abc import Iterator
 
 from bitmill.kernels import groups
 from bitmill.kernels.layout import CHUNK, LARGEST_GROUP, TILE, Layout
+from bitmill.kernels.panels import Panels
 from bitmill.kernels.reader import Reader, Weights
-from bitmill.kernels.records import Matrix, Product
-from bitmill.kernels.sweep import clear, store, strip_vectors, sweep
+from bitmill.kernels.records import Product
+from bitmill.kernels.sweep import Sweep, strip_vectors
 from bitmill.simd.builder import Builder, Variable
-from bitmill.simd.records import CACHE_LINE
-from bitmill.simd.types import BYTES, F32, FLOATS, I32, I64, U32
+from bitmill.simd.types import F32, I32, U32
 from bitmill.simd.values import Value
 
 _SPAN = LARGEST_GROUP
 _FEW_ROWS = 2
-_ROWS_PER_PANEL = 144
 _UNROLL = 4
+_TURN_BYTES = 512  # With longer turns, a band reads like one stream.
 
 
 def prepared_bytes(group: int) -> int:
@@ -35,11 +35,11 @@ def prepare(b: Builder, layout: Layout) -> None:
 
 
 def multiply(b: Builder, layout: Layout) -> None:
-    product = Product.parameter(b)
-    with b.when(product.rows <= _FEW_ROWS):
-        sweep(b, product, layout, _FEW_ROWS, prepared_bytes(_SPAN), _accumulate_from_registers)
-    with b.when(product.rows > _FEW_ROWS):
-        _multiply_by_panels(b, product, layout)
+    product, span_bytes, heights = Product.parameter(b), prepared_bytes(_SPAN), range(1, b.target.float_tile.rows + 1)
+    turn = _TURN_BYTES // layout.code_bytes(1) if layout.coding.is_plain_float else CHUNK
+    direct = (product.rows <= _FEW_ROWS).select(product.rows, 0)
+    Sweep(layout, _FEW_ROWS, turn, prepared_bytes(turn), _accumulate_from_registers).run(b, product, direct)
+    Panels(layout, heights, span_bytes, TILE * span_bytes, _unpack, _accumulate_from_panel).run(b, product, direct)
 
 
 def dequantized(reader: Reader, column: Value, lanes: int) -> Iterator[Value]:
@@ -72,74 +72,56 @@ class _Pieces:
                 piece.value = self._target.pin(self._target.fma(weight, x, piece.value))
 
     def flush(self, totals: Value) -> None:
+        for piece, running in self.beside(totals):
+            running.store(running.load(self._target.lanes) + piece.value)
+            piece.value = 0
+
+    def beside(self, floats: Value) -> Iterator[tuple[Variable, Value]]:
+        """Each sum, and its address in floats[row][column]."""
         for index, row in enumerate(self._sums):
             for vector, piece in enumerate(row):
-                running = totals + (index * TILE + vector * self._target.lanes)
-                running.store(running.load(self._target.lanes) + piece.value)
+                yield piece, floats + (index * TILE + vector * self._target.lanes)
 
 
-def _accumulate_from_registers(
-    b: Builder, weights: Weights, tile: Value, span: Value, rows: list[Value], totals: Value
-) -> None:
+def _accumulate_from_registers(b: Builder, reader: Reader, rows: list[Value], totals: Value) -> None:
+    """A turn is a part of a span, so the pieces wait for the next one among the spare totals."""
+    lanes, spare = b.target.lanes, totals + len(rows) * TILE
     # Plain floats need no registers for unpacking, and need more sums in flight to keep up with memory.
-    lanes = b.target.lanes
-    vectors = min(4 if weights.layout.coding.is_plain_float else 2, TILE // lanes)
+    vectors = min(4 if reader.layout.coding.is_plain_float else 2, TILE // lanes)
     with b.loop(0, TILE, vectors * lanes) as strip:
         pieces = _Pieces(b, len(rows), vectors)
-        with b.loop(0, _SPAN // CHUNK) as chunk:
-            reader = Reader(weights, tile, span * (_SPAN // CHUNK) + chunk, CHUNK)
-            columns = [dequantized(reader, strip + vector * lanes, lanes) for vector in range(vectors)]
-            activations = [row.view(F32) + chunk * CHUNK for row in rows]
-            for k in range(CHUNK):
-                if k % 4 == 0:
-                    reader.prefetch(k, strip, vectors * lanes)
-                pieces.add([next(column) for column in columns], [row + k for row in activations])
-        pieces.flush(totals + strip)
+        for piece, waiting in pieces.beside(spare + strip):
+            piece.value = waiting.load(lanes)
+        columns = [dequantized(reader, strip + vector * lanes, lanes) for vector in range(vectors)]
+        for k in range(reader.length):
+            if k % 4 == 0:
+                reader.prefetch(k, strip, vectors * lanes)
+            pieces.add([next(column) for column in columns], [row.view(F32) + k for row in rows])
+        with b.when(((reader.index + 1) % (_SPAN // reader.length)).eq(0)):
+            pieces.flush(totals + strip)
+        for piece, waiting in pieces.beside(spare + strip):
+            waiting.store(piece.value)
 
 
-def _multiply_by_panels(b: Builder, product: Product, layout: Layout) -> None:
-    lanes, most_rows, matrix = b.target.lanes, b.target.float_tile.rows, Matrix(product.matrix)
-    weights = Weights(layout, matrix)
-    panel, totals = b.stack(F32, _SPAN * TILE), b.stack(F32, _ROWS_PER_PANEL * TILE)
-    addresses = b.stack(BYTES, _ROWS_PER_PANEL + most_rows)
-    by_height = [_panel_function(b, height + 1) for height in range(most_rows)]
-    rows_per_pass = product.rows.ceil_div(product.rows.ceil_div(_ROWS_PER_PANEL))
-    with b.loop(0, product.rows, rows_per_pass) as first_row:
-        rows = (product.rows - first_row).min(rows_per_pass)
-        with b.loop(0, rows + most_rows) as row:  # The spare ones are only prefetched.
-            addresses[row] = product.prepared_row(b, first_row + row % rows)
-        with b.loop(product.first_tile, product.stop_tile) as tile:
-            clear(b, totals, rows)
-            with b.loop(0, matrix.padded_inputs // _SPAN) as span:
-                with b.loop(0, _SPAN // CHUNK) as chunk, b.loop(0, TILE, lanes) as column:
-                    reader = Reader(weights, tile, span * (_SPAN // CHUNK) + chunk, CHUNK)
-                    corner = panel + (chunk * CHUNK * TILE + column)
-                    for k, weight in enumerate(dequantized(reader, column, lanes)):
-                        if k % 4 == 0:
-                            reader.prefetch(k, column, lanes)
-                        corner[k * TILE] = weight
-                with b.loop(0, rows, most_rows) as row:
-                    for height, function in enumerate(by_height, 1):
-                        with b.when((rows - row).min(most_rows).eq(height)):
-                            function(panel, addresses + row, span * prepared_bytes(_SPAN), totals + row * TILE)
-            store(b, product, tile, first_row, rows, totals)
+def _unpack(b: Builder, weights: Weights, tile: Value, span: Value, panel: Value) -> None:
+    lanes = b.target.lanes
+    with b.loop(0, _SPAN // CHUNK) as chunk, b.loop(0, TILE, lanes) as column:
+        reader = Reader(weights, tile, span * (_SPAN // CHUNK) + chunk, CHUNK)
+        corner = panel.view(F32) + (chunk * CHUNK * TILE + column)
+        for k, weight in enumerate(dequantized(reader, column, lanes)):
+            if k % 4 == 0:
+                reader.prefetch(k, column, lanes)
+            corner[k * TILE] = weight
 
 
-def _panel_function(outer: Builder, height: int) -> Value:
-    b, address = outer.function()
-    panel, addresses, offset = b.parameter(FLOATS), b.parameter(BYTES.pointer), b.parameter(I64)
-    totals, lanes, tile = b.parameter(FLOATS), b.target.lanes, b.target.float_tile
-    rows = [(addresses[row] + offset).view(F32) for row in range(height)]
-    with b.loop(height, 2 * height) as row:
-        for line in range(0, prepared_bytes(_SPAN), CACHE_LINE):
-            (addresses[row] + offset + line).prefetch()
-    vectors = strip_vectors(b, height, tile.rows, tile.vectors)
+def _accumulate_from_panel(b: Builder, panel: Value, rows: list[Value], totals: Value) -> None:
+    lanes, tile = b.target.lanes, b.target.float_tile
+    vectors = strip_vectors(b, len(rows), tile.rows, tile.vectors)
     with b.loop(0, TILE, vectors * lanes) as strip:
-        pieces = _Pieces(b, height, vectors)
+        pieces = _Pieces(b, len(rows), vectors)
         with b.loop(0, _SPAN, _UNROLL) as first:
-            corner = panel + (first * TILE + strip)
+            corner = panel.view(F32) + (first * TILE + strip)
             for k in range(_UNROLL):
                 weights = [(corner + (k * TILE + vector * lanes)).load(lanes) for vector in range(vectors)]
-                pieces.add(weights, [row + first + k for row in rows])
+                pieces.add(weights, [row.view(F32) + first + k for row in rows])
         pieces.flush(totals + strip)
-    return address

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from bitmill.kernels.layout import TILE
 from bitmill.kernels.reader import Reader
 from bitmill.kernels.records import Matrix
+from bitmill.kernels.unpacked import Unpacked
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, FLOATS, I64
 from bitmill.simd.values import Value
@@ -45,7 +46,7 @@ def write_header(group: Value, *, step: Value, base: Value, total: Value) -> Non
 
 
 def add_to_totals(
-    reader: Reader,
+    reader: Reader | Unpacked,
     k: int,
     columns: list[Value],
     lanes: int,

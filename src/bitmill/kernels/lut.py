@@ -15,10 +15,10 @@ from collections.abc import Iterator
 from functools import reduce
 
 from bitmill.kernels import groups
-from bitmill.kernels.layout import CHUNK, TILE, Layout
-from bitmill.kernels.reader import Reader, Weights
+from bitmill.kernels.layout import TILE, Layout
+from bitmill.kernels.reader import Reader
 from bitmill.kernels.records import Product
-from bitmill.kernels.sweep import sweep
+from bitmill.kernels.sweep import Sweep
 from bitmill.quant.coding import TERNARY
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
@@ -79,8 +79,7 @@ def multiply(b: Builder, layout: Layout) -> None:
     size = min(b.target.vector_bytes, TILE) if width % 2 else b.target.vector_bytes
     places = (0, TILE) if size <= TILE else (0,)
 
-    def accumulate(b: Builder, weights: Weights, tile: Value, span: Value, rows: list[Value], totals: Value) -> None:
-        reader = Reader(weights, tile, span, layout.span)
+    def accumulate(b: Builder, reader: Reader, rows: list[Value], totals: Value) -> None:
         with b.loop(0, TILE, min(size, TILE)) as strip:
             columns = [(strip + place) // 4 + half for place in places for half in (0, TILE // 2)]
             for first in range(0, layout.span, layout.group):
@@ -92,8 +91,8 @@ def multiply(b: Builder, layout: Layout) -> None:
                     group.add_two_planes(plane)
                 groups.add_to_totals(reader, first, columns, size // 4, group.widened, prepared, totals)
 
-    span_bytes = layout.span // layout.group * group_bytes
-    sweep(b, Product.parameter(b), layout, b.target.lut_rows, span_bytes, accumulate)
+    product, span_bytes = Product.parameter(b), layout.span // layout.group * group_bytes
+    Sweep(layout, b.target.lut_rows, layout.span, span_bytes, accumulate).run(b, product, product.rows)
 
 
 class _Group:
@@ -114,13 +113,13 @@ class _Group:
 
     def add_two_planes(self, plane: int) -> None:
         weights = (1, 1) if self._reader.layout.coding == TERNARY else (1 << plane, 2 << plane)
-        for row, place, found in self._lookups(plane, 2 * TILE, self._places):
+        for row, place, found in self._lookups(plane, self._places):
             self._sums[row][place].add(*self._target.weigh_pairs(found, *weights))
 
     def add_lone_plane(self, plane: int) -> None:
         """Adds pairs of columns as 16-bit numbers, and the odd columns again, which tells them apart."""
         partial = [(RunningSum(), RunningSum()) for _ in self._sums]
-        for row, _, found in self._lookups(plane, TILE, (0,)):
+        for row, _, found in self._lookups(plane, (0,)):
             mixed, odd = partial[row]
             mixed.add(found.view(U16))
             odd.add(*self._target.weigh_pairs(found, 0, 1))  # A shift would wait for the lookup's unit.
@@ -133,14 +132,14 @@ class _Group:
         pairs = self._sums[row][vector // 2].value.view(U32)
         return (pairs >> 16 if vector % 2 else pairs & 0xFFFF).to(I32)
 
-    def _lookups(self, plane: int, line_bytes: int, places: tuple[int, ...]) -> Iterator[tuple[int, int, Value]]:
+    def _lookups(self, plane: int, places: tuple[int, ...]) -> Iterator[tuple[int, int, Value]]:
         """Yields a row, the index of a place, and the bytes found there."""
         inputs = 4 * _lookups_per_byte(self._reader.layout)
         for first in range(0, self._reader.layout.group, inputs):
             quads = range(first, first + inputs, 4)
             for k in quads if plane == 0 else ():
                 self._reader.prefetch(self._first + k, self._strip, min(self._size, TILE))
-            indices = [[self._nibbles(k, plane, line_bytes, place) for k in quads] for place in places]
+            indices = [[self._nibbles(k, plane, place) for k in quads] for place in places]
             for row in range(len(self._prepared)):
                 tables = [self._table(row, k) for k in quads]
                 for place, nibbles in enumerate(indices):
@@ -149,8 +148,5 @@ class _Group:
     def _table(self, row: int, k: int) -> Value:
         return (self._prepared[row] + (groups.HEADER_BYTES + k // 4 * _TABLE_BYTES)).load(_TABLE_BYTES)
 
-    def _nibbles(self, k: int, plane: int, line_bytes: int, place: int) -> Value:
-        chunk, within = divmod(self._first + k, CHUNK)
-        line = self._reader.layout.code_bytes(chunk * CHUNK) + plane * CHUNK * TILE // 8 + within // 8 * line_bytes
-        packed = (self._reader.codes + self._strip + (line + place)).view(U16).load(self._size // 2)
-        return (packed.shifted(-(within % 8)) & 0x0F0F).view(U8)
+    def _nibbles(self, k: int, plane: int, place: int) -> Value:
+        return self._reader.nibbles(self._first + k, plane, self._strip + place, self._size)

@@ -57,15 +57,15 @@ class Reader:
 
     def __init__(self, weights: Weights, tile: Value, index: Value, length: int) -> None:
         self.layout, self._weights = weights.layout, weights
-        self._tile, self._index, self._length = tile, index, length
+        self._tile, self.index, self.length = tile, index, length
         self.codes = weights.codes + index * self.layout.code_bytes(length) + tile * weights.tile_bytes
 
     def prefetch(self, k: int, strip: Value, columns: int) -> None:
         """Fetches ahead as much as inputs k to k + 3 take in a strip. A burst of prefetches would stall."""
-        nbytes = self.layout.code_bytes(self._length) * columns // TILE
+        nbytes = self.layout.code_bytes(self.length) * columns // TILE
         ahead = self.codes + strip * (nbytes // columns) + _CODES_AHEAD
         for offset in range(0, nbytes, CACHE_LINE):
-            if k <= offset * self._length // nbytes < k + 4:
+            if k <= offset * self.length // nbytes < k + 4:
                 (ahead + offset).prefetch()
         for side in self.layout.sides:
             if side.block and k % side.block == 0:
@@ -84,6 +84,14 @@ class Reader:
         codes, levels = reduce(Value.__or__, parts).view(U8), self.layout.coding.levels
         b = codes.builder
         return b.target.lookup16(b.constant(U8[16], levels), codes) if levels else codes
+
+    def nibbles(self, k: int, plane: int, place: Operand, nbytes: int) -> Value:
+        """Table indices for inputs k to k + 3, a byte each, from `place` on in the line of this plane and the next."""
+        chunk, within = divmod(k, CHUNK)
+        line_bytes = min(2, self.layout.coding.width - plane) * TILE
+        line = self.layout.code_bytes(chunk * CHUNK) + plane * CHUNK * TILE // 8 + within // 8 * line_bytes
+        packed = (self.codes + place + line).view(U16).load(nbytes // 2)
+        return (packed.shifted(-(within % 8)) & 0x0F0F).view(U8)
 
     def plain_float(self, k: int, column: Value, lanes: int) -> Value:
         coding = self.layout.coding
@@ -111,8 +119,8 @@ class Reader:
         values, tile_bytes = self._weights.sides[side.index]
         if side.block is None:
             return values + self._tile * tile_bytes
-        if self._length % side.block == 0:  # Spelt so that LLVM sees one address and constant steps.
-            first, further = self._index * (self._length // side.block), k // side.block
+        if self.length % side.block == 0:  # Spelt so that LLVM sees one address and constant steps.
+            first, further = self.index * (self.length // side.block), k // side.block
         else:
-            first, further = (self._index * self._length + k) // side.block, 0
+            first, further = (self.index * self.length + k) // side.block, 0
         return values + first * side.line_bytes + self._tile * tile_bytes + further * side.line_bytes

@@ -2,61 +2,65 @@
 
     for a few rows at a time:
         for each band of tiles that lie far apart:
-            for each span of inputs:
+            for each run of inputs:
                 for each tile of the band:  totals += weights * activations
 
 One stream of reads does not fill the memory bus, and a band is several. With many rows, it also
-lets each span of activations serve several tiles while it is in the nearest cache.
+lets each run of activations serve several tiles while it is in the nearest cache.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 from bitmill.kernels.layout import TILE, Layout
-from bitmill.kernels.reader import Weights
+from bitmill.kernels.reader import Reader, Weights
 from bitmill.kernels.records import Matrix, Product
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, FLOATS, I64
 from bitmill.simd.values import Value
 
-BAND = 3
-
-# (builder, weights, tile, span index, each row's activations in that span, totals[row][column])
-Accumulate = Callable[[Builder, Weights, Value, Value, list[Value], Value], None]
+BAND = 3  # Four are no faster, and slower where two threads share a core.
 
 
-def sweep(
-    b: Builder, product: Product, layout: Layout, most_rows: int, span_bytes: int, accumulate: Accumulate
-) -> None:
-    totals = b.stack(F32, BAND * most_rows * TILE)
-    bands = (product.stop_tile - product.first_tile).ceil_div(BAND)
-    by_height = [_band_function(b, layout, height + 1, span_bytes, accumulate) for height in range(most_rows)]
-    with b.loop(0, product.rows, most_rows) as first_row:
-        rows = (product.rows - first_row).min(most_rows)
-        with b.loop(product.first_tile, product.first_tile + bands) as lead:
-            clear(b, totals, rows * BAND)
-            for height, function in enumerate(by_height, 1):
-                with b.when(rows.eq(height)):
-                    function(product.address, first_row, lead, bands, totals)
-            finished = b.variable(totals)
-            with b.loop(lead, product.stop_tile, bands) as tile:
-                store(b, product, tile, first_row, rows, finished.value)
-                finished.value += rows * TILE
+@dataclass(frozen=True)
+class Sweep:
+    layout: Layout
+    most_rows: int
+    turn: int  # How many inputs a tile takes before the band's next one.
+    turn_bytes: int  # Of a row's activations.
+    accumulate: Callable[[Builder, Reader, list[Value], Value], None]  # (weights, each row's activations, totals)
 
+    def run(self, b: Builder, product: Product, stop: Value) -> None:
+        """Multiplies the product's rows up to `stop`. Each tile's totals[row][column] are followed by as many spare."""
+        totals = b.stack(F32, BAND * 2 * self.most_rows * TILE)
+        bands = (product.stop_tile - product.first_tile).ceil_div(BAND)
+        by_height = {height: self._function(b, height) for height in range(1, self.most_rows + 1)}
+        with b.loop(0, stop, self.most_rows) as first_row:
+            rows = (stop - first_row).min(self.most_rows)
+            with b.loop(product.first_tile, product.first_tile + bands) as lead:
+                clear(b, totals, rows * (BAND * 2))
+                for height, function in by_height.items():
+                    with b.when(rows.eq(height)):
+                        function(product.address, first_row, lead, bands, totals)
+                finished = b.variable(totals)
+                with b.loop(lead, product.stop_tile, bands) as tile:
+                    store(b, product, tile, first_row, rows, finished.value)
+                    finished.value += rows * (2 * TILE)
 
-def _band_function(outer: Builder, layout: Layout, height: int, span_bytes: int, accumulate: Accumulate) -> Value:
-    b, address = outer.function()
-    product = Product.parameter(b)
-    first_row, lead, gap, totals = b.parameter(I64), b.parameter(I64), b.parameter(I64), b.parameter(FLOATS)
-    matrix, stop_tile = Matrix(product.matrix), product.stop_tile
-    weights = Weights(layout, matrix)
-    rows = [product.prepared_row(b, first_row + row) for row in range(height)]
-    with b.loop(0, matrix.padded_inputs // layout.span) as span:
-        activations = [row + span * span_bytes for row in rows]
-        tile_totals = b.variable(totals)
-        with b.loop(lead, stop_tile, gap) as tile:
-            accumulate(b, weights, tile, span, activations, tile_totals.value)
-            tile_totals.value += height * TILE
-    return address
+    def _function(self, outer: Builder, height: int) -> Value:
+        b, address = outer.function()
+        product = Product.parameter(b)
+        first_row, lead, gap, totals = b.parameter(I64), b.parameter(I64), b.parameter(I64), b.parameter(FLOATS)
+        matrix, stop_tile = Matrix(product.matrix), product.stop_tile
+        weights = Weights(self.layout, matrix)
+        rows = [product.prepared_row(b, first_row + row) for row in range(height)]
+        with b.loop(0, matrix.padded_inputs // self.turn) as index:
+            activations = [row + index * self.turn_bytes for row in rows]
+            tile_totals = b.variable(totals)
+            with b.loop(lead, stop_tile, gap) as tile:
+                self.accumulate(b, Reader(weights, tile, index, self.turn), activations, tile_totals.value)
+                tile_totals.value += 2 * height * TILE
+        return address
 
 
 def strip_vectors(b: Builder, height: int, most_rows: int, vectors: int) -> int:
