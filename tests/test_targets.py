@@ -11,7 +11,19 @@ from support import random_weights
 import bitmill
 from bitmill import jit
 from bitmill.jit import compiler, loader, selfcheck
-from bitmill.kernels import feedback, linear, mixture, packer, routing, search
+from bitmill.kernels import (
+    attention,
+    embedding,
+    feedback,
+    halves,
+    linear,
+    mixture,
+    packer,
+    pages,
+    routing,
+    rowwise,
+    search,
+)
 from bitmill.kernels.layout import Layout
 from bitmill.kernels.packed import KERNELS
 from bitmill.quant.coding import CODINGS, PLAIN_FLOATS
@@ -86,7 +98,8 @@ def test_no_system_needs_outside_symbols(name, system):
         *((packer.pack_codes, "dot", PLAIN_FLOATS["float32"]), (search.search, CODINGS[4], False)),
         *((mixture.mix, "swiglu", True), (routing.route, "softmax", False, True, True)),
         *((function,) for function in (linear.project, plan.run_program, workers.work, workers.parallel_for)),
-        (feedback.round_blocks,),
+        *((function,) for function in (feedback.round_blocks, attention.attend, pages.remember, rowwise.normalize)),
+        *((rowwise.apply_gate, "gelu"), (halves.convert, True), (embedding.embed, layout("dot", 6, 32))),
     ]
     for kernel in kernels:
         if "darwin" in target.triple:

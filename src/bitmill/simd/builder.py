@@ -158,7 +158,8 @@ class Builder:
     def stack(self, type: Type, count: int = 1) -> Value:
         """A pointer to uninitialized elements that live as long as the call."""
         name = f"%{self.label()}"
-        alignment = 64 if count * type.nbytes > 64 else 8
+        # No more than a register needs: on Windows for Arm, LLVM can abort where it must realign the stack.
+        alignment = self.target.vector_bytes if count * type.nbytes > 64 else 8
         self._stack_bytes += count * type.nbytes + alignment
         self._allocations.append(f"{name} = alloca [{count} x {type}], align {alignment}")
         return Value(self, type.pointer, name)
