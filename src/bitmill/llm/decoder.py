@@ -31,16 +31,15 @@ class Decoder:
         # Many rows go a layer at a time, which leaves room for Ctrl-C. One token is one native call.
         self._stages, self._output = list(map(Plan, stages)), Plan(output)
         self._whole = Plan([step for stage in (*stages, output) for step in stage])
+        # Of a prompt's other tokens, only keys and values are needed from the last layer.
+        self._caching_stages = [*self._stages[:-1], Plan(graph.until_cached(stages[-1]))]
+        self._ending = Plan(stages[-1] + output)
 
     def hidden_states(self, ids: Sequence[int], cache: KvCache) -> Floats:
         """Appends the tokens to the cache, and returns what the last layer makes of each."""
         hidden = np.empty((len(ids), self.config.width), np.float32)
         for first in range(0, len(ids), _ROWS_AT_ONCE):
-            part = ids[first : first + _ROWS_AT_ONCE]
-            tokens = self._place(part, cache)
-            for stage in self._stages:
-                stage(len(part), hidden[first:], tokens, cache.addresses)
-            cache.ids += part
+            self._append(self._stages, ids[first : first + _ROWS_AT_ONCE], hidden[first:], cache)
         return hidden
 
     def logits(self, hidden: Floats) -> Floats:
@@ -50,14 +49,23 @@ class Decoder:
 
     def next_logits(self, ids: Sequence[int], cache: KvCache) -> Floats:
         """Appends the tokens to the cache, and returns the logits of the one to follow."""
-        if len(ids) > 1:
-            for first in range(0, len(ids), _ROWS_AT_ONCE):
-                last = self.hidden_states(ids[first : first + _ROWS_AT_ONCE], cache)[-1:]
-            return self.logits(last).ravel()
-        logits, tokens = np.empty(self.config.vocabulary, np.float32), self._place(ids, cache)
-        self._whole(1, np.empty(self.config.width, np.float32), tokens, cache.addresses, logits)
-        cache.ids += ids
+        hidden = np.empty((min(len(ids), _ROWS_AT_ONCE), self.config.width), np.float32)
+        logits = np.empty(self.config.vocabulary, np.float32)
+        if len(ids) == 1:
+            self._whole(1, hidden, self._place(ids, cache), cache.addresses, logits)
+            cache.ids += ids
+            return logits
+        for first in range(0, len(ids), _ROWS_AT_ONCE):
+            tokens = self._append(self._caching_stages, ids[first : first + _ROWS_AT_ONCE], hidden, cache)
+        self._ending(1, hidden[len(tokens) - 1], tokens[-1], cache.addresses, logits)
         return logits
+
+    def _append(self, stages: list[Plan], ids: Sequence[int], hidden: Floats, cache: KvCache) -> NDArray[np.int64]:
+        tokens = self._place(ids, cache)
+        for stage in stages:
+            stage(len(ids), hidden, tokens, cache.addresses)
+        cache.ids += ids
+        return tokens
 
     def _place(self, ids: Sequence[int], cache: KvCache) -> NDArray[np.int64]:
         """Each token's id and position."""

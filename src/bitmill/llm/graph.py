@@ -30,6 +30,10 @@ class Graph:
         feed_forward = self._experts(layer) if f"{layer}.router" in self._parts else self._dense(layer)
         return attended + self._residual(f"{layer}.mlp_norm", feed_forward)
 
+    def until_cached(self, layer: Steps) -> Steps:
+        """The first of a layer's steps, which leave its keys and values in the cache."""
+        return layer[: 1 + [self.pages in places for _, places in layer].index(True)]
+
     def output(self) -> Steps:
         config, parts, x = self._config, self._parts, self._normed
         if config.tied:
