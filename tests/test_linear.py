@@ -84,6 +84,18 @@ def test_a_row_depends_on_itself_alone(target, kernel, rng):
         assert same_bits(layer(x[chosen]), expected[chosen])
 
 
+@pytest.mark.parametrize("shape", [(4000, 1024), (70, 65536)])
+def test_tapering_tasks_cover_a_large_layer(shape, rng):
+    weights, values = random_weights(rng, shape, 8)
+    layer, x = Linear(weights), gaussian(rng, 2, shape[1])
+    bitmill.set_num_threads(1)
+    expected = layer(x)
+    assert error(expected, x @ values.T) < BOUNDS["dot"]
+    for threads in (2, 3, 7):
+        bitmill.set_num_threads(threads)
+        assert same_bits(layer(x, out=np.full_like(expected, np.nan)), expected)
+
+
 @pytest.mark.parametrize(("kernel", "bits"), EVERY_PAIR)
 def test_every_target_gives_the_same_bits(kernel, bits, rng, monkeypatch):
     weights, _ = random_weights(rng, (70, 300), bits, 32, "whole")

@@ -8,7 +8,7 @@ from bitmill.kernels.layout import TILE
 from bitmill.kernels.packed import Packed
 from bitmill.kernels.records import Matrix, Product
 from bitmill.kernels.shared_input import SharedInput, prepare_rows, shared_input
-from bitmill.runtime.calls import Call, parallel, share
+from bitmill.runtime.calls import Call, parallel, share, tapering_share
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32
@@ -17,6 +17,7 @@ from bitmill.simd.values import Value
 # A task's weights are read again for every few rows, so they should stay in the second-level cache.
 _CACHED_BYTES = 256 << 10
 _STREAMED_BYTES = 4 << 20  # With few rows they are read once, and longer runs stream better.
+_TAPERED_BYTES = 512 << 10  # For each thread. With less, starting more streams costs what tapering gains.
 _FEW_ROWS = 4
 _SMALLEST_TASK = 24 << 10  # Bytes of weights times rows. Less is not worth another thread's time.
 _FEWEST_ROWS = 48
@@ -48,11 +49,14 @@ def project(b: Builder) -> None:
         nbytes.value += matrix.tiles * matrix.tile_bytes
         outputs.value += matrix.outputs
     across = column_parts(tiles.value, nbytes.value, call.rows, call.threads)
+    tapers = (call.rows <= _FEW_ROWS) & (call.threads > 1) & (nbytes.value >= call.threads * _TAPERED_BYTES)
+    across = tapers.select(across.max(call.threads * 3), across)
     down = ((call.threads - 1) * 8).ceil_div(across).min(call.rows // _FEWEST_ROWS).max(1)
-    with parallel(b, call, across * down, across, down, tiles.value, outputs.value) as (b, call, index, known):
-        across, down, all_tiles, all_outputs = known
-        columns, rows = share(all_tiles, index % across, across), share(call.rows, index // across, down)
-        _multiply(b, call, columns, rows, all_outputs)
+    with parallel(b, call, across * down, across, down, tapers, tiles.value, outputs.value) as (b, call, index, known):
+        across, down, tapers, all_tiles, all_outputs = known
+        tapering, even = (cut(all_tiles, index % across, across) for cut in (tapering_share, share))
+        first, stop = map(tapers.select, tapering, even)
+        _multiply(b, call, (first, stop), share(call.rows, index // across, down), all_outputs)
 
 
 def _multiply(b: Builder, call: Call, tiles: tuple[Value, Value], rows: tuple[Value, Value], stride: Value) -> None:

@@ -72,6 +72,12 @@ def share(total: Value, index: Value, parts: Value) -> tuple[Value, Value]:
     return total * index // parts, total * (index + 1) // parts
 
 
+def tapering_share(total: Value, index: Value, parts: Value) -> tuple[Value, Value]:
+    """As `share`, with each part smaller than the last. Threads of unequal speed then finish together."""
+    start, stop = (total - total * left * left // (parts * parts) for left in (parts - index, parts - index - 1))
+    return start, stop
+
+
 @contextmanager
 def parallel_rows(b: Builder, call: Call, rows: Value, floats_per_row: Operand, *shared: Value) -> Iterator[Task]:
     """As `parallel`, for each of `rows`, on only as many threads as the work is worth."""
