@@ -10,8 +10,8 @@ from bitmill.simd.records import CACHE_LINE
 from bitmill.simd.types import F32, I8, I16, I32, U8, U16, U32, Type
 from bitmill.simd.values import Operand, Value, concatenate
 
-_CODES_AHEAD = 1024  # Bytes between a read and its prefetch.
-_SIDES_AHEAD = 256
+_CODES_AHEAD = 768  # Bytes between a read and its prefetch.
+_SIDES_AHEAD = 128
 
 
 def _small_integers(address: Value, lanes: int, bits: int) -> Value:
