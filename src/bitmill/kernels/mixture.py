@@ -8,6 +8,7 @@ all its tokens. Tasks are parts of matrices, so even one token with one expert k
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from bitmill import jit
 from bitmill.kernels.activation import Activation, Swiglu, activate
@@ -33,11 +34,11 @@ class Mixture:
     down: Sequence[Packed]
     activation: Activation
 
-    @property
+    @cached_property
     def experts(self) -> int:
         return sum(map(len, self.up))
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.up[0].inputs
 
