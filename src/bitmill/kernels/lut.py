@@ -92,7 +92,8 @@ def multiply(b: Builder, layout: Layout) -> None:
                 groups.add_to_totals(reader, first, columns, size // 4, group.widened, prepared, totals)
 
     product, span_bytes = Product.parameter(b), layout.span // layout.group * group_bytes
-    Sweep(layout, b.target.lut_rows, layout.span, span_bytes, accumulate).run(b, product, product.rows)
+    most_rows = b.target.lut_rows - (layout.coding == TERNARY)  # Its second lookups take a row's registers.
+    Sweep(layout, most_rows, layout.span, span_bytes, accumulate).run(b, product, product.rows)
 
 
 class _Group:
