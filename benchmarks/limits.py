@@ -1,8 +1,13 @@
 """The roofline: a bare read of a layer's bytes, and its number of int8 products at the peak rate."""
 
+from contextlib import contextmanager
+from functools import partial
+from unittest import mock
+
 import numpy as np
 
 from bitmill import jit
+from bitmill.llm.parts import Parts
 from bitmill.runtime.calls import Call, parallel
 from bitmill.runtime.plan import Plan, Step
 from bitmill.simd.records import Field, Record
@@ -16,28 +21,34 @@ SUMS, STEPS = 8, 32
 class Region(Record):
     start = Field(BYTES)
     lines = Field()
+
+
+class Regions(Record):
+    first = Field(BYTES)
+    count = Field()
     sink = Field(BYTES)
 
 
 def read(b):
+    """Each thread reads its part of every region, and waits for no other."""
     call = Call.parameter(b)
     with parallel(b, call, call.threads) as (b, call, thread, _):
-        region = Region(call.settings)
-        length = region.lines // (call.threads * STREAMS) * LINE
-        streams = [region.start + (thread * STREAMS + stream) * length for stream in range(STREAMS)]
-        seen = b.variable(b.constant(U32[LINE // 4], 0))
-        with b.loop(0, length, LINE) as offset:
-            for stream in streams:
-                seen.value ^= (stream + offset).view(U32).load(LINE // 4)
-        region.sink.view(U32).store(seen.value)
+        regions, seen = Regions(call.settings), b.variable(b.constant(U32[LINE // 4], 0))
+        with b.loop(0, regions.count) as index:
+            region = Region(regions.first, index)
+            length = region.lines // (call.threads * STREAMS) * LINE
+            streams = [region.start + (thread * STREAMS + stream) * length for stream in range(STREAMS)]
+            with b.loop(0, length, LINE) as offset:
+                for stream in streams:
+                    seen.value ^= (stream + offset).view(U32).load(LINE // 4)
+        regions.sink.view(U32).store(seen.value)
 
 
 def reader(arrays):
     """A function that reads these arrays in one native call, four streams a thread."""
-    sink = np.empty(LINE, np.uint8)
-    regions = (Region.fill(start=array, lines=array.nbytes // LINE, sink=sink) for array in arrays)
-    plan = Plan([(Step(jit.native(read), region), []) for region in regions])
-    return lambda: plan(1)
+    first = Region.fill_array({"start": array, "lines": array.nbytes // LINE} for array in arrays)
+    regions = Regions.fill(first=first, count=len(arrays), sink=np.empty(LINE, np.uint8))
+    return partial(Plan([(Step(jit.native(read), regions), [])]), 1)
 
 
 class Products(Record):
@@ -66,7 +77,7 @@ def multiply(b):
 def multiplier(count):
     """A function that does so many int8 products, shared among the threads."""
     plan = Plan([(Step(jit.native(multiply), Products.fill(count=count, sink=np.ones(2 * LINE, np.uint8))), [])])
-    return lambda: plan(1)
+    return partial(plan, 1)
 
 
 def of(matrices, rows):
@@ -74,6 +85,15 @@ def of(matrices, rows):
     if rows == 1:
         return {"read": reader([array for matrix in matrices for array in (matrix.codes, *matrix.sides)])}
     return {"int8": multiplier(rows * sum(matrix.outputs * matrix.inputs for matrix in matrices))}
+
+
+@contextmanager
+def matrices_loaded():
+    """A list that gains each packed matrix, or stack of experts, of the models that are loaded meanwhile."""
+    found = []
+    with mock.patch.object(Parts, "_count", autospec=True, side_effect=Parts._count) as counting:
+        yield found
+    found += [stack for call in counting.call_args_list for stack in call.args[1]]
 
 
 def share(seconds):

@@ -60,16 +60,6 @@ def layers():
             }
 
 
-class KeptParts(Parts):
-    def __init__(self, checkpoint):
-        super().__init__(checkpoint, "auto")
-        self.matrices = []
-
-    def matrix(self, *arguments, **keywords):
-        self.matrices.append(super().matrix(*arguments, **keywords))
-        return self.matrices[-1]
-
-
 def random_bitnet(config, table_bits):
     def ternary(outputs, inputs):
         codes, scales = rng.integers(0, 3, (256, inputs), np.uint8), np.full((256, 1), inputs**-0.5, np.float16)
@@ -97,13 +87,13 @@ def bitnet():
     """Its safetensors files keep the embedding at 16 bits."""
     config = read_config(Settings("random", BITNET_2B))
     for table_bits in (16, 6):
-        with arena.together():
-            decoder = Decoder(config, parts := KeptParts(random_bitnet(config, table_bits)), lambda *_: None)
+        with arena.together(), limits.matrices_loaded() as matrices:
+            decoder = Decoder(config, Parts(random_bitnet(config, table_bits), "auto"), lambda *_: None)
         decoder.next_logits(list(range(32)), cache := KvCache(config))
         for threads in (1, 2):
             bitmill.set_num_threads(threads)
-            contenders = {"bitmill": partial(decoder.next_logits, [7], cache)} | limits.of(parts.matrices, 1)
-            seconds = interleave(contenders, 2 * ROUNDS)
+            contenders = {"bitmill": partial(decoder.next_logits, [7], cache)} | limits.of(matrices, 1)
+            seconds = interleave(contenders, ROUNDS)
             yield {
                 "Embedding": f"{table_bits} bits",
                 "MB": f"{decoder.nbytes / 1e6:.0f}",

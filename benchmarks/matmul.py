@@ -22,7 +22,7 @@ from bitmill.quant.coding import coding_for
 from bitmill.simd import targets
 
 DECODE_BYTES = 160e6
-ROUNDS = 11
+ROUNDS = 15
 SQUARE = (4096, 4096)
 SHAPES = [SQUARE, (8192, 2048), (2560, 6912)]  # N, K. Then Llama 3.2 1B's up and BitNet 2B's down.
 rng = np.random.default_rng(0)
@@ -107,10 +107,10 @@ def batches():
         layers = itertools.cycle(map(bitmill.Linear, enough_weights(SQUARE, bits, block)))
         for threads in (1, 2):
             bitmill.set_num_threads(threads)
-            seconds = interleave({m: lambda m=m, layers=layers: next(layers)(x[:m]) for m in sizes}, ROUNDS)
+            seconds = interleave({m: lambda m=m, layers=layers: next(layers)(x[:m]) for m in sizes}, 2 * ROUNDS)
             each = {m: seconds[m] / m for m in sizes}
             rise, m, smaller = max((each[m] / each[p] - 1, m, p) for m in sizes for p in powers if p < m)
-            row = {"Weights": f"{bits} bits, block {block}", "Threads": threads}
+            row = {"Weights": f"{bits} bit{'s' * (bits > 1)}, block {block}", "Threads": threads}
             row |= {f"M={m}": f"{each[m] * 1e6:.0f}" for m in powers}
             yield row | {"Worst rise": f"{rise:+.0%}, from {smaller} to {m}"}
 

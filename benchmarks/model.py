@@ -5,10 +5,10 @@ python benchmarks/model.py [--write] MODEL=FILE.gguf ... FILE.gguf ...
 With MODEL=FILE, bitmill runs MODEL by its default recipe and llama.cpp runs FILE. Else both run FILE.
 """
 
-import argparse
 import time
 from pathlib import Path
 
+import limits
 import llama_cpp
 import numpy as np
 import report
@@ -17,15 +17,13 @@ import bitmill
 from bitmill.cli.timing import wait_for_quiet
 from bitmill.llm.kv_cache import KvCache
 
-THREADS, PROMPT, ANSWER, DEEP, ROUNDS = 2, 256, 32, 2048, 5
+PROMPT, ANSWER, DEEP, ROUNDS = 256, 32, 2048, 5
 IDS = np.random.default_rng(0).integers(100, 30000, DEEP + PROMPT).tolist()
 
 
 class Ours:
-    def __init__(self, name):
-        bitmill.set_num_threads(THREADS)
-        self._decoder = bitmill.load(name)._decoder
-        self._cache = KvCache(self._decoder.config)
+    def __init__(self, decoder):
+        self._decoder, self._cache = decoder, KvCache(decoder.config)
 
     def feed(self, start, stop):
         del self._cache.ids[start:]
@@ -33,13 +31,26 @@ class Ours:
 
 
 class Theirs:
-    def __init__(self, file, flash_attention):
-        threads = {"n_threads": THREADS, "n_threads_batch": THREADS}
-        self._model = llama_cpp.Llama(file, n_ctx=len(IDS), flash_attn=flash_attention, verbose=False, **threads)
+    def __init__(self, file, threads, flash_attention):
+        settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash_attention}
+        self._model = llama_cpp.Llama(file, n_ctx=len(IDS), verbose=False, **settings)
 
     def feed(self, start, stop):
         self._model.n_tokens = start
         self._model.eval(IDS[start:stop])
+
+
+class Limit:
+    """One token only reads its weights, and a prompt only does its int8 products. Attention is left out."""
+
+    def __init__(self, config, stacks):
+        used = [(stack, config.experts_per_token if len(stack) > 1 else 1) for stack in stacks]
+        weights = sum(count * s.outputs * s.inputs for s, count in used if s.outputs != config.vocabulary)
+        self._read = limits.reader([array[:count] for s, count in used for array in (s.codes, *s.sides)])
+        self._multiply = limits.multiplier(PROMPT * weights)
+
+    def feed(self, start, stop):
+        (self._read if stop - start == 1 else self._multiply)()
 
 
 def seconds_per_token(engine, depth):
@@ -54,33 +65,38 @@ def seconds_per_token(engine, depth):
 
 
 def compare(model, file):
-    engines = [Ours(model or file), Theirs(file, False), Theirs(file, True)]
-    for depth in (0, DEEP) if model else (0,):
+    with limits.matrices_loaded() as stacks:
+        decoder = bitmill.load(model or file)._decoder
+    for threads, depth in ((1, 0), (2, 0), (2, DEEP)) if model else ((2, 0),):
+        bitmill.set_num_threads(threads)
+        peers = [Theirs(file, threads, flash_attention) for flash_attention in (False, True)]
+        engines = [Ours(decoder), Limit(decoder.config, stacks), *peers]
         for engine in engines:
             engine.feed(0, max(depth, 8))
-        ours, *theirs = np.median([[seconds_per_token(e, depth) for e in engines] for _ in range(ROUNDS)], axis=0)
+        samples = [[seconds_per_token(engine, depth) for engine in engines] for _ in range(ROUNDS)]
+        ours, limit, *theirs = np.median(samples, axis=0)
         row = {
             "bitmill runs": "its default" if model else "the same file",
             "llama.cpp runs": Path(file).stem,
+            "Threads": threads,
             "Depth": depth,
         }
-        for phase, mine, best in zip(("Prefill", "Decode"), ours, np.min(theirs, axis=0), strict=True):
+        for phase, (name, bound) in enumerate((("Prefill", "int8"), ("Decode", "read"))):
+            mine, best = ours[phase], min(times[phase] for times in theirs)
             row |= {
-                f"{phase}, tokens/s": f"{1 / mine:.0f} against {1 / best:.0f}",
-                f"{phase} speed-up": f"{best / mine:.2f}x",
+                f"{name}, tokens/s": f"{1 / mine:.0f} against {1 / best:.0f}",
+                f"{name} speed-up": f"{best / mine:.2f}x",
+                f"Of {bound} limit": f"{limit[phase] / mine:.0%}",
             }
-        print(*row.values(), sep=" | ", flush=True)
         yield row
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = report.parser(__doc__)
     parser.add_argument("pairs", nargs="+")
-    parser.add_argument("--write", action="store_true", help="update the manual")
     arguments = parser.parse_args()
-    rows = [row for pair in arguments.pairs for row in compare(*pair.rpartition("=")[::2])]
-    if arguments.write:
-        report.publish("model", f"{report.table(rows)}\n\n{report.setting('llama-cpp-python')}")
+    rows = (row for pair in arguments.pairs for row in compare(*pair.rpartition("=")[::2]))
+    report.deliver("model", rows, "llama-cpp-python", arguments.write)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python benchmarks/quality.py [--write] TEXT MODEL=FILE.gguf ... FILE.gguf ...
 The pairs are as in model.py.
 """
 
-import argparse
 from pathlib import Path
 
 import llama_cpp
@@ -34,7 +33,7 @@ def theirs(file, text, windows):
 def compare(text, name, file):
     model, windows = bitmill.load(name or file), WINDOWS_FOR_A_RECIPE if name else WINDOWS_FOR_ONE_FILE
     (ours, _), (peers, ids) = perplexity(model, text, windows, lambda *_: None), theirs(file, text, windows)
-    row = {
+    return {
         "bitmill runs": f"its default, {model._decoder.nbytes / 1e6:.0f} MB" if name else "the same file",
         "llama.cpp runs": f"{Path(file).stem}, {Path(file).stat().st_size / 1e6:.0f} MB",
         "Windows": windows,
@@ -43,20 +42,16 @@ def compare(text, name, file):
         "Difference": f"{ours / peers - 1:+.1%}",
         "Same token ids": "yes" if model.encode(text) == ids else "no",
     }
-    print(*row.values(), sep=" | ", flush=True)
-    return row
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = report.parser(__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("pairs", nargs="+")
-    parser.add_argument("--write", action="store_true", help="update the manual")
     arguments = parser.parse_args()
     text = arguments.text.read_text(encoding="utf-8")[:200_000]
-    rows = [compare(text, *pair.rpartition("=")[::2]) for pair in arguments.pairs]
-    if arguments.write:
-        report.publish("quality", f"{report.table(rows)}\n\n{report.setting('llama-cpp-python')}")
+    rows = (compare(text, *pair.rpartition("=")[::2]) for pair in arguments.pairs)
+    report.deliver("quality", rows, "llama-cpp-python", arguments.write)
 
 
 if __name__ == "__main__":

@@ -36,19 +36,29 @@ def save(figure, name):
         figure.savefig(DOCS / name, metadata={"Date": None})
 
 
+def parser(description):
+    made = argparse.ArgumentParser(description=description)
+    made.add_argument("--write", action="store_true", help="update the manual")
+    return made
+
+
+def deliver(name, rows, peer, write):
+    """Prints a table's rows as they come, and returns them."""
+    rows = list(printed(rows))
+    if write:
+        publish(name, f"{table(rows)}\n\n{setting(peer)}")
+    return rows
+
+
 def run(description, prefix, sections, peer, charts=None):
     """The command line of a script whose sections each yield the rows of one table."""
-    by_name = {section.__name__: section for section in sections}
-    parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("sections", nargs="*", help=", ".join(by_name))
-    parser.add_argument("--write", action="store_true", help="update the manual")
-    arguments = parser.parse_args()
+    by_name, command = {section.__name__: section for section in sections}, parser(description)
+    command.add_argument("sections", nargs="*", help=", ".join(by_name))
+    arguments = command.parse_args()
     for name in arguments.sections or by_name:
-        rows = list(printed(by_name[name]()))
-        if arguments.write:
-            publish(f"{prefix} {name}", f"{table(rows)}\n\n{setting(peer)}")
-            if chart := (charts or {}).get(name):
-                chart(rows)
+        rows = deliver(f"{prefix} {name}", by_name[name](), peer, arguments.write)
+        if arguments.write and name in (charts or {}):
+            charts[name](rows)
 
 
 def printed(rows):

@@ -131,13 +131,12 @@ def plot(results):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = report.parser(__doc__)
     for name in ("calibration", "test"):
         parser.add_argument(name, type=Path)
     for name in ("--tools", "--work"):
         parser.add_argument(name, type=Path, required=True)
     parser.add_argument("pairs", nargs="+")
-    parser.add_argument("--write", action="store_true", help="update the manual")
     arguments = parser.parse_args()
     arguments.work.mkdir(exist_ok=True)
     arguments.texts = {"text": arguments.test, "code": arguments.work / "code.txt"}
