@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bitmill import jit
 from bitmill.runtime.calls import OPERANDS, Call
-from bitmill.runtime.pool import team
+from bitmill.runtime.pool import get_num_threads, team
 from bitmill.simd import targets
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, FieldValue, Memory, Record, aligned_bytes
@@ -21,7 +21,7 @@ from bitmill.simd.values import Value
 _MOST_ROWS = 512
 _SCRATCH_BUDGET = 32 << 20
 _SECONDS_PER_CALL = 0.5  # Then Python gets a turn, and so a chance to see Ctrl-C.
-_FEWEST_ROWS_PER_CALL = 16
+_FEWEST_ROWS_PER_THREAD = 16
 
 
 def whole_lines(nbytes: int) -> int:
@@ -153,7 +153,7 @@ class Plan:
         )
         self.scratch_per_row, self.fixed_scratch = per_row, max(step.fixed_scratch for step, _ in steps)
         seconds_per_row = max(1, sum(step.work_per_row for step, _ in steps)) / targets.current().products_per_second
-        self._rows_per_call = max(_FEWEST_ROWS_PER_CALL, int(_SECONDS_PER_CALL / seconds_per_row))
+        self._rows_per_thread = max(_FEWEST_ROWS_PER_THREAD, int(_SECONDS_PER_CALL / seconds_per_row))
         self._entry = _Entry(jit.native(_run_request))
 
     def __call__(
@@ -175,7 +175,10 @@ class Plan:
             scratch = (needed, memory.ctypes.data, memory)
         first = 0
         while first < rows:
-            stop = rows if rows - first < self._rows_per_call else first + self._rows_per_call
+            # Each call reads all the weights again, so there are no more of them than needed.
+            stop = (
+                rows if rows < self._rows_per_thread else min(rows, first + self._rows_per_thread * get_num_threads())
+            )
             self._entry(
                 _pack_request(self.program.address, team(), scratch[1], stop, id(a), id(b), id(c), id(d), first)
             )

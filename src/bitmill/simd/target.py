@@ -36,7 +36,7 @@ class Target:
     has_fma: bool = True
     converts_halves: bool = False
     checks_itself: bool = False  # For instructions that our tests could compile, but not run.
-    products_per_second: int = 1 << 33  # Roughly, for a slow core and the slowest kernel.
+    products_per_second: int = 1 << 34  # Roughly, for one slow core and the slowest kernel.
 
     @property
     def lanes(self) -> int:
