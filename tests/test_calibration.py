@@ -215,6 +215,6 @@ def test_divergence_has_its_direction():
 def test_too_little_memory_and_a_bad_destination_are_refused_before_any_work(dense, text, tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"text\.txt"):
         bitmill.quantize_model(dense, text / "out", calibration=text, progress=pytest.fail)
-    monkeypatch.setattr("bitmill.llm.loading.usable_memory", lambda: 1 << 20)
+    monkeypatch.setattr("bitmill.runtime.memory.usable_memory", lambda: 1 << 20)
     with pytest.raises(MemoryError, match="needs about"):
         bitmill.quantize_model(dense, tmp_path / "out", calibration=text, progress=pytest.fail)

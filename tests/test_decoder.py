@@ -12,9 +12,9 @@ from tiny_model import llama_logits, random_tensors, read_tensors, write_model
 import bitmill
 from bitmill import FormatError
 from bitmill.formats.hub import locate
-from bitmill.llm import kv_cache, loading
+from bitmill.llm import kv_cache, model_cache, recipe
 from bitmill.llm.kv_cache import KvCache
-from bitmill.runtime import plan
+from bitmill.runtime import memory, plan
 
 IDS = np.random.default_rng(0).integers(0, 258, 600).tolist()
 MIXTRAL = {"model_type": "mixtral", "num_experts_per_tok": 2, "sliding_window": 70}
@@ -67,10 +67,10 @@ def test_shards_give_the_same_model(folder, tmp_path):
 
 
 def test_the_quantized_form_is_cached_until_the_model_changes(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(loading, "models_folder", lambda: tmp_path / "models")
+    monkeypatch.setattr(model_cache, "folder", lambda: tmp_path / "models")
     first = bitmill.load(folder).logits(IDS[:9])
     with monkeypatch.context() as patch:
-        patch.setattr(loading.recipe, "quantize", None)
+        patch.setattr(recipe, "quantize", None)
         assert same_bits(bitmill.load(folder).logits(IDS[:9]), first)
     for shard in (tmp_path / "models").glob("*/model-0000.safetensors"):
         shard.write_bytes(shard.read_bytes()[:-1])
@@ -81,7 +81,7 @@ def test_the_quantized_form_is_cached_until_the_model_changes(folder, tmp_path, 
 
 def test_a_cache_that_cannot_be_written_costs_only_time(folder, monkeypatch):
     expected = bitmill.load(folder).logits(IDS[:9])
-    monkeypatch.setattr(loading, "models_folder", lambda: folder / "config.json" / "models")
+    monkeypatch.setattr(model_cache, "folder", lambda: folder / "config.json" / "models")
     assert same_bits(bitmill.load(folder).logits(IDS[:9]), expected)
 
 
@@ -133,8 +133,8 @@ def test_missing_and_damaged_files_are_named(folder, name):
 
 
 def test_a_model_too_large_for_memory_is_refused_before_any_work(folder, monkeypatch):
-    monkeypatch.setattr(loading, "usable_memory", lambda: 1000)
-    monkeypatch.setattr(loading.recipe, "quantize", None)
+    monkeypatch.setattr(memory, "usable_memory", lambda: 1000)
+    monkeypatch.setattr(recipe, "quantize", None)
     with pytest.raises(MemoryError, match="Choose fewer bits"):
         bitmill.load(folder)
 

@@ -51,6 +51,15 @@ def test_known_error_where_outliers_crowd_the_codes_near_their_zero_point(kernel
     assert error(Linear(weights, kernel=kernel)(x), x @ weights.dequantize().astype(float).T) < BOUNDS[kernel]
 
 
+@pytest.mark.parametrize(("bits", "zero"), [(1, 0), (1, 1), ("ternary", 1), (2, 1), (4, 7)])
+def test_known_error_of_lut_on_sparse_weights(bits, zero, rng):
+    steps = rng.choice([-1, 0, 1], (128, 2048), p=[0.01, 0.98, 0.01])
+    codes, scales = (zero + steps).clip(0, top_code(bits)).astype(np.uint8), np.ones((128, 1))
+    layer = Linear(Quantized.from_codes(codes, scales, scales * zero, bits=bits, block_size=None), kernel="lut")
+    x = gaussian(rng, 64, 2048)
+    assert error(layer(x), x @ (codes - float(zero)).T) < BOUNDS["lut"]
+
+
 @pytest.mark.parametrize(
     ("shape", "bits", "block", "zeros", "scale_type"),
     [

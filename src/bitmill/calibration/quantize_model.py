@@ -19,9 +19,10 @@ from bitmill.formats.stored_tensors import StoredTensors
 from bitmill.llm import recipe, stored
 from bitmill.llm.checkpoint import Progress
 from bitmill.llm.config import read_config
-from bitmill.llm.loading import at_width, open_checkpoint, require_memory
+from bitmill.llm.loading import at_width, open_checkpoint
 from bitmill.llm.tokenizer import Tokenizer
 from bitmill.quant import checks
+from bitmill.runtime.memory import require_memory
 from bitmill.runtime.pool import get_num_threads
 
 DEFAULT_BUDGET = 4.5

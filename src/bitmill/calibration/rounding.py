@@ -89,10 +89,8 @@ class Hessian:
             stop = min(start + length, inputs)
             if (count := stop - start) < length:
                 within[:] = variances[:] = 0
-            within[:count, :count], variances[:count] = (
-                self._feedback[start:stop, start:stop],
-                self.variances[start:stop],
-            )
+            within[:count, :count] = self._feedback[start:stop, start:stop]
+            variances[:count] = self.variances[start:stop]
             np.matmul(errors[:, :stop], self._feedback[start:stop, :stop].T, out=given[:, :count])
             plan(rows // feedback.ROWS, given, units, levels, multiples[block])
             codes[:, start : start + length] = levels + highest

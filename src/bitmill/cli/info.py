@@ -13,7 +13,7 @@ from bitmill.formats.hub import locate
 from bitmill.formats.lazy import LazyWeights
 from bitmill.formats.weights import open_weights
 from bitmill.jit import cache
-from bitmill.llm.loading import models_folder
+from bitmill.llm import model_cache
 from bitmill.simd import host, targets
 
 
@@ -53,7 +53,7 @@ def _show_machine() -> None:
         "Target": f"{targets.current().name} (this CPU runs {', '.join(targets.available())})",
         "Threads": bitmill.get_num_threads(),
         "Kernel cache": _contents(cache.folder()),
-        "Model cache": _contents(models_folder()),
+        "Model cache": _contents(model_cache.folder()),
     }
     for name, fact in facts.items():
         print(terminal.printable(f"{name + ':':<14}{fact}"))

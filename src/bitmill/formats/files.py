@@ -4,6 +4,9 @@ import json
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from bitmill.formats.errors import FormatError
 
 MAX_TEXT_BYTES = 128 << 20
@@ -29,6 +32,11 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise FormatError(f"{path} must hold a JSON object, not a {type(content).__name__}.")
     return content
+
+
+def mapped(path: Path, start: int, nbytes: int) -> NDArray[np.uint8]:
+    """Each tensor has its own mapping, so that its pages are let go with it."""
+    return np.asarray(np.memmap(path, np.uint8, "r", start, nbytes))
 
 
 def file_beside(source: Path, name: Any) -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.files import file_beside
+from bitmill.formats.files import file_beside, mapped
 from bitmill.formats.gguf_header import Header, TensorInfo, read_header
 from bitmill.formats.gguf_types import BLOCK_TYPES, I2_S, LACKING, PLAIN_TYPES, Bytes, read_i2_s
 from bitmill.formats.lazy import Entry, LazyWeights, Tensor
@@ -60,8 +60,7 @@ _Convert = Callable[[Bytes, tuple[int, ...]], Tensor]
 
 
 def _read(file: Path, start: int, nbytes: int, convert: _Convert, shape: tuple[int, ...]) -> Tensor:
-    """Each tensor has its own mapping, so that its pages are let go with it."""
-    return convert(np.asarray(np.memmap(file, np.uint8, "r", start, nbytes)), shape)
+    return convert(mapped(file, start, nbytes), shape)
 
 
 def _interpret(info: TensorInfo) -> tuple[str, int, _Convert]:

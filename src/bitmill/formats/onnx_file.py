@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from bitmill.formats import nbits, qmoe
 from bitmill.formats.errors import FormatError
-from bitmill.formats.files import file_beside
+from bitmill.formats.files import file_beside, mapped
 from bitmill.formats.lazy import Entry, LazyWeights
 from bitmill.quant.quantized import Quantized
 
@@ -88,7 +88,7 @@ class OnnxFile(LazyWeights):
         nbytes = math.prod(tensor.dims) * dtype.itemsize
         if dtype.hasobject or min(start, nbytes - 1, *tensor.dims) < 0 or start + nbytes > file.stat().st_size:
             raise ValueError(f"{tensor.name} does not fit in {file.name}.")
-        return np.asarray(np.memmap(file, np.uint8, "r", start, nbytes)).view(dtype).reshape(tensor.dims)
+        return mapped(file, start, nbytes).view(dtype).reshape(tensor.dims)
 
 
 def _matmul_weights(node: dict[str, Any]) -> Quantized:

@@ -12,7 +12,7 @@ import math
 from bitmill import jit
 from bitmill.kernels.embedding import Token
 from bitmill.kernels.pages import LARGEST_HEAD, PAGE, STRIP, Heads
-from bitmill.kernels.sweep import strip_vectors
+from bitmill.kernels.totals import strip_vectors
 from bitmill.kernels.vectors import LANES, each_vector
 from bitmill.runtime.calls import Call, parallel
 from bitmill.runtime.plan import Step
@@ -85,10 +85,8 @@ def _attend_together(b: Builder, call: Call, kv_head: Value, first: Value, count
 
     with b.loop(0, count) as query:
         row, head = place(query)
-        out, total = (
-            call.operand(3).view(F32) + (row * job.queries + head) * size,
-            (totals + query * LANES).load(LANES).sum(),
-        )
+        out = call.operand(3).view(F32) + (row * job.queries + head) * size
+        total = (totals + query * LANES).load(LANES).sum()
         for i, lanes in each_vector(b, size):
             out[i] = (sums + query * padded + i).load(lanes) * (1 / total)
 

@@ -13,14 +13,15 @@ from bitmill.kernels.layout import TILE, Layout
 from bitmill.kernels.panels import Panels
 from bitmill.kernels.reader import Reader, Weights
 from bitmill.kernels.records import Product
-from bitmill.kernels.sweep import Sweep, strip_vectors
+from bitmill.kernels.sweep import Sweep
+from bitmill.kernels.totals import strip_vectors
 from bitmill.kernels.unpacked import Unpacked
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, I8, I32
 from bitmill.simd.values import Value
 
-_FEWEST_FOR_PANELS = 24
+_FEWEST_FOR_PANELS = 24  # Rows. With fewer, a panel of plain 4-bit codes costs more than it saves.
 
 
 def prepared_bytes(group: int) -> int:

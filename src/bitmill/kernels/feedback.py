@@ -56,7 +56,7 @@ def _round_rows(b: Builder, call: Call, index: Value) -> None:
         loss.value = fma(error * block.variances[k], error, loss.value)
 
     for row, losses in enumerate(loss.value.split(ROWS)):
-        multiples[row] = best = losses.eq(losses.fold(Value.min)).select(tried, 0).fold(Value.max)
-        lane = numerics.nearest(best).to(I64) + row * MULTIPLES
+        best = numerics.lane_of_least(losses)
+        multiples[row], lane = best.to(F32), best.to(I64) + row * MULTIPLES
         with b.loop(0, length) as k:
             levels[length * row + k] = history[k * lanes + lane]

@@ -13,7 +13,8 @@ from bitmill.kernels.layout import CHUNK, LARGEST_GROUP, TILE, Layout
 from bitmill.kernels.panels import Panels
 from bitmill.kernels.reader import Reader, Weights
 from bitmill.kernels.records import Product
-from bitmill.kernels.sweep import Sweep, strip_vectors
+from bitmill.kernels.sweep import Sweep
+from bitmill.kernels.totals import strip_vectors
 from bitmill.simd.builder import Builder, Variable
 from bitmill.simd.types import F32, I32, U32
 from bitmill.simd.values import Value

@@ -62,7 +62,7 @@ class Layout:
 
     @property
     def span(self) -> int:
-        """Inputs that a kernel takes in one turn of its loop. K is padded to this."""
+        """The fewest inputs that make whole chunks, and whole groups or pieces. K is padded to this."""
         return LARGEST_GROUP if self.kernel == "float" else max(self.group, CHUNK)
 
     def code_bytes(self, inputs: int) -> int:

@@ -22,7 +22,7 @@ from bitmill.kernels.sweep import Sweep
 from bitmill.quant.coding import TERNARY
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
-from bitmill.simd.target import RunningSum
+from bitmill.simd.sums import RunningSum
 from bitmill.simd.types import F32, I32, U8, U16, U32
 from bitmill.simd.values import Value, concatenate
 

@@ -167,10 +167,8 @@ def _project(b: Builder, call: Call, busy: Value, projections: int, *, is_down: 
             matrix = Matrix(work.first.matrices, projection * job.experts + expert)
             product.prepared = work.prepared + matrix.prepared_offset
             product.prepared_stride, product.row_list = work.first.prepared_bytes, work.token_at + place
-            product.output, product.output_stride = (
-                work.hidden(place) + projection * matrix.outputs,
-                job.hidden_bytes // 4,
-            )
+            product.output = work.hidden(place) + projection * matrix.outputs
+            product.output_stride = job.hidden_bytes // 4
         product.matrix = matrix.address
         product.first_tile, product.stop_tile = share(matrix.tiles, index % parts, parts)
         matrix.multiply(product.address)

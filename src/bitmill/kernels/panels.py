@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from bitmill.kernels.layout import TILE, Layout
 from bitmill.kernels.reader import Weights
 from bitmill.kernels.records import Matrix, Product
-from bitmill.kernels.sweep import clear, store
+from bitmill.kernels.totals import clear, store
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE
 from bitmill.simd.types import BYTES, F32, FLOATS, I64, U8

@@ -10,7 +10,7 @@ from bitmill.simd.records import CACHE_LINE
 from bitmill.simd.types import F32, I8, I16, I32, U8, U16, U32, Type
 from bitmill.simd.values import Operand, Value, concatenate
 
-_CODES_AHEAD = 768  # Bytes between a read and its prefetch.
+_CODES_AHEAD = 768  # Bytes between a read and its prefetch. Further ahead, they hold up each other.
 _SIDES_AHEAD = 128
 
 
@@ -42,12 +42,8 @@ class Weights:
     """A matrix's addresses, loaded once ahead of the loops."""
 
     def __init__(self, layout: Layout, matrix: Matrix) -> None:
-        self.layout, self.codes, self.tile_bytes, self.zero = (
-            layout,
-            matrix.codes,
-            matrix.tile_bytes,
-            matrix.zero,
-        )
+        self.layout = layout
+        self.codes, self.tile_bytes, self.zero = matrix.codes, matrix.tile_bytes, matrix.zero
         arrays = (SideArray(matrix.sides, side.index) for side in layout.sides)
         self.sides = [(array.values, array.tile_bytes) for array in arrays]
 

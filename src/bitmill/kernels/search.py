@@ -91,7 +91,5 @@ def _search_block(
         error.value = (rr - slope * rd) * scale.value * scale.value
         scale.value *= (slope + 1).max(2.0**-10)
 
-    winners = error.value.eq(error.value.fold(Value.min))
-    best = winners.select(b.constant(F32[GUESSES], range(GUESSES)), 0).fold(Value.max)
-    lane = numerics.nearest(best)
+    lane = numerics.lane_of_least(error.value)
     return scale.value.lane(lane) * unit + poison.value, zero.value.lane(lane)

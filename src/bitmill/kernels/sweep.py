@@ -1,4 +1,4 @@
-"""The loops around a matrix kernel: over rows, over inputs, and over a band of tiles.
+"""The loops around a matrix kernel that takes its weights straight from memory.
 
     for a few rows at a time:
         for each band of tiles that lie far apart:
@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from bitmill.kernels.layout import TILE, Layout
 from bitmill.kernels.reader import Reader, Weights
 from bitmill.kernels.records import Matrix, Product
+from bitmill.kernels.totals import clear, store
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, FLOATS, I64
 from bitmill.simd.values import Value
@@ -61,28 +62,3 @@ class Sweep:
                 self.accumulate(b, Reader(weights, tile, index, self.turn), activations, tile_totals.value)
                 tile_totals.value += 2 * height * TILE
         return address
-
-
-def strip_vectors(b: Builder, height: int, most_rows: int, vectors: int) -> int:
-    """How many vectors of columns to take at once. Far fewer rows leave registers for more."""
-    return min(vectors << max((most_rows - 1) // height, 1).bit_length() - 1, TILE // b.target.lanes)
-
-
-def clear(b: Builder, totals: Value, rows: Value) -> None:
-    with b.loop(0, rows) as row:
-        totals[row * TILE] = b.constant(F32[TILE], 0)
-
-
-def store(b: Builder, product: Product, tile: Value, first_row: Value, rows: Value, totals: Value) -> None:
-    """Writes a tile's real columns. This is the only place where a bias is added."""
-    matrix, first_column = Matrix(product.matrix), tile * TILE
-    bias, columns, stride = matrix.bias, matrix.outputs - first_column, product.output_stride
-    corner = product.output + (first_row * stride + first_column)
-    with b.loop(0, rows) as row:
-        sums, out = totals + row * TILE, corner + row * stride
-        with b.when(bias.ne(0)):
-            sums.store(sums.load(TILE) + (bias + first_column).load(TILE))
-        with b.when(columns >= TILE):
-            out.store(sums.load(TILE))
-        with b.when(columns < TILE), b.loop(0, columns) as column:
-            out[column] = sums[column]

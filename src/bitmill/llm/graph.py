@@ -101,11 +101,8 @@ class Graph:
         if mixture.width != config.width or not 1 <= k <= mixture.experts:
             raise self._parts.refuse(f"layer {layer}'s experts do not fit hidden_size and num_experts_per_tok.")
         router = self._parts.matrix(f"{layer}.router", mixture.experts, config.width)
-        scores, chosen, weights = (
-            self.buffer("scores", mixture.experts),
-            self.buffer("chosen", k),
-            self.buffer("weights", k),
-        )
+        scores = self.buffer("scores", mixture.experts)
+        chosen, weights = self.buffer("chosen", k), self.buffer("weights", k)
         return [
             (linear.step(router), [self._normed, scores]),
             (Router(mixture.experts, k, normalize=config.normalize_routing).step(), [scores, chosen, weights]),

@@ -1,14 +1,8 @@
 """From a name or a path to a `Model`."""
 
-import contextlib
-import hashlib
 import os
-import shutil
 import warnings
-from dataclasses import replace
 from pathlib import Path
-
-import psutil
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.gguf import Gguf
@@ -16,9 +10,8 @@ from bitmill.formats.hub import locate
 from bitmill.formats.packed_checkpoint import PackedCheckpoint
 from bitmill.formats.stored_tensors import StoredTensors
 from bitmill.formats.weights import open_weights
-from bitmill.jit import cache
-from bitmill.kernels import arena, search
-from bitmill.llm import recipe, stored
+from bitmill.kernels import arena
+from bitmill.llm import model_cache, recipe, stored
 from bitmill.llm.checkpoint import Checkpoint, Progress
 from bitmill.llm.config import read_config
 from bitmill.llm.decoder import Decoder
@@ -27,8 +20,8 @@ from bitmill.llm.hugging_face import from_hugging_face
 from bitmill.llm.model import Model
 from bitmill.llm.parts import Parts
 from bitmill.llm.tokenizer import Tokenizer
-from bitmill.ops import quantize
 from bitmill.ops.choice import check_kernel
+from bitmill.runtime.memory import require_memory
 
 
 def load(hub_name_or_path: str | os.PathLike[str], *, bits: int | str | None = None, kernel: str = "auto") -> Model:
@@ -48,7 +41,7 @@ def load_with_progress(name: str | os.PathLike[str], bits: int | str | None, ker
     checkpoint = at_width(source, bits)
     require_memory(str(name), recipe.estimated_bytes(source, bits), "Choose fewer bits")
     if checkpoint is not source:
-        checkpoint = _cached(checkpoint, models_folder() / _cache_name(source, bits or recipe.DEFAULT_BITS), progress)
+        checkpoint = model_cache.cached(checkpoint, bits or recipe.DEFAULT_BITS, progress)
     with arena.together():
         return Model(source, tokenizer, Decoder(config, Parts(checkpoint, kernel), progress))
 
@@ -73,42 +66,3 @@ def at_width(checkpoint: Checkpoint, bits: int | str | None) -> Checkpoint:
         advice = "Use 4 or more, or `bitmill quantize --calibrate`."
         warnings.warn(f"Plain rounding to bits={bits} ruins an ordinary model's answers. {advice}", stacklevel=4)
     return recipe.quantized(checkpoint, bits or recipe.DEFAULT_BITS)
-
-
-def models_folder() -> Path:
-    return cache.root() / "models"
-
-
-def require_memory(what: str, needed: int, advice: str) -> None:
-    if needed > (memory := usable_memory()):
-        raise MemoryError(
-            f"{what} needs about {needed / 1e9:.1f} GB, and this process may use {memory / 1e9:.1f} GB. "
-            f"{advice}, or use a smaller model."
-        )
-
-
-def usable_memory() -> int:
-    limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's.
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return int(min(limits))
-
-
-def _cache_name(source: Checkpoint, bits: int | str) -> str:
-    """Changes with the model's files, and with the code that quantizes them."""
-    stamps = [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in source.stored.files]
-    code = [Path(str(module.__file__)).read_bytes() for module in (recipe, quantize, search)]
-    return f"{bits}-bit-{hashlib.sha256(repr((stamps, code)).encode()).hexdigest()[:24]}"
-
-
-def _cached(quantizing: Checkpoint, folder: Path, progress: Progress) -> Checkpoint:
-    """A cache that is damaged, read-only or full costs only time."""
-    with contextlib.suppress(OSError, FormatError):
-        return replace(stored.from_stored(StoredTensors(folder)), source=quantizing.source)
-    shutil.rmtree(folder, ignore_errors=True)
-    with contextlib.suppress(OSError):
-        stored.save(quantizing, folder, progress)
-    return (
-        replace(stored.from_stored(StoredTensors(folder)), source=quantizing.source) if folder.exists() else quantizing
-    )

@@ -92,10 +92,8 @@ def _keep_exactly(
             has_zeros = np.logical_or.reduceat(x == 0, starts, axis=1) & (largest > 0)
             if (has_zeros & (symmetric | (low < 0) & (high > 0))).any():
                 return False
-            scales[part], zeros[part] = (
-                np.where(has_zeros, low + high, 2 * largest),
-                np.where(has_zeros, 0, 0.5),
-            )
+            scales[part] = np.where(has_zeros, low + high, 2 * largest)
+            zeros[part] = np.where(has_zeros, 0, 0.5)
     return True
 
 

@@ -30,6 +30,12 @@ def largest_magnitude(x: Value) -> Value:
     return largest + (largest - largest)
 
 
+def lane_of_least(x: Value) -> Value:
+    """The number of the last lane that holds the least value."""
+    numbers = x.builder.constant(I32[x.type.lanes], range(x.type.lanes))
+    return x.eq(x.fold(Value.min)).select(numbers, 0).fold(Value.max)
+
+
 def from_bfloat16(bits: Value) -> Value:
     return (bits.to(U16).to(U32) << 16).view(F32)
 

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from bitmill.simd.target import Dot4, Target, Tile
+from bitmill.simd.sums import Dot4
+from bitmill.simd.target import Target, Tile
 from bitmill.simd.targets.avx2 import Avx2
 from bitmill.simd.types import I32
 from bitmill.simd.values import Value

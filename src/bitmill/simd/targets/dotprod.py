@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from bitmill.simd.target import Dot4, NibbleDot4, Target, Tile
+from bitmill.simd.sums import Dot4, NibbleDot4
+from bitmill.simd.target import Target, Tile
 from bitmill.simd.targets.neon import Neon
 from bitmill.simd.types import I8, I32
 from bitmill.simd.values import Value

@@ -3,7 +3,8 @@
 from dataclasses import dataclass
 
 from bitmill.simd.builder import Builder
-from bitmill.simd.target import Dot4, NibbleDot4, RunningSum, Target, Tile
+from bitmill.simd.sums import Dot4, NibbleDot4, RunningSum
+from bitmill.simd.target import Target, Tile
 from bitmill.simd.types import I8, I16, I32, U16
 from bitmill.simd.values import Value
 

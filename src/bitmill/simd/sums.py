@@ -1,0 +1,75 @@
+"""Unrolled sums in registers, and the dot products of bytes that any target can build from its primitives."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from bitmill.simd.types import I8, U8, U32
+from bitmill.simd.values import Value
+
+if TYPE_CHECKING:
+    from bitmill.simd.target import Target
+
+
+class RunningSum:
+    """An unrolled sum, kept in the order written."""
+
+    value: Value
+
+    def __init__(self) -> None:
+        self.terms = 0
+
+    def add(self, *terms: Value) -> None:
+        for term in terms:
+            self.value = term.builder.target.pin(self.value + term if self.terms else term)
+            self.terms += 1
+
+
+class Dot4:
+    """A running sum: each 32-bit lane gains the dot product of its four codes and four activations.
+
+    Codes are unsigned bytes, and activations signed bytes from -127 to 127. The sum is exact.
+    """
+
+    registers = 1
+
+    def add(self, codes: Value, activations: Value) -> None:
+        raise NotImplementedError
+
+    def total(self) -> Value:
+        raise NotImplementedError
+
+
+class PairwiseDot4(Dot4):
+    """Sums in 16 bits for as long as that is safe."""
+
+    def __init__(self, target: Target, largest: int) -> None:
+        self._target = target
+        # A step adds at most 2 * largest * 127: 43 steps fit at 2 bits, 8 at 4 bits, 1 at 7 bits.
+        self._safe_steps = 32767 // (2 * largest * 127)
+        self._narrow, self._wide = RunningSum(), RunningSum()
+
+    def add(self, codes: Value, activations: Value) -> None:
+        if self._narrow.terms == self._safe_steps:
+            self._wide.add(self._target.add_pairs(self._narrow.value))
+            self._narrow = RunningSum()
+        self._narrow.add(self._target.dot2(codes, activations.view(I8)))
+
+    def total(self) -> Value:
+        widened = self._target.add_pairs(self._narrow.value)
+        return self._wide.value + widened if self._wide.terms else widened
+
+
+class NibbleDot4(Dot4):
+    """Whole bytes are too much for most instructions, so their two halves are summed apart."""
+
+    def __init__(self, target: Target) -> None:
+        self._low, self._high = target.dot4(15), target.dot4(15)
+        self.registers = 2 * self._low.registers
+
+    def add(self, codes: Value, activations: Value) -> None:
+        self._low.add(codes & 15, activations)
+        self._high.add((codes.view(U32) >> 4).view(U8) & 15, activations)
+
+    def total(self) -> Value:
+        return self._low.total() + (self._high.total() << 4)
