@@ -3,7 +3,6 @@
 python benchmarks/contention.py [--write]
 """
 
-import argparse
 import os
 import subprocess
 import sys
@@ -59,13 +58,4 @@ def rows():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--write", action="store_true", help="update the manual")
-    write, text = parser.parse_args().write, f"{report.table(list(rows()))}\n\n{report.setting('numpy')}"
-    print(text)
-    if write:
-        report.publish("contention", text)
-
-
-if __name__ == "__main__":
-    main()
+    report.deliver("contention", rows(), "numpy", report.parser(__doc__).parse_args().write)

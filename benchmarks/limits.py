@@ -97,5 +97,6 @@ def matrices_loaded():
 
 
 def share(seconds):
-    (limit,) = seconds.keys() & {"read", "int8"}
+    """Of the tighter limit, if both were measured."""
+    limit = max(seconds.keys() & {"read", "int8"}, key=seconds.get)
     return f"{seconds[limit] / seconds['bitmill']:.0%} of {limit}"

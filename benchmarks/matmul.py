@@ -98,6 +98,12 @@ def others():
         yield from compare(SQUARE, bits, block, (1, 128))
 
 
+def small():
+    """SmolLM2-135M's own layers, where a call from Python is much of the time."""
+    for shape in [(192, 576), (576, 576), (1536, 576)]:
+        yield from compare(shape, 4, 32, (1,), hooked=True)
+
+
 def batches():
     """The worst rise in time per row, over any smaller power of two."""
     powers = [2**power for power in range(10)]
@@ -180,6 +186,5 @@ def chart(rows):
 
 
 if __name__ == "__main__":
-    report.run(
-        __doc__, "matmul", [headline, others, batches, exact, kernels, overheads], "onnxruntime", {"headline": chart}
-    )
+    sections = [headline, others, small, batches, exact, kernels, overheads]
+    report.run(__doc__, "matmul", sections, "onnxruntime", {"headline": chart})

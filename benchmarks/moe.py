@@ -13,7 +13,7 @@ import bitmill
 from bitmill.cli import peer
 from bitmill.cli.timing import interleave
 
-ROUNDS = 9
+ROUNDS = 11
 WORKING_SET = 160e6
 # Experts, top k, hidden, intermediate.
 SHAPES = {"Granite 1B": (32, 8, 1024, 512), "Qwen3-30B-A3B": (128, 8, 2048, 768)}
@@ -66,15 +66,14 @@ def contenders(mixtures, sessions, shape, tokens):
         return lambda: run(next(upcoming))
 
     def reader(logits):
-        chosen = bitmill.route(logits, k=k)[0][0]
+        chosen = np.unique(bitmill.route(logits, k=k)[0])
         stacks = [stack for moe in mixtures for stack in moe._mixture.stacks]
         return limits.reader([array[e] for stack in stacks for e in chosen for array in (stack.codes, *stack.sides)])
 
     runs = {name: cycling(lambda logits, s=session: peer.run_moe(s, x, logits)) for name, session in sessions.items()}
     runs["bitmill"] = cycling(lambda logits: [moe(x, logits) for moe in mixtures])
-    if tokens == 1:
-        runs["read"] = cycling(lambda read: read(), list(map(reader, routes)))
-    else:
+    runs["read"] = cycling(lambda read: read(), list(map(reader, routes)))
+    if tokens > 1:
         runs["int8"] = limits.multiplier(len(mixtures) * tokens * k * 3 * width * hidden)
     return runs
 

@@ -5,7 +5,6 @@ python benchmarks/onnx_model.py FOLDER [--write]
 The model is exported into FOLDER by genai's own builder, unless it is there already.
 """
 
-import argparse
 import json
 import os
 import shutil
@@ -146,9 +145,8 @@ def resident_megabytes(folder, hooked):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = report.parser(__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--write", action="store_true", help="update the manual")
     arguments = parser.parse_args()
     export(four := arguments.folder / "4-bit")
     two = rewritten(four, arguments.folder / "2-bit", to_two_bits)
