@@ -99,7 +99,7 @@ def others():
 
 
 def small():
-    """SmolLM2-135M's own layers, where a call from Python is much of the time."""
+    """SmolLM2-135M's own layers, where a call is much of the time."""
     for shape in [(192, 576), (576, 576), (1536, 576)]:
         yield from compare(shape, 4, 32, (1,), hooked=True)
 

@@ -105,6 +105,7 @@ def test_ctrl_c_ends_a_long_call_between_chunks_of_rows(target):
     program = """
     layer, x = bitmill.Linear(np.ones((4096, 4096), np.float16)), np.ones((16384, 4096), np.float32)
     out = np.zeros_like(x)
+    bitmill.set_num_threads(1)
 
     def interrupt_once_started():
         while not out[0, 0]:
