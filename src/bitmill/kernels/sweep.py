@@ -20,7 +20,7 @@ from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, FLOATS, I64
 from bitmill.simd.values import Value
 
-BAND = 3  # Four are no faster, and slower where two threads share a core.
+BAND = 3  # Four are no faster on one thread, and often slower on two.
 
 
 @dataclass(frozen=True)
