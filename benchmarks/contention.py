@@ -57,5 +57,5 @@ def rows():
         yield {"Work": name, "8 threads on one core": crowded, "2 threads beside a busy process": beside}
 
 
-def main():
+if __name__ == "__main__":
     report.deliver("contention", rows(), "numpy", report.parser(__doc__).parse_args().write)
