@@ -34,8 +34,8 @@ from bitmill.simd.targets import portable
 from bitmill.simd.types import I64
 
 SYSTEMS = {
-    "x86_64": ["x86_64-unknown-linux-gnu", "x86_64-apple-darwin", "x86_64-pc-windows-msvc-elf"],
-    "aarch64": ["aarch64-unknown-linux-gnu", "arm64-apple-darwin", "aarch64-pc-windows-msvc-elf"],
+    "x86_64": ["x86_64-unknown-linux-gnu", "x86_64-apple-darwin", "x86_64-pc-windows-msvc"],
+    "aarch64": ["aarch64-unknown-linux-gnu", "arm64-apple-darwin", "aarch64-pc-windows-msvc"],
 }
 # The instructions of `dot` and of `lut`.
 INTENDED = {
@@ -106,7 +106,9 @@ def test_no_system_needs_outside_symbols(name, system):
             text = assembly(target, *kernel)
             assert set(re.findall(r"\b_\w+", text)) <= {*re.findall(r"\n(_\w+):", text), *MACH_O_SECTIONS}
         else:
-            assert loader.outside_symbols(compiler.to_object(jit.generate(target, *kernel), target)) == []
+            code = compiler.to_object(jit.generate(target, *kernel), target)
+            assert code.startswith(b"\x7fELF")  # On Windows too, where MCJIT cannot load COFF.
+            assert loader.outside_symbols(code) == []
 
 
 MACH_O_SECTIONS = ("__TEXT", "__text", "__const", "__literal4", "__literal8", "__literal16")

@@ -23,14 +23,19 @@ def _initialize() -> None:
 def machine(target: Target, for_linker: bool = False) -> Any:
     _initialize()
     features = ",".join(f"+{feature}" for feature in target.features)
-    return llvm.Target.from_triple(target.triple).create_target_machine(
+    return llvm.Target.from_triple(_triple(target, for_linker)).create_target_machine(
         features=features, opt=3, reloc="pic", codemodel="small", jit=not for_linker
     )
 
 
+def _triple(target: Target, for_linker: bool = False) -> str:
+    """MCJIT cannot load Windows' COFF objects. ELF ones keep Windows' calling convention."""
+    return f"{target.triple}-elf" if "windows" in target.triple and not for_linker else target.triple
+
+
 def fingerprint(source: str, target: Target) -> str:
     """A digest of all that the object code depends on."""
-    inputs = (source, target.triple, target.features, _PASSES, llvm.llvm_version_info, llvmlite.__version__)
+    inputs = (source, _triple(target), target.features, _PASSES, llvm.llvm_version_info, llvmlite.__version__)
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 
@@ -46,7 +51,8 @@ def _emit(source: str, target: Target, method: str, for_linker: bool = False) ->
     # A private context, because Numba may be using the global one.
     with llvm.create_context() as context, machine(target, for_linker) as generator:
         with llvm.parse_assembly(source, context) as module:
-            module.triple, module.data_layout = target.triple, str(generator.target_data)
+            module.triple = _triple(target, for_linker)
+            module.data_layout = str(generator.target_data)
             module.verify()
             with llvm.create_pass_builder(generator, llvm.create_pipeline_tuning_options(3)) as pass_builder:
                 with llvm.create_new_module_pass_manager() as passes:
