@@ -1,6 +1,7 @@
 """Threads, the compile cache and the environment."""
 
 import math
+import struct
 import time
 
 import numpy as np
@@ -8,7 +9,8 @@ import pytest
 from support import gaussian, random_weights, run_python
 
 import bitmill
-from bitmill.runtime.cores import cpu_quota
+from bitmill.runtime.cgroups import cpu_quota, memory_limit
+from bitmill.runtime.cores import linux_cores, windows_cores
 
 ONE_LAYER = """
     import numpy as np, bitmill
@@ -90,10 +92,58 @@ def test_idle_workers_sleep():
     ],
 )
 def test_a_containers_cpu_quota_is_found(tmp_path, files, cores):
+    assert cpu_quota(lay_out(tmp_path, files)) == cores
+
+
+def lay_out(root, files):
     for name, text in files.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text)
-    assert cpu_quota(tmp_path) == cores
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/user/job", {"user/job/memory.max": "4000\n", "user/memory.max": "max\n"}, 4000),
+        ("0::/user/job", {"user/job/memory.max": "4000\n", "user/memory.max": "3000\n"}, 3000),
+        ("0::/user/job", {"user/other/memory.max": "10\n"}, math.inf),
+        ("4:cpu:/a\n5:memory:/slurm/7", {"memory/slurm/7/memory.limit_in_bytes": "5000\n"}, 5000),
+        ("5:memory:/docker/a", {"memory/memory.limit_in_bytes": "6000\n"}, 6000),
+    ],
+)
+def test_the_memory_limit_is_that_of_the_processs_own_group(tmp_path, membership, files, limit):
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    assert memory_limit(lay_out(tmp_path, files | {"proc/self/cgroup": membership})) == limit
+
+
+def per_cpu(name, values):
+    return {f"system/cpu/cpu{cpu}/{name}": f"{value}\n" for cpu, value in enumerate(values)}
+
+
+TWO_THREADS_A_CORE = per_cpu("topology/thread_siblings_list", ["0,4", "1,5", "2,6", "3,7"] * 2)
+HYBRID = per_cpu("topology/thread_siblings_list", ["0-1", "0-1", "2-3", "2-3", 4, 5, 6, 7]) | {"cpu_core/cpus": "0-3\n"}
+
+
+@pytest.mark.parametrize(
+    ("files", "allowed", "cores"),
+    [
+        ({}, range(8), 8),
+        (TWO_THREADS_A_CORE, range(8), 4),
+        (TWO_THREADS_A_CORE, [0, 1, 4], 2),
+        (HYBRID, range(8), 2),
+        (HYBRID, [5, 6, 7], 3),
+        (per_cpu("cpu_capacity", [325] * 4 + [828] * 3 + [1024]), range(8), 4),
+    ],
+)
+def test_only_fast_physical_cores_count(tmp_path, files, allowed, cores):
+    assert linux_cores(set(allowed), lay_out(tmp_path, files)) == cores
+
+
+def test_only_fast_physical_cores_count_on_windows():
+    cores = [(1, 0b11), (1, 0b1100), (0, 0b10000), (0, 0b100000), (0, 0b1000000)]
+    records = b"".join(struct.pack("<IIBB20xHQH6x", 0, 48, 0, speed, 1, threads, 0) for speed, threads in cores)
+    assert [windows_cores(records, affinity) for affinity in (0, 0b10001, 0b1110000)] == [2, 1, 3]
 
 
 def test_the_default_thread_count_follows_affinity_and_the_environment():

@@ -9,7 +9,7 @@ from bitmill.cli import terminal
 from bitmill.llm import loading, model
 
 Model = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.", show_default=False)]
-Threads = Annotated[int | None, typer.Option(help="Threads to use.", show_default="the usable cores")]
+Threads = Annotated[int | None, typer.Option(help="Threads to use.", show_default="the fast cores")]
 Bits = Annotated[
     str | None,
     typer.Option(help="1 to 8, ternary, mxfp4, nvfp4, or 16 for unquantized.", show_default="as stored, or 4"),

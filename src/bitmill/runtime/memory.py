@@ -1,9 +1,8 @@
 """How much memory this process may really use."""
 
-import contextlib
-from pathlib import Path
-
 import psutil
+
+from bitmill.runtime import cgroups
 
 
 def require_memory(what: str, needed: int, advice: str) -> None:
@@ -15,8 +14,4 @@ def require_memory(what: str, needed: int, advice: str) -> None:
 
 
 def usable_memory() -> int:
-    limits = [psutil.virtual_memory().total]
-    for name in ("memory.max", "memory/memory.limit_in_bytes"):  # A container's.
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
-    return int(min(limits))
+    return int(min(psutil.virtual_memory().total, cgroups.memory_limit()))

@@ -97,7 +97,7 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """What `set_num_threads` set; else BITMILL_NUM_THREADS; else the cores that this process may use."""
+    """What `set_num_threads` set; else BITMILL_NUM_THREADS; else the fast cores that this process may use."""
     if _count is not None:
         return _count
     text = os.environ.get("BITMILL_NUM_THREADS", "").strip()
