@@ -145,8 +145,10 @@ def test_a_node_that_matches_stock_does_not_warn(rng):
 )
 def test_refusals_come_at_session_creation(setting, fed, rng):
     inputs, attributes, _ = qmoe_case(rng, 1, 4, 32, swiglu_fusion=1)
-    with pytest.raises(Exception, match=f"node 'the_node': {next(iter(setting))}"):
-        session(one_node("QMoE", inputs, ROUTED + fed, **attributes | setting))
+    model = one_node("QMoE", inputs, ROUTED + fed, **attributes | setting)
+    with warnings.catch_warnings(action="error"):  # It is only a warning, if ONNX Runtime takes the node itself.
+        with pytest.raises(Exception, match=f"node 'the_node': {next(iter(setting))}"):
+            session(model)
 
 
 def test_bad_shapes_are_statuses(rng):

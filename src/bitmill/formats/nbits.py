@@ -48,7 +48,10 @@ def read_nbits(
     stream = B.reshape(N, blocks * block_bytes)
     check_codes("B", stream, coding, K)
     weights = from_stream((N, K), coding, stream, scales, zero_points, block_size)
-    return weights if g_idx is None else regroup(weights, np.asarray(g_idx))
+    if g_idx is None:
+        return weights
+    groups = np.asarray(g_idx)
+    return regroup(weights, groups[:K] if groups.shape == (blocks * block_size,) else groups)  # It may be padded.
 
 
 def write_nbits(weights: Quantized) -> dict[str, NDArray[Any]]:

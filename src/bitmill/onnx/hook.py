@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import functools
+import importlib
 import itertools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from ctypes import CFUNCTYPE, c_size_t, c_void_p
 from pathlib import Path
@@ -14,35 +16,48 @@ from typing import Any
 
 from bitmill import jit
 from bitmill.jit import cache, compiler
-from bitmill.onnx import c_api, compute, library, nodes
+from bitmill.onnx import c_api, compute, library, nodes, sessions
 from bitmill.onnx.c_api import Api, NodeInfo, OrtError
 from bitmill.onnx.operators import OPERATORS
 from bitmill.ops.choice import check_kernel
 from bitmill.runtime.pool import function_address, keep_forever
 from bitmill.simd import targets
 
-_REGISTERED = "bitmill.kernel"  # A session setting that marks options as done.
+_REGISTERED = "bitmill.kernel"  # The session setting that marks options.
 _OPTIONAL, _REQUIRED, _ANY_TYPE = 1, 0, 0
 _SCALE_TYPES = (c_api.FLOAT32, c_api.FLOAT16, c_api.BFLOAT16, c_api.E4M3, c_api.E8M0)
 _lock = threading.RLock()
+_attached: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def register(session_options: Any, *, kernel: str | None = None) -> None:
     """Makes sessions created with these options run MatMulNBits and QMoE on bitmill.
 
-    `kernel=None` follows each node's `accuracy_level`.
+    `kernel=None` follows each node's `accuracy_level`. A session in which nothing runs on bitmill warns why.
     """
     if not hasattr(session_options, "register_custom_ops_library"):
         raise TypeError(f"session_options must be an onnxruntime.SessionOptions, not {type(session_options).__name__}.")
     name = _kernel_name(kernel)
-    with contextlib.suppress(RuntimeError):
-        if (earlier := session_options.get_session_config_entry(_REGISTERED)) != name:
-            raise ValueError(f"These options were registered with the {earlier} kernel. Make new ones for another.")
-        return
+    if (earlier := sessions.session_setting(session_options, _REGISTERED)) is None:
+        _attach(session_options, kernel)
+        session_options.add_session_config_entry(_REGISTERED, name)
+    elif earlier != name:
+        raise ValueError(f"These options were registered with the {earlier} kernel. Make new ones for another.")
+    sessions.watch(importlib.import_module("onnxruntime").InferenceSession, _attach_if_registered)
+
+
+def _attach_if_registered(session_options: Any) -> bool:
+    """Options that were read back from a session keep their settings, and lose their custom operators."""
+    if name := sessions.session_setting(session_options, _REGISTERED):
+        _attach(session_options, None if name == _kernel_name(None) else name)
+    return bool(name)
+
+
+def _attach(session_options: Any, kernel: str | None) -> None:
     with _lock:
-        path = _private_library(kernel)
-    session_options.register_custom_ops_library(path)
-    session_options.add_session_config_entry(_REGISTERED, name)
+        if session_options not in _attached:
+            session_options.register_custom_ops_library(_private_library(kernel))
+            _attached.add(session_options)
 
 
 def write_library(folder: str | os.PathLike[str], *, kernel: str | None = None) -> str:
@@ -124,7 +139,8 @@ def _domain(api: Api, kernel: str | None, uses_lut: bool) -> int:
 
 def _custom_op(variant: nodes.Variant) -> int:
     """An OrtCustomOp: a version, and a table of functions."""
-    operator, name = variant.operator, ctypes.create_string_buffer(variant.operator.name.encode())
+    operator = variant.operator
+    names = [ctypes.create_string_buffer(name.encode()) for name in (operator.name, f"Idle{operator.name}")]
 
     def create_kernel(op: int, api: int, info: int, result: int) -> int:
         label = f"bitmill's {operator.name}"
@@ -132,6 +148,7 @@ def _custom_op(variant: nodes.Variant) -> int:
             node = NodeInfo(variant.api, info)
             label = nodes.label(variant, node)
             c_void_p.from_address(result).value = nodes.create(variant, node)
+            sessions.creation.nodes += 1
         except BaseException as error:
             return variant.api.status(f"{label}: {str(error) or type(error).__name__}")
         return 0
@@ -142,7 +159,7 @@ def _custom_op(variant: nodes.Variant) -> int:
         return variant.element_type if operator.inputs[index] in operator.activations else _ANY_TYPE
 
     table = (c_size_t * 22)(c_api.VERSION)
-    table[2] = _callback(lambda op: ctypes.addressof(name), 1)  # GetName
+    table[2] = _callback(lambda op: ctypes.addressof(names[sessions.creation.stands_aside]), 1)  # GetName
     table[3] = _callback(lambda op: 0, 1)  # GetExecutionProviderType: the CPU
     table[4] = _callback(input_type, 2)
     table[5] = _callback(lambda op: len(operator.inputs), 1)
