@@ -7,6 +7,7 @@ import argparse
 import faulthandler
 import itertools
 import json
+import shutil
 import tempfile
 import time
 import warnings
@@ -74,6 +75,8 @@ def samples(root):
         "model-0000.safetensors",
     )
     yield from ((folder / name, folder, True) for name in names)
+    unchecked = shutil.copytree(Path(__file__).with_name("stored") / "version2", root / "without checksums")
+    yield from ((unchecked / name, unchecked, True) for name in (*names, "generation_config.json"))
 
 
 def with_odd_value(rng, value):

@@ -1,5 +1,7 @@
 """GGUF files, written by the `gguf` package."""
 
+import re
+
 import gguf
 import numpy as np
 from tiny_model import CONFIG, SPECIALS, TEMPLATE, byte_tokens
@@ -31,7 +33,7 @@ def random_blocks(rng, type, shape):
     return blocks[sane][: np.prod(shape) // weights].reshape(*shape[:-1], -1)
 
 
-def write_llama(path, tensors, type=Type.F32, metadata=None, extra=None):
+def write_llama(path, tensors, type=Type.F32, metadata=None, extra=None, architecture="llama"):
     """The tiny model, as llama.cpp's converter would lay it out."""
     names, converted = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), {}
     size = len(tensors["model.norm.weight"]) // 4
@@ -53,4 +55,7 @@ def write_llama(path, tensors, type=Type.F32, metadata=None, extra=None):
         "tokenizer.ggml.eos_token_id": 257,
         "tokenizer.chat_template": TEMPLATE,
     }
-    return write_gguf(path, converted | (extra or {}), metadata=settings | (metadata or {}))
+    settings = {
+        re.sub(r"^llama\.", f"{architecture}.", key): value for key, value in (settings | (metadata or {})).items()
+    }
+    return write_gguf(path, converted | (extra or {}), architecture, settings)

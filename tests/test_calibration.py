@@ -15,7 +15,7 @@ import bitmill
 from bitmill.calibration import scores, windows
 from bitmill.llm.config import read_config
 from bitmill.llm.loading import open_checkpoint
-from bitmill.llm.tokenizer import Tokenizer
+from bitmill.text.tokenizer import Tokenizer
 
 SHORT = {"max_position_embeddings": 128}
 MIXTURE = {"model_type": "mixtral", "num_experts_per_tok": 2} | SHORT
@@ -59,7 +59,9 @@ def test_calibration_beats_plain_rounding_of_the_same_size(dense, text, tmp_path
 def test_the_report_is_true(dense, text, tmp_path):
     report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3)
     source = open_checkpoint(dense)
-    ids = windows.from_file(text, Tokenizer(source.text.tokenizer, ""), read_config(source.config))
+    ids = windows.from_file(
+        text, Tokenizer(source.text.tokenizer, source.text.tokenizer_config), read_config(source.config)
+    )
     seen = ids.calibration()
     assert (seen.lengths.count(128), len(ids.held_out)) == (32, 4)
     assert not set(map(tuple, seen.ids[: 32 * 128].reshape(32, 128))) & set(map(tuple, ids.held_out))
@@ -126,7 +128,7 @@ def test_the_seed_decides_the_files(tmp_path):
 
     manifest = json.loads((path := tmp_path / "c" / "bitmill.json").read_text())
     del manifest["tensors"]["1.experts.up#1"]
-    path.write_text(json.dumps(manifest))
+    path.write_text(json.dumps({"format_version": 2, "tensors": manifest["tensors"]}))
     with pytest.raises(bitmill.FormatError, match=r"1\.experts\.up#1 is missing"):
         bitmill.load(path.parent)
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 import pytest
 from ort_oracle import nbits_case, one_node, qmoe_case
+from safetensors.numpy import save_file
 from support import BOUNDS, error, gaussian
 from tiny_model import llama_logits, random_tensors, write_model
 
@@ -91,14 +92,63 @@ def test_an_index_cannot_lead_outside_its_folder(tmp_path):
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="links need privileges")
-def test_only_the_hub_caches_own_links_may_lead_outside(tmp_path):
-    (tmp_path / "blobs").mkdir()
-    blob = files.write_layer(tmp_path / "blobs", {}, {}) / "model.safetensors"
-    for folder in (tmp_path / "snapshots" / "abc", tmp_path / "model"):
-        (sharded(folder, "part.safetensors") / "part.safetensors").symlink_to(blob)
-    assert list(load_weights(tmp_path / "snapshots" / "abc")) == ["layer.bias"]
+def test_a_file_may_be_a_link_but_an_index_cannot_walk_through_one(tmp_path):
+    (elsewhere := tmp_path / "elsewhere").mkdir()
+    blob = files.write_layer(elsewhere, {}, {}) / "model.safetensors"
+    (sharded(tmp_path / "model", "part.safetensors") / "part.safetensors").symlink_to(blob)
+    assert list(load_weights(tmp_path / "model")) == ["layer.bias"]
+    (sharded(tmp_path / "model", "door/model.safetensors") / "door").symlink_to(elsewhere)
     with pytest.raises(FormatError, match="leads outside"):
         load_weights(tmp_path / "model")
+
+
+def test_a_whole_file_goes_before_a_stale_index(tmp_path):
+    assert list(load_weights(files.write_layer(sharded(tmp_path, "gone.safetensors"), {}, {}))) == ["layer.bias"]
+
+
+def test_a_tensor_in_two_shards_is_the_one_that_the_index_names(tmp_path):
+    save_file({"x": np.zeros(1), "y": np.zeros(1)}, tmp_path / "a.safetensors")
+    save_file({"x": np.ones(1), "y": np.ones(1)}, tmp_path / "b.safetensors")
+    with pytest.raises(FormatError, match="is in both"):
+        load_weights(tmp_path)
+    index = {"weight_map": {"x": "a.safetensors", "y": "b.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    assert {name: array[0] for name, array in load_weights(tmp_path).items()} == {"x": 0, "y": 1}
+
+
+@pytest.mark.parametrize("bits", [2, 4, 8])
+def test_gptqmodel_lowers_zero_points_a_word_at_a_time(bits, rng, tmp_path):
+    tensors, config, values = files.gptq(rng, bits, "gptq_v2")
+    tensors["qzeros"].view(np.uint32)[:] -= files.words(np.ones((1, 32 // bits), int), bits, np.uint32)
+    config["quantization_config"] |= {"checkpoint_format": "gptq", "meta": {"quantizer": ["gptqmodel:5.0"]}}
+    weights = load_weights(files.write_layer(tmp_path, tensors, config))
+    np.testing.assert_allclose(weights["layer.weight"].dequantize(), values, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("layout", "setting"),
+    [
+        (files.gptq, {"rotation": "hadamard"}),
+        (files.gptq, {"adapter": {"name": "lora"}}),
+        (files.gptq, {"is_marlin_format": True}),
+        (files.awq, {"next_years_key": 0}),
+        (files.bitnet, {"use_rms_norm": True}),
+        (files.bitnet, {"linear_class": "another"}),
+        (files.mlx, {"activation_bits": 4}),
+    ],
+)
+def test_a_quantization_setting_that_is_not_applied_is_refused(layout, setting, rng, tmp_path):
+    tensors, config, _ = layout(rng)
+    next(iter(config.values())).update(setting)
+    with pytest.raises(FormatError, match=f"does not apply {next(iter(setting))}="):
+        load_weights(files.write_layer(tmp_path, tensors, config))
+
+
+def test_quantize_config_json_counts_beside_config_json(rng, tmp_path):
+    files.write_layer(tmp_path, *files.gptq(rng)[:2])
+    (tmp_path / "quantize_config.json").write_text('{"damp_percent": 0.1, "rotation": "hadamard"}')
+    with pytest.raises(FormatError, match="does not apply rotation"):
+        load_weights(tmp_path)
 
 
 @pytest.mark.parametrize("external", [False, True])

@@ -3,6 +3,8 @@ import os
 import re
 import subprocess
 import sys
+import threading
+from importlib.metadata import version
 
 import ml_dtypes
 import numpy as np
@@ -12,6 +14,7 @@ from safetensors.numpy import save_file
 from tiny_model import write_model
 
 from bitmill import load
+from bitmill.cli import prompts
 from bitmill.cli.run import run
 from bitmill.cli.terminal import printable
 from bitmill.llm.model import Model
@@ -107,7 +110,7 @@ def test_run_takes_an_argument_or_a_pipe(model):
 
 def test_a_models_output_cannot_steer_the_terminal(model, monkeypatch, capsys):
     monkeypatch.setattr(Model, "stream", lambda *_, **__: iter(["\x1b]0;x\x07\x9b2J\r", "[red]:smile:\n\t東"]))
-    run(str(model), "Hi")
+    run(str(model), "Hi", stdin=False)
     assert capsys.readouterr().out == "\ufffd]0;x\ufffd\ufffd2J[red]:smile:\n\t東\n"
 
 
@@ -122,6 +125,59 @@ def test_a_chat_keeps_its_cache_between_turns(model):
     assert "context is 700" in done.stderr
     assert first > 190
     assert second < 40
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_a_chat_takes_a_long_line_and_outlasts_its_context(tmp_path):
+    keyboard, terminal = os.openpty()
+    command = [
+        sys.executable,
+        "-m",
+        "bitmill",
+        "run",
+        write_model(tmp_path, max_position_embeddings=5100),
+        "--max-tokens",
+        "3",
+    ]
+    with subprocess.Popen(command, stdin=terminal, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as chat:
+        assert "Type a message" in chat.stderr.readline()
+        while chat.stderr.read(1) != ">":
+            pass
+        threading.Thread(
+            target=os.write, args=(keyboard, b"a" * 5000 + b"\r" + b"b" * 200 + b"\r\x04"), daemon=True
+        ).start()
+        notes = chat.communicate(timeout=100)[1]
+    assert re.findall(r"Prompt: (\d+)", notes) == ["5019", "213"]
+    assert "the oldest 2 messages are dropped" in notes
+
+
+def test_piped_text_goes_before_the_question_and_the_count_is_of_what_was_printed(model):
+    done = bitmill("run", model, "Why?", "--max-tokens", 9, stdin="A report.\r\n")
+    assert done.stdout == printable(load(model).generate("A report.\n\nWhy?", max_tokens=9)) + "\n"
+    assert "Prompt: 34 tokens" in done.stderr
+    assert "Answer: 9 tokens" in done.stderr
+
+
+@pytest.mark.parametrize(("written", "outcome"), [(0, "Why?"), (5000, "too long")])
+def test_a_pipe_that_is_never_closed(monkeypatch, written, outcome):
+    reading, writing = os.pipe()
+    os.write(writing, bytes(min(written, 4000)))
+    monkeypatch.setattr(sys, "stdin", os.fdopen(reading))
+    monkeypatch.setattr(prompts, "_PATIENCE_SECONDS", 5 if written else 0.1)
+    monkeypatch.setattr(prompts, "_MOST_BYTES", 1000)
+    try:
+        found = prompts.given_prompt("Why?", None)
+    except ValueError as error:
+        found = str(error)
+    os.close(writing)
+    assert outcome in found
+
+
+def test_the_version_and_an_early_interrupt(tmp_path):
+    assert bitmill("--version").stdout == f"bitmill {version('bitmill')}\n"
+    (tmp_path / "typer.py").write_text("raise KeyboardInterrupt")
+    done = bitmill("info", PYTHONPATH=os.pathsep.join([str(tmp_path), *sys.path]))
+    assert (done.returncode, done.stderr) == (130, "")
 
 
 def test_quantize_then_inspect_score_and_bench(model, tmp_path):

@@ -1,6 +1,7 @@
 """Loading a model, and its logits."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -11,8 +12,7 @@ from tiny_model import llama_logits, random_tensors, read_tensors, write_model
 
 import bitmill
 from bitmill import FormatError
-from bitmill.formats.hub import locate
-from bitmill.llm import kv_cache, model_cache, recipe
+from bitmill.llm import kv_cache, recipe
 from bitmill.llm.kv_cache import KvCache
 from bitmill.runtime import memory, plan
 
@@ -64,25 +64,6 @@ def test_shards_give_the_same_model(folder, tmp_path):
     (sharded / "part1.safetensors").unlink()
     with pytest.raises(FormatError, match=r"needs part1\.safetensors, which is missing"):
         bitmill.load(sharded)
-
-
-def test_the_quantized_form_is_cached_until_the_model_changes(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(model_cache, "folder", lambda: tmp_path / "models")
-    first = bitmill.load(folder).logits(IDS[:9])
-    with monkeypatch.context() as patch:
-        patch.setattr(recipe, "quantize", None)
-        assert same_bits(bitmill.load(folder).logits(IDS[:9]), first)
-    for shard in (tmp_path / "models").glob("*/model-0000.safetensors"):
-        shard.write_bytes(shard.read_bytes()[:-1])
-    assert same_bits(bitmill.load(folder).logits(IDS[:9]), first)
-    write_model(folder, {name: array * 2 for name, array in read_tensors(folder).items()})
-    assert not same_bits(bitmill.load(folder).logits(IDS[:9]), first)
-
-
-def test_a_cache_that_cannot_be_written_costs_only_time(folder, monkeypatch):
-    expected = bitmill.load(folder).logits(IDS[:9])
-    monkeypatch.setattr(model_cache, "folder", lambda: folder / "config.json" / "models")
-    assert same_bits(bitmill.load(folder).logits(IDS[:9]), expected)
 
 
 def test_a_ruinous_width_warns_and_the_real_bits_are_told(folder):
@@ -139,22 +120,6 @@ def test_a_model_too_large_for_memory_is_refused_before_any_work(folder, monkeyp
         bitmill.load(folder)
 
 
-@pytest.mark.parametrize(
-    ("refusal", "message"),
-    [("GatedRepoError", "is gated.*hf auth login"), ("RepositoryNotFoundError", "Check the spelling")],
-)
-def test_gated_and_misspelt_names(monkeypatch, refusal, message):
-    import huggingface_hub
-
-    def refuse(*arguments, **options):
-        kind = getattr(huggingface_hub.errors, refusal)
-        raise kind.__new__(kind)
-
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", refuse)
-    with pytest.raises(OSError, match=message):
-        bitmill.load("someone/something")
-
-
 def test_bad_ids(folder):
     model = bitmill.load(folder)
     assert model.logits([]).shape == (0, 258)
@@ -169,14 +134,28 @@ def test_bad_ids(folder):
         model.logits([0] * 701)
 
 
-def test_a_complete_download_needs_no_network_and_a_partial_one_does(tmp_path, monkeypatch):
-    entry = tmp_path / "models--owner--tiny"
-    for part in ("refs", "snapshots"):
-        (entry / part).mkdir(parents=True)
-    (entry / "refs" / "main").write_text("abc")
-    snapshot, downloads = write_model(entry / "snapshots" / "abc"), []
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: downloads.append(name) or snapshot)
-    assert (locate("owner/tiny"), downloads) == (snapshot, [])
-    (snapshot / "tokenizer.json").unlink()
-    assert (locate("owner/tiny"), downloads) == (snapshot, ["owner/tiny"])
+@pytest.mark.parametrize("name", ["k", "v"])
+def test_a_key_or_value_beyond_float16_is_an_error(tmp_path, name):
+    tensors = random_tensors()
+    tensors[f"model.layers.1.self_attn.{name}_proj.weight"] *= 2.0**17
+    model = bitmill.load(write_model(tmp_path, tensors), bits=16)
+    for run in (lambda: model.logits(IDS[:9]), lambda: model.generate("Hi"), lambda: model.generate("H", raw=True)):
+        with pytest.raises(ValueError, match="beyond 65504"):
+            run()
+
+
+def test_lut_runs_the_layers_that_it_can(folder):
+    by_lut, by_dot = (bitmill.load(folder, kernel=kernel).logits(IDS[:9]) for kernel in ("lut", "dot"))
+    assert 0 < error(by_lut, by_dot) < 0.06
+    with pytest.raises(ValueError, match="no layer has them"):
+        bitmill.load(folder, bits=8, kernel="lut")
+
+
+@pytest.mark.parametrize("experts", [0, 4])
+def test_a_model_pickles_with_its_weights(tmp_path, experts):
+    model = bitmill.load(write_model(tmp_path / "tiny", random_tensors(experts), **MIXTRAL if experts else {}))
+    pickled = pickle.dumps(model)
+    shutil.rmtree(tmp_path / "tiny")
+    again = pickle.loads(pickled)
+    assert same_bits(again.logits(IDS[:9]), model.logits(IDS[:9]))
+    assert again.generate("Hi", max_tokens=9) == model.generate("Hi", max_tokens=9)

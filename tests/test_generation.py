@@ -1,17 +1,18 @@
 """From a prompt to text."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from moe_reference import softmax
+from scripting import script, with_template
 from tiny_model import write_model
 
 import bitmill
+from bitmill.formats.settings import Settings
 from bitmill.llm.perplexity import perplexity
 from bitmill.llm.sampling import Sampler, until
-from bitmill.llm.settings import Settings
+from bitmill.text.generation import Generation
 
 START, END = 256, 257
 
@@ -19,23 +20,6 @@ START, END = 256, 257
 @pytest.fixture
 def model(tmp_path):
     return bitmill.load(write_model(tmp_path))
-
-
-def script(model, ids):
-    """Makes the model say these tokens, and returns the list that gets its prompts."""
-    upcoming, prompts = iter(ids), []
-
-    def next_logits(fresh, cache):
-        prompts.append(fresh)
-        return np.eye(258, dtype=np.float32)[next(upcoming)]
-
-    model._decoder.next_logits = next_logits
-    return prompts
-
-
-def with_template(folder, template):
-    (write_model(folder) / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
-    return bitmill.load(folder)
 
 
 def test_greedy_text_follows_the_logits(model):
@@ -107,10 +91,13 @@ def test_seeds_repeat_even_from_several_threads(model):
         assert list(pool.map(answer, range(6))) == expected
 
 
-@pytest.mark.parametrize(("top_k", "top_p", "kept"), [(0, 1, 5), (3, 1, 3), (0, 0.7, 2), (1, 1, 1)])
-def test_sampling_follows_the_distribution(top_k, top_p, kept):
+@pytest.mark.parametrize(
+    ("top_k", "top_p", "min_p", "kept"),
+    [(0, 1, 0, 5), (3, 1, 0, 3), (0, 0.7, 0, 2), (1, 1, 0, 1), (0, 1, 0.3, 3), (0, 0.7, 0.1, 2)],
+)
+def test_sampling_follows_the_distribution(top_k, top_p, min_p, kept):
     logits = np.array([0, 4, -1, 3, 2], np.float32)
-    sample = Sampler(Settings("", {}), 2, top_k, top_p, 0)
+    sample = Sampler(Generation(2, top_k, top_p, min_p), 0)
     expected = softmax(np.where(logits >= np.sort(logits)[-kept], logits / 2, -np.inf))
     assert np.bincount([sample(logits) for _ in range(4000)], minlength=5) / 4000 == pytest.approx(expected, abs=0.025)
 
@@ -121,22 +108,38 @@ def test_the_models_own_sampling_is_the_default():
         ({"temperature": 5}, {1}),
         ({"do_sample": True}, {0, 1}),
         ({"do_sample": True, "top_k": 1}, {1}),
+        ({"do_sample": True, "min_p": 0.95}, {1}),
+        ({"suppress_tokens": [1]}, {0}),
     ):
-        sample = Sampler(Settings("", own), None, None, None, 0)
-        assert {sample(logits) for _ in range(50)} == outcomes
+        sample = Sampler(Generation.read(Settings("", own)), 0)
+        assert {sample(logits.copy()) for _ in range(50)} == outcomes
 
 
-def test_templates_run_in_a_sandbox(tmp_path):
-    with pytest.raises(bitmill.FormatError, match="chat template failed"):
-        with_template(tmp_path, "{{ messages.__class__.__mro__ }}").generate("?")
-    with pytest.raises(ValueError, match="refuses these messages: No"):
-        with_template(tmp_path, "{{ raise_exception('No') }}").generate("?")
+@pytest.mark.parametrize(
+    ("own", "expected"),
+    [
+        ({}, [0, 0, 0, 0]),
+        ({"repetition_penalty": 2}, [1, 2, 0, 0]),
+        ({"repetition_penalty": 2, "penalty_last_n": 1}, [1, 0, 1, 0]),
+        ({"presence_penalty": 1.5}, [0, 1, 2, 0]),
+        ({"frequency_penalty": 0.6}, [0, 0, 1, 2]),
+    ],
+)
+def test_penalties(own, expected):
+    sample = Sampler(Generation.read(Settings("", own)), 0, prompt=[0])
+    assert [sample(np.array([4, 3, 2.9, -1], np.float32)) for _ in range(4)] == expected
+
+
+def test_the_models_own_stop_strings_and_no_stop(tmp_path):
+    (write_model(tmp_path) / "generation_config.json").write_text('{"stop_strings": "cd"}')
+    script(model := bitmill.load(tmp_path), b"abcde")
+    assert model.generate("?", stop=None) == "ab"
 
 
 def test_a_model_without_a_template_continues_the_text(tmp_path):
     model = with_template(tmp_path, None)
     prompts = script(model, [END])
-    model.generate("abc")
+    model.generate("abc", max_tokens=1)
     assert prompts == [list(b"abc")]
     with pytest.raises(ValueError, match="no chat template"):
         model.generate([{"role": "user", "content": "abc"}])
@@ -151,6 +154,9 @@ def test_a_model_without_a_template_continues_the_text(tmp_path):
         (5, {}, "must be a string"),
         ("a", {"temperature": -1}, "temperature"),
         ("a", {"top_p": 0}, "top_p"),
+        ("a", {"min_p": 2}, "min_p"),
+        ("a", {"repetition_penalty": 0}, "repetition_penalty"),
+        ("a", {"stop": 5}, "stop"),
         ("a", {"max_tokens": -1}, "max_tokens"),
         ("a", {"stop": ""}, "stop"),
     ],

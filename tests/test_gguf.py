@@ -1,7 +1,6 @@
 import struct
 
 import gguf
-import huggingface_hub
 import numpy as np
 import pytest
 from gguf_files import Type, random_blocks, write_gguf, write_llama
@@ -10,7 +9,6 @@ from tiny_model import llama_logits, random_tensors, write_model
 
 import bitmill
 from bitmill import FormatError, load_weights
-from bitmill.formats.hub import locate
 
 TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 TQ1_0 TQ2_0"
 IDS = list(range(30, 130))
@@ -150,14 +148,14 @@ def test_a_sentencepiece_vocabulary(tmp_path):
     assert model.decode([3, 6, 7, 8 + 0xC3, 8 + 0xA9]) == "ab aé"
 
 
-def test_one_file_of_a_repository_can_be_named(tmp_path, monkeypatch):
-    write_gguf(tmp_path / "m.gguf", dict.fromkeys("abc", np.ones(4, np.float32)), split_max_tensors=2)
-    asked = []
+@pytest.mark.parametrize("name", ["M.GGUF", "llama-3.2-1b", "sha256-abc", "m.bin"])
+def test_a_file_is_known_by_its_content(tmp_path, name):
+    assert list(load_weights(write_gguf(tmp_path / name, {"w": np.ones(4, np.float32)}))) == ["w"]
 
-    def download(repository, name):
-        asked.append((repository, name))
-        return tmp_path / name.removeprefix("Q4/")
 
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
-    assert len(load_weights(locate("owner/model/Q4/m-00001-of-00002.gguf"))) == 3
-    assert asked == [("owner/model", f"Q4/m-0000{part}-of-00002.gguf") for part in (1, 2)]
+def test_a_folders_only_model_is_found_among_its_neighbours(tmp_path):
+    write_gguf(tmp_path / "M.GGUF", {"w": np.ones(4, np.float32)})
+    write_gguf(tmp_path / "mmproj-F16.gguf", {"eye": np.ones(4, np.float32)})
+    for name in ("._M.GGUF", "._model.safetensors"):
+        (tmp_path / name).write_bytes(bytes(100))
+    assert list(load_weights(tmp_path)) == ["w"]

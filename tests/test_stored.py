@@ -2,18 +2,22 @@
 
 import json
 import shutil
+import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
-from support import same_bits
+from support import error, same_bits
 from tiny_model import random_tensors, write_model
 
 import bitmill
+from bitmill.formats.stored_tensors import FORMAT_VERSION
 from bitmill.llm import recipe, stored
 from bitmill.llm.loading import open_checkpoint
 from bitmill.simd import targets
+
+KEPT = Path(__file__).with_name("stored")
 
 
 def save(source, folder, bits=4, progress=lambda *_: None, **options):
@@ -77,18 +81,19 @@ def test_version_1_as_the_manual_describes_it(tmp_path):
     assert weights["c"].tolist() == [1.5]
 
 
+@pytest.mark.filterwarnings("ignore:.*does not apply")
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=3), "format version 3.*Upgrade"),
+        (lambda m: m.update(format_version=4), "format version 4.*Upgrade"),
         (lambda m: m.pop("tensors"), "damaged"),
         (lambda m: m["tensors"]["0.q"].update(bits=8), r"0\.q is damaged: codes must have shape"),
         (lambda m: m["tensors"]["0.q"]["scales"][0].update(type="float32"), r"0\.q is damaged"),
         (lambda m: m["tensors"]["0.q"].pop("shape"), r"0\.q is damaged: 'shape' is missing"),
     ],
 )
-def test_a_bad_manifest(source, tmp_path, change, message):
-    path = save(source, tmp_path / "saved") / "bitmill.json"
+def test_a_bad_manifest(tmp_path, change, message):
+    path = shutil.copytree(KEPT / "version1", tmp_path / "saved") / "bitmill.json"
     change(manifest := json.loads(path.read_text()))
     path.write_text(json.dumps(manifest))
     with pytest.raises(bitmill.FormatError, match=message):
@@ -136,3 +141,48 @@ def test_version_2_as_the_manual_describes_it(tmp_path):
     manifest = {"format_version": 2, "tensors": {name: {} for name in tensors}}
     (folder / "bitmill.json").write_text(json.dumps(manifest))
     assert same_bits(bitmill.load(folder).logits([1, 2, 3]), -2 * bitmill.load(source, bits=16).logits([1, 2, 3]))
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_folder_of_each_version_as_its_release_wrote_it(version):
+    """The logits beside each are that release's. The first two hold settings that were ignored then."""
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        model = bitmill.load(KEPT / f"version{version}", kernel="float")
+    assert len(caught) == (2 if version < 3 else 0)
+    assert error(model.logits(range(40, 48))[-2:], np.load(KEPT / f"version{version}.npy")) < 1e-4
+    assert model.generate("Hi", max_tokens=3)
+
+
+def test_damage_to_any_file_is_noticed_by_name(source, tmp_path):
+    folder = save(source, tmp_path / "saved")
+    for file in folder.iterdir():
+        whole = file.read_bytes()
+        digits = [place for place, byte in enumerate(whole) if chr(byte) in "2345"]
+        if not digits:
+            continue
+        place = digits[len(digits) // 2]
+        file.write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
+        with (
+            warnings.catch_warnings(action="error"),
+            pytest.raises((bitmill.FormatError, UserWarning), match=file.name),
+        ):
+            bitmill.load(folder)
+        file.write_bytes(whole)
+    (folder / "generation_config.json").unlink()
+    with pytest.raises(bitmill.FormatError, match=r"generation_config\.json, which is missing"):
+        bitmill.load(folder)
+
+
+def test_settings_may_be_edited(source, tmp_path):
+    (save(source, tmp_path / "saved") / "generation_config.json").write_text(
+        json.dumps({"eos_token_id": [*range(258)]})
+    )
+    with pytest.warns(UserWarning, match=r"generation_config\.json has changed"):
+        assert bitmill.load(tmp_path / "saved").generate("Hi") == ""
+
+
+@pytest.mark.parametrize("name", ["out.gguf", "out.ONNX", "out.safetensors"])
+def test_a_folder_never_gets_a_files_name(source, tmp_path, name):
+    with pytest.raises(ValueError, match=f"not a {name[3:]} file"):
+        bitmill.quantize_model(source, tmp_path / name)
+    assert list(tmp_path.iterdir()) == [source]

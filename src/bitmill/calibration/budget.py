@@ -40,10 +40,8 @@ class Inventory:
     @staticmethod
     def of(source: Checkpoint, config: Config) -> "Inventory":
         shapes: dict[Key, tuple[int, int]] = {}
-        other_bytes, weights = 2 * config.width**2 * config.tied, 0
+        other_bytes, weights = 2 * config.width**2 * source.is_tied, 0
         for name, read in sorted(source.tensors.items()):
-            if name == "head" and config.tied:
-                continue
             shape = np.shape(read())  # type: ignore[arg-type]
             weights += math.prod(shape)
             if recipe.fewest_bits(name) is None or len(shape) < 2:

@@ -48,7 +48,7 @@ def fit(
 
     output: dict[str, Tensor] = dict(last := model.output())
     inputs = _Inputs(normed(streams.exact, config), normed(streams.rounded, config), np.ones(len(text.ids), np.float32))
-    if config.tied:
+    if model.source.is_tied:
         output["before_head"] = _half(inputs.fitted(last["before_head"]))
     else:
         output["head"] = inputs.hessian.round(inputs.fitted(last["head"]), encodings[Key("head")]).codes

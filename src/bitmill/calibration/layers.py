@@ -11,7 +11,7 @@ from bitmill.calibration.rotation import Rotated, Tensors
 from bitmill.kernels import attention, pages, rowwise
 from bitmill.llm.config import Config
 from bitmill.llm.graph import Graph
-from bitmill.llm.kv_cache import KvCache
+from bitmill.llm.kv_cache import KvCache, placed, require_within_range
 from bitmill.llm.parts import Parts
 from bitmill.quant.floats import Floats
 from bitmill.runtime.plan import Argument, Plan
@@ -48,7 +48,7 @@ def _attention(model: Rotated, layer: int, lengths: list[int]) -> Callable[[Floa
     heads, width = graph.heads(layer), config.projected["q"]
     cached = [Argument(0, 4 * sum(config.projected.values())), graph.tokens, graph.pages]
     plan = Plan([(pages.step(heads), cached), (attention.step(heads), [*cached, Argument(3, 4 * width)])])
-    tokens = np.arange(max(lengths), dtype=np.int64).repeat(2)
+    tokens = placed(np.zeros(max(lengths), np.int64))
     cache.reserve(max(lengths))
 
     def attend(projected: Floats) -> Floats:
@@ -56,6 +56,7 @@ def _attention(model: Rotated, layer: int, lengths: list[int]) -> Callable[[Floa
         for first, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
             rows = slice(first, first + length)
             plan(len(projected[rows]), projected[rows], tokens, cache.addresses, mixed[rows])
+        require_within_range(tokens)
         return mixed
 
     return attend

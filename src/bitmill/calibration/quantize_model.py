@@ -14,16 +14,15 @@ from bitmill.calibration.fitting import fit
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import plain
 from bitmill.calibration.survey import survey
-from bitmill.formats.hub import locate
 from bitmill.formats.stored_tensors import StoredTensors
 from bitmill.llm import recipe, stored
 from bitmill.llm.checkpoint import Progress
 from bitmill.llm.config import read_config
-from bitmill.llm.loading import at_width, open_checkpoint
-from bitmill.llm.tokenizer import Tokenizer
+from bitmill.llm.loading import at_width, find_checkpoint, open_checkpoint
 from bitmill.quant import checks
 from bitmill.runtime.memory import require_memory
 from bitmill.runtime.pool import get_num_threads
+from bitmill.text.conventions import Conventions
 
 DEFAULT_BUDGET = 4.5
 
@@ -64,13 +63,14 @@ def quantize_model(
     seed, output = checks.integer("seed", seed, 0, 2**64), Path(output).expanduser()
     progress = progress or (lambda *_: None)
     stored.check_destination(output, overwrite=overwrite)
-    source = open_checkpoint(locate(hub_name_or_path))
+    source = find_checkpoint(hub_name_or_path)
     if source.is_quantized:
         raise ValueError(f"{hub_name_or_path} is quantized already. Run it as it is, or start from the float model.")
-    config, tokenizer = read_config(source.config), Tokenizer(source.text.tokenizer, source.source)
+    config, tokenizer = read_config(source.config), Conventions(source.text, source.config).tokenizer
+    weights, source = source.float_weights, source.without_copied_head()
     if not calibrated:
         stored.save(at_width(source, bits), output, progress, overwrite=overwrite)
-        return Report(*_size(output, source.float_weights))
+        return Report(*_size(output, weights))
 
     text = None if calibration is None else windows.from_file(Path(calibration).expanduser(), tokenizer, config)
     inventory, budget = Inventory.of(source, config), DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight

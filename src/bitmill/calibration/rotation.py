@@ -30,10 +30,10 @@ class Rotated:
         """A tied head cannot take the last norm's weights, so they become a matrix before it."""
         last = self._read("norm")[:, None] * self._stream
         tensors = {"norm": np.ones(len(last), np.float32)}
-        if "head_bias" in self.source.tensors and not self.config.tied:
+        if "head_bias" in self.source.tensors and not self.source.is_tied:
             tensors["head_bias"] = self._read("head_bias")
         return tensors | (
-            {"before_head": self._stream.T @ last} if self.config.tied else {"head": self._read("head") @ last}
+            {"before_head": self._stream.T @ last} if self.source.is_tied else {"head": self._read("head") @ last}
         )
 
     def layer(self, layer: int) -> Tensors:

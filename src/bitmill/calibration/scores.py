@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from bitmill.llm.checkpoint import Checkpoint
 from bitmill.llm.config import Config
 from bitmill.llm.graph import Graph
-from bitmill.llm.kv_cache import KvCache
+from bitmill.llm.kv_cache import KvCache, placed, require_within_range
 from bitmill.llm.parts import Parts
 from bitmill.llm.perplexity import ROWS_AT_ONCE, log_softmax
 from bitmill.quant.floats import Floats
@@ -23,12 +23,13 @@ class Run:
     ) -> None:
         parts, cache, length = Parts(checkpoint, "auto"), KvCache(config), windows.shape[1]
         graph, hidden = Graph(config, parts), np.empty((*windows.shape, config.width), np.float32)
-        tokens = np.stack(np.broadcast_arrays(windows, np.arange(length)), axis=-1)
+        tokens = placed(windows)
         cache.reserve(length)
         for layer in range(-1, config.layers):
             plan = Plan(graph.lookup() if layer < 0 else graph.layer(layer))
-            for states, placed in zip(hidden, tokens, strict=True):
-                plan(length, states, placed, cache.addresses)
+            for states, window in zip(hidden, tokens, strict=True):
+                plan(length, states, window, cache.addresses)
+            require_within_range(tokens)
             advance()
         self._output, self._vocabulary = Plan(graph.output()), config.vocabulary
         parts.require_all_used()

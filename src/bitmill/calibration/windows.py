@@ -9,15 +9,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.llm import perplexity, recipe, texts
+from bitmill.llm import perplexity, recipe
 from bitmill.llm.checkpoint import Checkpoint, Progress
 from bitmill.llm.config import Config
 from bitmill.llm.decoder import Decoder
 from bitmill.llm.kv_cache import KvCache
 from bitmill.llm.parts import Parts
 from bitmill.llm.sampling import Sampler
-from bitmill.llm.settings import Settings
-from bitmill.llm.tokenizer import Tokenizer
+from bitmill.text import reading
+from bitmill.text.generation import Generation
+from bitmill.text.tokenizer import Tokenizer
 
 WINDOWS, FEWEST_WINDOWS = 36, 9
 _HELD_OUT = np.s_[4::9]
@@ -46,7 +47,7 @@ class Windows:
         """
         common = [id for id, _ in Counter(itertools.chain(*windows)).most_common(_OPENINGS // 2)]
         likely = dict.fromkeys([*sorted(tokenizer.specials.values())[:32], *common, *range(_OPENINGS)])
-        count = 0 if _start(tokenizer) else min(_OPENINGS, len(windows) * len(windows[0]) // 16)
+        count = 0 if tokenizer.start else min(_OPENINGS, len(windows) * len(windows[0]) // 16)
         return Windows(
             np.array(windows, np.int64), np.array([id for id in likely if id < config.vocabulary][:count], np.int64)
         )
@@ -62,10 +63,6 @@ class Windows:
         return Sequences(np.append(windows, openings), [windows.shape[1]] * len(windows) + [1] * len(openings))
 
 
-def _start(tokenizer: Tokenizer) -> list[int]:
-    return tokenizer.encode("", add_start=True)[:1]
-
-
 def window_length(config: Config) -> int:
     if config.context < 64:
         raise ValueError(f"Calibration needs a context of 64 tokens, and this model's is {config.context}.")
@@ -74,7 +71,7 @@ def window_length(config: Config) -> int:
 
 def from_file(file: Path, tokenizer: Tokenizer, config: Config) -> Windows:
     """Spread evenly over the text."""
-    text, length, start = texts.read(file), window_length(config), _start(tokenizer)
+    text, length, start = reading.read(file), window_length(config), tokenizer.start
     if not text.strip():
         raise ValueError(f"{file} is empty. Give a text like those that the model will see, or use --calibrate.")
     stride = max(len(text) // _PASSAGES, _PASSAGE_LETTERS)
@@ -96,8 +93,8 @@ def from_file(file: Path, tokenizer: Tokenizer, config: Config) -> Windows:
 def written_by(source: Checkpoint, tokenizer: Tokenizer, config: Config, seed: int, progress: Progress) -> Windows:
     """The model, plainly rounded, continues random tokens."""
     decoder = Decoder(config, Parts(recipe.quantized(source, recipe.DEFAULT_BITS), "auto"), progress)
-    length, start = window_length(config), _start(tokenizer)
-    sample, random = Sampler(Settings("", {}), 1, _TOP_K, 1, seed), np.random.default_rng(seed)
+    length, start = window_length(config), tokenizer.start
+    sample, random = Sampler(Generation(temperature=1, top_k=_TOP_K), seed), np.random.default_rng(seed)
     specials, windows = list(tokenizer.specials.values()), []
     for index in range(WINDOWS):
         ids, cache = [*start, int(random.integers(config.vocabulary))], KvCache(config)

@@ -8,7 +8,9 @@ import bitmill
 from bitmill.cli import terminal
 from bitmill.llm import loading, model
 
-Model = Annotated[str, typer.Argument(help="A Hugging Face name, a folder or a GGUF file.", show_default=False)]
+Model = Annotated[
+    str, typer.Argument(help="A Hugging Face name or address, a folder or a GGUF file.", show_default=False)
+]
 Threads = Annotated[int | None, typer.Option(help="Threads to use.", show_default="the fast cores")]
 Bits = Annotated[
     str | None,

@@ -8,7 +8,7 @@ import typer
 
 from bitmill.cli import options, terminal
 from bitmill.llm import perplexity as scoring
-from bitmill.llm import texts
+from bitmill.text import reading
 
 
 def perplexity(
@@ -24,7 +24,7 @@ def perplexity(
 ) -> None:
     """Measure perplexity as llama.cpp does: in windows of 512 tokens, scoring the second half of each."""
     options.use_threads(threads)
-    text = texts.read(file)
+    text = reading.read(file)
     loaded = options.load_model(model, bits, kernel)
     with terminal.progress_callback() as progress:
         value, scored = scoring.perplexity(loaded, text, windows, progress)

@@ -1,16 +1,14 @@
 """`bitmill run`."""
 
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated
 
 import typer
 
-from bitmill.cli import options, terminal
-from bitmill.llm import texts
-from bitmill.llm.chat import Messages
+from bitmill.cli import options, prompts, terminal
 from bitmill.llm.model import Model
+from bitmill.text.limits import PromptTooLong
 
 _OWN = "the model's own"
 
@@ -18,7 +16,7 @@ _OWN = "the model's own"
 def run(
     model: options.Model,
     prompt: Annotated[
-        str | None, typer.Argument(help="Without one, reads a pipe or chats.", show_default=False)
+        str | None, typer.Argument(help="It follows any piped text. With neither, chats.", show_default=False)
     ] = None,
     bits: options.Bits = None,
     max_tokens: Annotated[int, typer.Option(min=0, help="The longest answer.")] = 256,
@@ -27,19 +25,21 @@ def run(
     ] = None,
     top_k: Annotated[int | None, typer.Option(min=0, help="0 sets no limit.", show_default=_OWN)] = None,
     top_p: Annotated[float | None, typer.Option(min=0, max=1, show_default=_OWN)] = None,
+    min_p: Annotated[float | None, typer.Option(min=0, max=1, show_default=_OWN)] = None,
+    repetition_penalty: Annotated[float | None, typer.Option(min=0, help="1 is none.", show_default=_OWN)] = None,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the answer at this text. Repeatable.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
+    stdin: Annotated[
+        bool | None, typer.Option(help="Whether to wait for piped text.", show_default="10 seconds, beside a prompt")
+    ] = None,
     kernel: options.Kernel = "auto",
     threads: options.Threads = None,
 ) -> None:
     """Answer a prompt, or chat."""
     options.use_threads(threads)
-    if prompt is None and not sys.stdin.isatty():
-        prompt = texts.decode(sys.stdin.buffer.read(), "Standard input")
-        if not prompt.strip():
-            raise ValueError("Standard input is empty. Give a prompt as an argument, or through a pipe.")
+    prompt = prompts.given_prompt(prompt, stdin)
     loaded = options.load_model(model, bits, kernel)
     stream = partial(
         loaded.stream,
@@ -47,16 +47,20 @@ def run(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
         seed=seed,
-        stop=stop or (),
+        stop=stop,
         raw=raw,
     )
     history = [] if system is None else [{"role": "system", "content": system}]
     keeps_history = bool(history) or (not raw and bool(loaded._template.source))
-    for text in _typed_lines() if prompt is None else [prompt]:
+    for text in prompts.typed_lines() if prompt is None else [prompt]:
         turn = [*history, {"role": "user", "content": text}]
         try:
-            answer = _answer(loaded, stream, turn if keeps_history else text, max_tokens)
+            if prompt is None and keeps_history and not raw:
+                turn = _fitting(loaded, turn, max_tokens)
+            answer = _answer(loaded, stream(turn if keeps_history else text), max_tokens)
         except (KeyboardInterrupt, ValueError) as error:
             if prompt is not None:
                 raise
@@ -65,34 +69,40 @@ def run(
             history = [*turn, {"role": "assistant", "content": answer}]
 
 
-def _typed_lines() -> Iterator[str]:
-    terminal.note("Type a message. Ctrl-D ends the chat.")
-    while True:
+def _fitting(model: Model, chat: list[dict[str, str]], max_tokens: int) -> list[dict[str, str]]:
+    """Without as many of its oldest exchanges as it takes to leave room for an answer."""
+    context, system = model._decoder.config.context, [message for message in chat if message["role"] == "system"]
+    for first in range(len(system), len(chat), 2):
+        kept = system + chat[first:]
         try:
-            if line := terminal.console(stderr=True).input("> ").strip():
-                yield line
-        except EOFError:
-            return
+            room = context - len(model._encode_prompt(kept, not model._template.source))
+        except PromptTooLong:
+            continue
+        if room >= min(max_tokens, context // 4):
+            break
+    else:
+        model._encode_prompt(kept, False)  # A message that is too long by itself is refused, and costs no history.
+    if len(kept) < len(chat):
+        terminal.note(f"The context is full, so the oldest {len(chat) - len(kept)} messages are dropped.", "yellow")
+    return kept
 
 
-def _answer(
-    model: Model, stream: Callable[[str | Messages], Iterator[str]], prompt: str | Messages, max_tokens: int
-) -> str:
+def _answer(model: Model, stream: Iterator[str], max_tokens: int) -> str:
     pieces = []
-    for piece in stream(prompt):
+    for piece in stream:
         pieces.append(piece)
         print(terminal.printable(piece), end="", flush=True)
     print(flush=True)
     timing = model._timing
-    phases = {
-        "Prompt": (timing.prompt_tokens, timing.prompt_seconds),
-        "Answer": (timing.new_tokens, timing.new_seconds),
-    }
-    speeds = [
-        f"{name}: {count} tokens, {count / seconds:.0f} a second."
-        for name, (count, seconds) in phases.items()
-        if seconds
+    phases = [
+        _speed("Prompt", timing.prompt_tokens, timing.prompt_tokens, timing.prompt_seconds),
+        _speed("Answer", timing.new_tokens, timing.steps, timing.step_seconds),
     ]
-    cut = ["Cut short by --max-tokens."] if not timing.finished and timing.new_tokens + 1 >= max_tokens else []
-    terminal.note(" ".join([*speeds, f"{model.bits_per_weight:.2f} bits per weight.", *cut]))
+    cut = ["Cut short by --max-tokens."] if not timing.finished and timing.new_tokens >= max_tokens else []
+    full = ["Cut short by the context."] if timing.filled_context and not cut else []
+    terminal.note(" ".join([*phases, f"{model.bits_per_weight:.2f} bits per weight.", *cut, *full]))
     return "".join(pieces)
+
+
+def _speed(phase: str, tokens: int, timed_tokens: int, seconds: float) -> str:
+    return f"{phase}: {tokens} tokens" + (f", {timed_tokens / seconds:.0f} a second." if seconds else ".")

@@ -8,8 +8,8 @@ import numpy as np
 from bitmill.formats.gguf import Gguf
 from bitmill.formats.lazy import LazyWeights
 from bitmill.formats.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.settings import Settings
 from bitmill.llm import gguf_model, hugging_face
-from bitmill.llm.settings import Settings
 
 _NOT_LINEAR = ("embed", "embd", "wte", "wpe", "shared.weight", "bias", ".experts.")
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
@@ -39,7 +39,7 @@ def first_experts(weights: LazyWeights) -> tuple[dict[str, list[Any]], int] | No
         config = Settings(str(weights.path), weights.metadata)
     else:
         folder, key = weights.path if weights.path.is_dir() else weights.path.parent, "num_experts_per_tok"
-        config = hugging_face.read_settings(folder / "config.json", optional=True)
+        config = Settings.read(folder / "config.json", optional=True)
         tensors = hugging_face.rename(weights, interleaved=config.entries.get("model_type") == "gpt_oss")
     layers = sorted(int(name.partition(".")[0]) for name in tensors if name.endswith(".experts.gate"))
     if not layers:

@@ -39,20 +39,24 @@ def mapped(path: Path, start: int, nbytes: int) -> NDArray[np.uint8]:
     return np.asarray(np.memmap(path, np.uint8, "r", start, nbytes))
 
 
-def file_beside(source: Path, name: Any) -> Path:
-    """The file that `source` names, which must be within its folder.
-
-    Links may lead out of it only to the `blobs` folder of the same Hugging Face cache entry.
-    """
-    folder = source.parent
+def require_inside(source: object, name: Any) -> str:
+    """A name that a model's own file gives must stay within the model's folder, on any system."""
     plain = isinstance(name, str) and "\0" not in name and len(name) < 256
     if not plain or any(p.anchor or ".." in p.parts for p in (PurePosixPath(name), PureWindowsPath(name))):
         raise FormatError(f"{source} names {name!r}, which is not a path inside the model's folder.")
-    path: Path = folder / name
+    return str(name)
+
+
+def file_beside(source: Path, name: Any) -> Path:
+    """The file that `source` names. It may be a link, as in download caches, but not lie in a linked folder."""
+    path = source.parent / require_inside(source, name)
     if not path.is_file():
         raise FormatError(f"{source} needs {name}, which is missing. Copy or download the model again.")
-    real_folder = folder.resolve()
-    blobs = [(above.parent / "blobs").resolve() for above in real_folder.parents if above.name == "snapshots"]
-    if not any(path.resolve().is_relative_to(allowed) for allowed in (real_folder, *blobs)):
-        raise FormatError(f"{source} names {name}, a link that leads outside the model's folder. Copy the file in.")
+    if not path.parent.resolve().is_relative_to(source.parent.resolve()):
+        raise FormatError(f"{source} names {name}, in a linked folder that leads outside the model's. Copy it in.")
     return path
+
+
+def visible_files(folder: Path, *suffixes: str) -> list[Path]:
+    """Without hidden ones, such as the `._` files that macOS leaves on other systems' disks."""
+    return sorted(file for file in folder.glob("[!.]*") if file.suffix.lower() in suffixes and not file.is_dir())

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,13 +17,19 @@ from bitmill.formats.lazy import Entry, LazyWeights, Tensor
 from bitmill.quant import checks
 from bitmill.quant.floats import small_float
 
-_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
 def part_names(name: str) -> list[str]:
     if not (match := _SPLIT.fullmatch(name)) or not int(match[2]):
         return [name]
-    return [f"{match[1]}-{part:05}-of-{match[2]}.gguf" for part in range(1, int(match[2]) + 1)]
+    return [f"{match[1]}-{part:05}-of-{match[2]}{match[3]}" for part in range(1, int(match[2]) + 1)]
+
+
+def whole_models(names: Iterable[str]) -> list[str]:
+    """Of these files, the first part of each model. A projector of images or an importance matrix is none."""
+    models = (name for name in names if not re.search(r"mmproj|(^|/)\.|imatrix\.gguf$", name, re.IGNORECASE))
+    return sorted({part_names(name)[0] for name in models})
 
 
 class Gguf(LazyWeights):

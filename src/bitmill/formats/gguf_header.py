@@ -1,5 +1,6 @@
 """A GGUF file's header. Every count is checked against the file's size before it is believed."""
 
+import contextlib
 import mmap
 import struct
 from dataclasses import dataclass
@@ -42,21 +43,40 @@ def read_header(path: Path) -> Header:
             return _Cursor(path, content).header()
 
 
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"GGUF"
+
+
+def first_keys(start: bytes) -> dict[str, Any]:
+    """The keys that lie whole in the first bytes of a file."""
+    cursor = _Cursor(Path(), start)
+    with contextlib.suppress(FormatError):
+        cursor.keys(whole=False)
+    return cursor.metadata
+
+
 class _Cursor:
-    def __init__(self, path: Path, content: mmap.mmap) -> None:
+    def __init__(self, path: Path, content: mmap.mmap | bytes) -> None:
         self._path, self._content, self._at, self._end = path, content, 4, min(len(content), _MAX_HEADER_BYTES)
         self._reading, self._strings_left = "the header", 2 * MAX_ITEMS
+        self.metadata: dict[str, Any] = {}
 
-    def header(self) -> Header:
+    def keys(self, *, whole: bool = True) -> int:
+        """Returns the number of tensors, which come next."""
         if (version := self._number("I")) not in (2, 3):
             raise FormatError(f"{self._path} has GGUF version {version}. bitmill reads little-endian versions 2 and 3.")
-        tensor_count, key_count = self._count(MAX_ENTRIES, 24), self._count(MAX_ENTRIES, 13)
-        metadata = {}
+        tensor_count, key_count = self._count(MAX_ENTRIES, 24 * whole), self._count(MAX_ENTRIES, 13 * whole)
         for _ in range(key_count):
             key = self._string()
             self._reading = f"the key {key:.80}"
-            metadata[key] = self._value(self._number("I"))
-        tensors = [self._tensor() for _ in range(tensor_count)]
+            if key in self.metadata:
+                raise self._damaged("it appears twice")
+            self.metadata[key] = self._value(self._number("I"))
+        return tensor_count
+
+    def header(self) -> Header:
+        tensors, metadata = [self._tensor() for _ in range(self.keys())], self.metadata
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1 or alignment & alignment - 1:
             raise self._damaged("general.alignment is not a power of two")
@@ -95,7 +115,7 @@ class _Cursor:
 
     def _count(self, most: int, bytes_each: int) -> int:
         count: int = self._number("Q")
-        if count > min(most, (self._end - self._at) // bytes_each):
+        if count > most or count * bytes_each > self._end - self._at:
             raise self._damaged(f"it claims {count:,} items")
         return count
 

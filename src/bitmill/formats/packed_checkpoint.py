@@ -4,18 +4,16 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from bitmill.formats import packed_layers
 from bitmill.formats.errors import FormatError
-from bitmill.formats.files import read_json
 from bitmill.formats.lazy import Entry, LazyWeights
 from bitmill.formats.packed_layers import Config, Parts
+from bitmill.formats.quantization_config import read_quantization
 from bitmill.formats.safetensors import Safetensors
 from bitmill.quant.quantized import Quantized
 
 _Layout = Callable[[Parts, Config], Quantized]
-_METHODS = (None, "gptq", "awq", "bitnet", "mxfp4")
 
 
 class PackedCheckpoint(LazyWeights):
@@ -26,15 +24,10 @@ class PackedCheckpoint(LazyWeights):
             for name in raw
         }
         super().__init__(path, raw.files, entries)
-        self._config = _quantization_config(raw.files[0].parent)
-        if (method := self._config.get("quant_method")) not in _METHODS:
-            raise FormatError(
-                f"{path} is quantized by {method!r}, which bitmill does not read. "
-                "Use the float model, or a GGUF, GPTQ, AWQ or MLX one."
-            )
+        self._config = read_quantization(path if path.is_dir() else path.parent)
         self.is_quantized = False
         for name in raw:
-            self._recognize(name, method)
+            self._recognize(name, self._config.get("quant_method"))
 
     def _recognize(self, name: str, method: str | None) -> None:
         layer, _, part = name.rpartition(".")
@@ -75,18 +68,11 @@ class PackedCheckpoint(LazyWeights):
         config = {**self._config, "mode": "affine", **own} if isinstance(own, dict) else self._config
         for name in parts.values():
             self.entries.pop(name, None)
+        if f"{layer}.weight" in self.entries:
+            raise FormatError(f"{self.path} holds {layer} both as floats and as {type}. Keep one of the two.")
         self.entries[f"{layer}.weight"] = Entry(
             lambda: layout({part: self._raw[name] for part, name in parts.items()}, config),
             type,
             sum(map(self._raw.nbytes, parts.values())),
         )
         self.is_quantized = True
-
-
-def _quantization_config(folder: Path) -> dict[str, Any]:
-    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    if isinstance(found := config.get("quantization") or config.get("quantization_config"), dict):
-        return found
-    if (folder / "quantize_config.json").exists():
-        return {"quant_method": "gptq"} | read_json(folder / "quantize_config.json")
-    return {}

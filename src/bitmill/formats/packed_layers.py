@@ -29,6 +29,12 @@ def gptq(parts: Parts, config: Config) -> Quantized:
     version = config.get("checkpoint_format", config.get("format", "gptq"))
     if version not in ("gptq", "gptq_v2"):
         raise ValueError(f"checkpoint_format {version!r} is one kernel's own layout. Use a plain GPTQ checkpoint.")
+    if coding.width not in (2, 3, 4, 8):
+        raise ValueError(f"GPTQ is read at 2, 3, 4 and 8 bits, and has another layout at {coding.width}.")
+    if version == "gptq" and coding.width != 3 and "gptqmodel" in str(config.get("meta")).lower():
+        # GPTQModel lowers a whole word at once, so a zero point of 0 borrows from the next.
+        zero_bytes = (zero_bytes.view(np.uint32) + np.uint32(0xFFFFFFFF // coding.top)).view(np.uint8)
+        version = "gptq_v2"
     zeros = bitstream.unpack(zero_bytes, coding.width, outputs).T + np.uint8(version == "gptq") & coding.top
     weights = from_stream((outputs, inputs), coding, stream, scales, zeros, _group(config, inputs, scales.shape[1]))
     return regroup(weights, parts["g_idx"]) if "g_idx" in parts else weights
@@ -36,8 +42,9 @@ def gptq(parts: Parts, config: Config) -> Quantized:
 
 def awq(parts: Parts, config: Config) -> Quantized:
     """Words run along N. A word's nibbles are columns 0, 2, 4, 6, 1, 3, 5, 7."""
-    if str(config.get("version", "gemm")).lower() != "gemm" or config.get("bits", 4) != 4:
-        raise ValueError("only AWQ's 4-bit GEMM layout is read.")
+    layouts = {str(config.get(key) or "gemm").lower() for key in ("version", "format", "checkpoint_format")}
+    if layouts != {"gemm"} or config.get("bits", 4) != 4:
+        raise ValueError(f"only AWQ's 4-bit GEMM layout is read, not version or format {max(layouts)!r}.")
 
     def columns(name: str) -> NDArray[np.uint8]:
         packed = _bytes(name, parts[name])

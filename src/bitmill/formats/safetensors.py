@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
@@ -12,25 +12,35 @@ import safetensors
 from numpy.typing import NDArray
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.files import file_beside, read_json
+from bitmill.formats.files import file_beside, read_json, require_inside
 from bitmill.quant.floats import small_float
 
-INDEX = "model.safetensors.index.json"
+WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 def shards(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
-    if (path / INDEX).exists():
-        names = read_json(path / INDEX).get("weight_map")
-        if not isinstance(names, dict) or not all(isinstance(name, str) for name in names.values()):
-            raise FormatError(f"{path / INDEX} has no weight_map from tensors to files.")
-        return [file_beside(path / INDEX, name) for name in sorted(set(names.values()))]
-    if (path / "model.safetensors").is_file():
-        return [path / "model.safetensors"]
-    if found := sorted(path.glob("[!.]*.safetensors")):
-        return found
-    raise FormatError(f"{path} holds no .safetensors file. bitmill does not read pickled checkpoints such as .bin.")
+    names = shard_names([file.name for file in path.iterdir()], lambda: path / INDEX)
+    if not names:
+        raise FormatError(f"{path} holds no .safetensors file. bitmill does not read pickled checkpoints such as .bin.")
+    return [file_beside(path / INDEX, name) for name in names]
+
+
+def shard_names(files: Collection[str], index: Callable[[], Path]) -> list[str]:
+    """Which of a folder's files hold the model. As in transformers, one whole file goes before a stale index."""
+    listed = sorted(set(_weight_map(index()).values())) if INDEX in files else []
+    if WHOLE in files and not (WHOLE in listed and set(listed) <= set(files)):
+        return [WHOLE]
+    found = sorted(name for name in files if re.fullmatch(r"[^./][^/]*\.safetensors", name, re.IGNORECASE))
+    return listed or [name for name in found if not name.startswith("consolidated")] or found
+
+
+def _weight_map(index: Path) -> dict[str, str]:
+    homes = read_json(index).get("weight_map")
+    if not isinstance(homes, dict) or not all(isinstance(name, str) for name in homes.values()):
+        raise FormatError(f"{index} has no weight_map from tensors to files.")
+    return {tensor: require_inside(index, name) for tensor, name in homes.items()}
 
 
 class Safetensors(Mapping[str, NDArray[Any]]):
@@ -44,9 +54,16 @@ class Safetensors(Mapping[str, NDArray[Any]]):
         for shard in self.files:
             with _opened(shard) as file:
                 for name in file.keys():  # noqa: SIM118 (not a dict)
+                    if name in self._homes and not self._supersedes(shard, name):
+                        continue
                     header = file.get_slice(name)
                     self.shapes[name], self.types[name] = tuple(header.get_shape()), header.get_dtype()
                     self._homes[name] = shard
+
+    def _supersedes(self, shard: Path, name: str) -> bool:
+        if not (index := self.path / INDEX).exists():
+            raise FormatError(f"{name} is in both {self._homes[name]} and {shard.name}. Keep one model to a folder.")
+        return shard == self.path / _weight_map(index).get(name, "")
 
     def nbytes(self, name: str) -> int:
         bits = re.search(r"\d+", self.types[name])

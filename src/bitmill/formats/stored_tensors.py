@@ -1,8 +1,10 @@
 """The tensors of a `bitmill quantize` folder, each a description and some arrays. See docs/formats.md."""
 
 import re
+import warnings
 from collections import defaultdict
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,8 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.formats import checksums
 from bitmill.formats.errors import FormatError
-from bitmill.formats.files import read_json
+from bitmill.formats.files import file_beside, read_json
 from bitmill.formats.lazy import Entry, LazyWeights, Tensor
 from bitmill.formats.nbits import check_codes, packed_bytes
 from bitmill.formats.safetensors import Safetensors
@@ -20,9 +23,11 @@ from bitmill.quant.blockwise import NARROW_INTEGERS, Blockwise, block_count
 from bitmill.quant.coding import coding_for
 from bitmill.quant.floats import small_float
 from bitmill.quant.quantized import Quantized
+from bitmill.runtime.pool import get_num_threads
 
 MANIFEST = "bitmill.json"
-FORMAT_VERSION = 2  # Version 1 is the same, without listed experts and `before_head`.
+FORMAT_VERSION = 3  # Version 2 has no checksums. Version 1 also has no listed experts and no `before_head`.
+_EDITABLE = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -60,6 +65,9 @@ class StoredTensors(LazyWeights):
             )
         if version not in range(1, FORMAT_VERSION + 1) or not isinstance(described, dict):
             raise FormatError(f"{folder / MANIFEST} is damaged: it needs a format_version and tensors.")
+        self.version = int(manifest["format_version"])
+        if self.version >= 3 or "checksums" in manifest:
+            _verify(folder, manifest)
         self._raw, self._described = Safetensors(folder), described
         self._arrays_of: dict[str, list[str]] = defaultdict(list)
         for name in self._raw:
@@ -79,6 +87,30 @@ class StoredTensors(LazyWeights):
         if description := self._described[name]:
             return Entry(partial(_quantized, arrays, name, description), "bitmill", nbytes)
         return Entry(partial(arrays.__getitem__, name), raw.types.get(name, "plain"), nbytes, raw.shapes.get(name))
+
+
+def manifest_of(folder: Path, described: dict[str, Any]) -> dict[str, Any]:
+    """For a folder that holds all its other files."""
+    sums = {file.name: checksums.of_file(file) for file in folder.iterdir()}
+    manifest = {"format_version": FORMAT_VERSION, "tensors": described, "checksums": sums}
+    return manifest | {"checksum": checksums.of_json(manifest)}
+
+
+def _verify(folder: Path, manifest: dict[str, Any]) -> None:
+    advice = "Copy the folder again, or quantize the model anew."
+    contents = {key: value for key, value in manifest.items() if key != "checksum"}
+    if checksums.of_json(contents) != manifest.get("checksum") or not isinstance(manifest.get("checksums"), dict):
+        raise FormatError(f"{folder / MANIFEST} is damaged: it does not match its checksum. {advice}")
+    files = [file_beside(folder / MANIFEST, name) for name in manifest["checksums"]]
+    with ThreadPoolExecutor(min(get_num_threads(), 8)) as pool:
+        found = list(pool.map(checksums.of_file, files))
+    for file, checksum, expected in zip(files, found, manifest["checksums"].values(), strict=True):
+        if checksum != expected and file.name not in _EDITABLE:
+            raise FormatError(f"{file} is damaged: it does not match its checksum. {advice}")
+        if checksum != expected:
+            warnings.warn(
+                f"{file} has changed since bitmill wrote it. Unless you edited it, it is damaged.", stacklevel=2
+            )
 
 
 def _quantized(arrays: Arrays, name: str, description: dict[str, Any]) -> Quantized:

@@ -5,10 +5,13 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.gguf import Gguf, part_names
+from bitmill.formats.files import visible_files
+from bitmill.formats.gguf import Gguf, whole_models
+from bitmill.formats.gguf_header import is_gguf
 from bitmill.formats.lazy import LazyWeights, Tensor
 from bitmill.formats.onnx_file import OnnxFile
 from bitmill.formats.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.safetensors import INDEX
 from bitmill.formats.stored_tensors import MANIFEST, StoredTensors
 
 _BY_SUFFIX = {".gguf": Gguf, ".onnx": OnnxFile, ".safetensors": PackedCheckpoint}
@@ -25,10 +28,12 @@ def load_weights(path: str | os.PathLike[str]) -> Mapping[str, Tensor]:
 def open_weights(path: Path) -> LazyWeights:
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder {str(path)!r}.")
+    if path.name in ("config.json", INDEX, MANIFEST):
+        path = path.parent
     if path.is_dir() and (path / MANIFEST).exists():
         return StoredTensors(path)
-    if path.is_dir() and not any(path.glob("*.safetensors*")):
-        models = sorted({part_names(file.name)[0] for file in path.iterdir() if file.suffix in (".gguf", ".onnx")})
+    if path.is_dir() and not visible_files(path, ".safetensors"):
+        models = whole_models(file.name for file in visible_files(path, ".gguf", ".onnx"))
         if len(models) > 1:
             raise FormatError(f"{path} holds several models. Name one of them, such as {path / models[0]}.")
         path = path / models[0] if models else path
@@ -36,8 +41,8 @@ def open_weights(path: Path) -> LazyWeights:
         return PackedCheckpoint(path)
     if not path.is_file():
         raise FormatError(f"{path} is not an ordinary file.")
-    # Ollama and the Hugging Face cache keep GGUF files under names with no suffix.
-    if (suffix := path.suffix.lower() or ".gguf") not in _BY_SUFFIX:
+    # Ollama and the Hugging Face cache keep GGUF files under names of their own.
+    if (suffix := ".gguf" if is_gguf(path) else path.suffix.lower()) not in _BY_SUFFIX:
         raise FormatError(
             f"{path} is not a .gguf, .safetensors or .onnx file. bitmill does not read pickled checkpoints."
         )

@@ -1,14 +1,17 @@
 """Object code on disk. A fault here costs a compile and nothing else."""
 
 import contextlib
+import functools
 import hashlib
 import os
-import uuid
 from pathlib import Path
 
 import platformdirs
 
+from bitmill.jit import housekeeping
+
 _CHECKSUM_BYTES = 32
+_MOST_BYTES = 200e6
 
 
 def root() -> Path:
@@ -31,18 +34,27 @@ def read(key: str) -> bytes | None:
     except OSError:
         return None
     checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
-    return code if checksum == _checksum(key, code) else None
+    if checksum != _checksum(key, code):
+        return None
+    housekeeping.mark_used(folder() / key)
+    return code
 
 
 def write(key: str, code: bytes) -> None:
     with contextlib.suppress(OSError):
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        _prune_once(folder())
         replace_file(folder() / key, _checksum(key, code) + code)
+
+
+@functools.cache
+def _prune_once(kernels: Path) -> None:
+    housekeeping.prune(kernels, "[0-9a-f]{64}", _MOST_BYTES)
 
 
 def replace_file(path: Path, content: bytes) -> None:
     """Others see the old file or the new one, and never a part."""
-    partial = path.with_name(f"{uuid.uuid4().hex}.partial")
+    partial = housekeeping.partial_beside(path)
     try:
         partial.write_bytes(content)
         partial.replace(path)

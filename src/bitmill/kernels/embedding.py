@@ -17,6 +17,7 @@ from bitmill.simd.values import Value
 class Token(Record):
     id = Field()
     position = Field()
+    overflowed = Field()  # Set if one of its keys or values is beyond float16.
 
 
 class _Table(Record):

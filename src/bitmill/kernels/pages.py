@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 from bitmill import jit
 from bitmill.kernels.embedding import Token
 from bitmill.kernels.rowwise import rms_norm
-from bitmill.kernels.vectors import each_vector
+from bitmill.kernels.vectors import LANES, each_vector
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import Call, each_row
 from bitmill.runtime.plan import Step
@@ -28,7 +28,7 @@ from bitmill.simd.values import Value
 PAGE = 64
 STRIP = 32
 LARGEST_HEAD = 512
-_LARGEST_HALF = 65504
+LARGEST_HALF = 65504
 
 
 class Heads(Record):
@@ -101,20 +101,22 @@ def remember(b: Builder) -> None:
                 low, high, cos, sin = ((start + i).load(lanes) for start in (x, x + half, cosines, cosines + half))
                 x[i], x[i + half] = (low * cos - high * sin) * scale, (high * cos + low * sin) * scale
 
+        largest = {lanes: b.variable(b.constant(F32[lanes], 0)) for lanes in (LANES, 1)}
+        for i, lanes in each_vector(b, job.kv_heads * 2 * size):
+            largest[lanes].value = largest[lanes].value.max(abs((keys + i).load(lanes)))
+        with b.when(largest[LANES].value.fold(Value.max).max(largest[1].value) > LARGEST_HALF):
+            Token(call.operand(1), row).overflowed = 1
+
         within, halves = position % PAGE, b.stack(U16, LARGEST_HEAD)
         with b.loop(0, job.kv_heads) as head:
             stored_keys, stored_values = job.keys_and_values(page, head)
             for i, lanes in each_vector(b, size):
-                halves[i] = _to_half((keys + head * size + i).load(lanes))
+                halves[i] = b.target.to_half((keys + head * size + i).load(lanes))
                 place = (i // STRIP * PAGE + within) * STRIP + i % STRIP
-                stored_values[place] = _to_half((values + head * size + i).load(lanes))
+                stored_values[place] = b.target.to_half((values + head * size + i).load(lanes))
             with b.loop(0, size) as i:
                 stored_keys[(within // STRIP * size + i) * STRIP + within % STRIP] = halves[i]
 
     call = Call.parameter(b)
     job = Heads(call.settings)
     each_row(b, call, call.rows, job.queries * job.head_size * 2, one)
-
-
-def _to_half(x: Value) -> Value:
-    return x.builder.target.to_half(x.min(_LARGEST_HALF).max(-_LARGEST_HALF))

@@ -9,8 +9,9 @@ A projection's bias adds `_bias` to its name.
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,20 +20,12 @@ import numpy as np
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import LazyWeights, Tensor
-from bitmill.llm.settings import Settings
+from bitmill.formats.settings import Settings
 from bitmill.quant.quantized import Quantized
+from bitmill.text.files import TextFiles
 
 Progress = Callable[[str, int, int], None]  # What is being done, and how many parts of how many are finished.
 LazyTensors = dict[str, Callable[[], Tensor | list[Tensor]]]  # Experts may come as a list.
-
-
-@dataclass(frozen=True)
-class TextFiles:
-    """The contents of tokenizer.json, tokenizer_config.json and generation_config.json."""
-
-    tokenizer: str
-    tokenizer_config: Settings
-    generation_config: Settings
 
 
 @dataclass(frozen=True)
@@ -48,6 +41,25 @@ class Checkpoint:
     def float_weights(self) -> int:
         return sum(math.prod(entry.shape or ()) for entry in self.stored.entries.values())
 
+    @property
+    def is_tied(self) -> bool:
+        return "head" not in self.tensors
+
+    def without_copied_head(self) -> "Checkpoint":
+        """A tied model may store its head again. One that differs from the embedding is used, as in transformers."""
+        tensors = self.tensors
+        has_both = self.config.get("tie_word_embeddings", bool) and tensors.keys() >= {"embedding", "head"}
+        if has_both and _are_equal(tensors["embedding"](), tensors["head"]()):
+            return replace(self, tensors={name: read for name, read in tensors.items() if name != "head"})
+        return self
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    def arrays(tensor: Any) -> list[Any]:
+        return [tensor.stream, *(side.values for side in tensor.sides)] if isinstance(tensor, Quantized) else [tensor]
+
+    return type(first) is type(second) and all(map(np.array_equal, arrays(first), arrays(second)))
+
 
 def layer_of(name: str) -> str:
     """The number of a tensor's layer, or the name of a tensor outside the layers."""
@@ -58,7 +70,39 @@ def rows_of(tensor: Tensor, index: Any) -> Tensor:
     return tensor.take(index) if isinstance(tensor, Quantized) else tensor[index]
 
 
-def split_gate_up(source: Path, name: str, read: Callable[[], Tensor], *, interleaved: bool = False) -> LazyTensors:
+def renamed(
+    source: Path, own_names: Mapping[str, str], read: Callable[[str], Tensor], *, interleaved: bool = False
+) -> LazyTensors:
+    """By bitmill's names, in which one expert's tensor ends in `#` and its number. No two may come to one name."""
+
+    def stacked(names: dict[int, str]) -> Tensor | list[Tensor]:
+        experts: list[Any] = [read(names[index]) for index in range(len(names)) if index in names]
+        if len(experts) < len(names) or len({expert.shape for expert in experts}) > 1:
+            raise FormatError(f"{source}: the experts beside {min(names.values())} have gaps or differ in shape.")
+        return experts if any(isinstance(expert, Quantized) for expert in experts) else np.stack(experts)
+
+    tensors: LazyTensors = {}
+    origins: dict[str, str] = {}
+    separate: dict[str, dict[int, str]] = defaultdict(dict)
+
+    def claim(own: str, name: str) -> str:
+        if origins.setdefault(own, name) != name:
+            raise FormatError(f"{source}: the tensors {origins[own]} and {name} both stand for {own}.")
+        return own
+
+    for name, own in own_names.items():
+        stem, _, expert = claim(own, name).partition("#")
+        if expert.isdecimal():
+            separate[stem][int(expert)] = name
+        elif "experts.gate_up" in own:
+            halves = _split_gate_up(source, own, partial(read, name), interleaved)
+            tensors |= {claim(part, name): half for part, half in halves.items()}
+        else:
+            tensors[own] = partial(read, name)
+    return tensors | {claim(own, min(names.values())): partial(stacked, names) for own, names in separate.items()}
+
+
+def _split_gate_up(source: Path, name: str, read: Callable[[], Tensor], interleaved: bool) -> LazyTensors:
     """For a tensor that holds each expert's gate and up rows, one after the other or in turns."""
 
     def half(which: int) -> Tensor:

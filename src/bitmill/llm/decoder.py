@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from bitmill.llm.checkpoint import Progress
 from bitmill.llm.config import Config
 from bitmill.llm.graph import Graph
-from bitmill.llm.kv_cache import KvCache
+from bitmill.llm.kv_cache import KvCache, placed, require_within_range
 from bitmill.llm.parts import Parts
 from bitmill.quant.floats import Floats
 from bitmill.runtime.plan import Plan
@@ -17,8 +17,8 @@ _ROWS_AT_ONCE = 512
 
 
 class Decoder:
-    def __init__(self, config: Config, parts: Parts, progress: Progress) -> None:
-        self.config = config
+    def __init__(self, config: Config, parts: Parts, progress: Progress = lambda *_: None) -> None:
+        self.config, self._parts = config, parts
         graph = Graph(config, parts)
         stages = [graph.lookup()]
         for layer in range(config.layers):
@@ -34,6 +34,9 @@ class Decoder:
         # Of a prompt's other tokens, only keys and values are needed from the last layer.
         self._caching_stages = [*self._stages[:-1], Plan(graph.until_cached(stages[-1]))]
         self._ending = Plan(stages[-1] + output)
+
+    def __reduce__(self) -> tuple[type["Decoder"], tuple[Config, Parts]]:
+        return Decoder, (self.config, self._parts)
 
     def hidden_states(self, ids: Sequence[int], cache: KvCache) -> Floats:
         """Appends the tokens to the cache, and returns what the last layer makes of each."""
@@ -52,7 +55,8 @@ class Decoder:
         hidden = np.empty((min(len(ids), _ROWS_AT_ONCE), self.config.width), np.float32)
         logits = np.empty(self.config.vocabulary, np.float32)
         if len(ids) == 1:
-            self._whole(1, hidden, self._place(ids, cache), cache.addresses, logits)
+            self._whole(1, hidden, tokens := self._place(ids, cache), cache.addresses, logits)
+            require_within_range(tokens)
             cache.ids += ids
             return logits
         for first in range(0, len(ids), _ROWS_AT_ONCE):
@@ -64,6 +68,7 @@ class Decoder:
         tokens = self._place(ids, cache)
         for stage in stages:
             stage(len(ids), hidden, tokens, cache.addresses)
+        require_within_range(tokens)
         cache.ids += ids
         return tokens
 
@@ -71,4 +76,4 @@ class Decoder:
         """Each token's id and position."""
         assert 0 <= min(ids) <= max(ids) < self.config.vocabulary and len(cache.ids) + len(ids) <= self.config.context
         cache.reserve(len(cache.ids) + len(ids))
-        return np.array([(id, position) for position, id in enumerate(ids, len(cache.ids))], np.int64)
+        return placed(ids, len(cache.ids))

@@ -1,46 +1,17 @@
 """A GGUF file as a checkpoint: its metadata becomes a config.json, and its tensors get bitmill's names."""
 
 import re
-from functools import partial
-from typing import Any
 
 import numpy as np
 
 from bitmill.formats.gguf import Gguf
 from bitmill.formats.lazy import Tensor
+from bitmill.formats.settings import Settings
 from bitmill.llm.architectures import ARCHITECTURES
-from bitmill.llm.checkpoint import Checkpoint, LazyTensors, rows_of, split_gate_up
-from bitmill.llm.gguf_vocabulary import read_vocabulary
-from bitmill.llm.settings import Settings
+from bitmill.llm.checkpoint import Checkpoint, LazyTensors, renamed, rows_of
+from bitmill.llm.gguf_settings import config_of, model_type_of
 from bitmill.quant.quantized import Quantized
-
-_MODEL_TYPES = {each.gguf_name: name for name, each in ARCHITECTURES.items() if each.gguf_name}
-
-_KEYS = {
-    "embedding_length": "hidden_size",
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.sliding_window": "sliding_window",
-    "attention.clamp_kqv": "clip_qkv",
-    "attention.scale": "attention_multiplier",
-    "rope.freq_base": "rope_theta",
-    "expert_used_count": "num_experts_per_tok",
-    "hidden_activation": "hidden_act",
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-}
-_ROPE_KEYS = {
-    "factor": "factor",
-    "original_context_length": "original_max_position_embeddings",
-    "yarn_beta_fast": "beta_fast",
-    "yarn_beta_slow": "beta_slow",
-    "yarn_attn_factor": "attention_factor",
-}
-_UNSUPPORTED_KEYS = re.compile(r"prism\.hadamard.*|.*\.(attention\.temperature_scale|\w+_logit_softcapping)")
+from bitmill.text.gguf_vocabulary import read_vocabulary
 
 _OUTSIDE_LAYERS = {"token_embd.weight": "embedding", "output_norm.weight": "norm", "output.weight": "head"}
 _MODULES = {
@@ -59,62 +30,36 @@ _MODULES = {
 
 def from_gguf(file: Gguf) -> Checkpoint:
     metadata = Settings(str(file.path), file.metadata)
-    if (name := metadata.get("general.architecture", str)) not in _MODEL_TYPES:
-        raise metadata.refuse(
-            f"the architecture {name!r} is unknown. From GGUF, bitmill runs {', '.join(_MODEL_TYPES)}."
-        )
-    if keys := list(filter(_UNSUPPORTED_KEYS.fullmatch, file.metadata)):
-        raise metadata.refuse(f"the model needs {keys[0]}, which bitmill does not apply.")
+    model_type, config = model_type_of(metadata), config_of(metadata)
     if "token_embd.weight" not in file:
         raise metadata.refuse("the tensor token_embd.weight is missing.")
-    model_type = _MODEL_TYPES[name]
-    own = Settings(metadata.source, {key.removeprefix(f"{name}."): value for key, value in file.metadata.items()})
-    head_size = own.count("attention.key_length", own.count("embedding_length") // own.count("attention.head_count"))
-    config = {entry: own.entries[key] for key, entry in _KEYS.items() if key in own.entries} | {
-        "model_type": model_type,
-        "head_dim": head_size,
-        "vocab_size": (file.entries["token_embd.weight"].shape or (0,))[0],
-        "tie_word_embeddings": "output.weight" not in file,
-        "partial_rotary_factor": own.count("rope.dimension_count", head_size) / head_size,
-        "rope_scaling": _rope(file, own, name),
-    }
-    tensors = rename(file, head_size if ARCHITECTURES[model_type].gguf_pairs_rows else None)
-    # bitnet.cpp's own file names no pre-tokenizer. The model's is Llama 3's.
-    text = read_vocabulary(metadata, "llama3" if name == "bitnet-b1.58" else None)
-    is_quantized = any(entry.type not in ("F32", "F16", "BF16") for entry in file.entries.values())
-    settings = Settings(metadata.source, config | ARCHITECTURES[model_type].gguf_config)
-    return Checkpoint(metadata.source, settings, text, tensors, file, is_quantized)
-
-
-def _rope(file: Gguf, own: Settings, architecture: str) -> dict[str, Any]:
-    scaling = {
-        entry: own.entries[full] for key, entry in _ROPE_KEYS.items() if (full := f"rope.scaling.{key}") in own.entries
-    }
-    kind = own.get("rope.scaling.type", str, "linear" if "factor" in scaling else "none")
-    scaling |= {"rope_type": "default" if kind == "none" else kind, "truncate": architecture != "gpt-oss"}
+    config["vocab_size"] = (file.entries["token_embd.weight"].shape or (0,))[0]
+    config["tie_word_embeddings"] = "output.weight" not in file
     if "rope_freqs.weight" in file:
         divisors = file["rope_freqs.weight"]
-        scaling["frequency_divisors"] = (
-            [] if isinstance(divisors, Quantized) else divisors.astype(float).ravel().tolist()
-        )
-    return scaling
+        listed = [] if isinstance(divisors, Quantized) else divisors.astype(float).ravel().tolist()
+        config["rope_scaling"]["frequency_divisors"] = listed
+    # bitnet.cpp's own file names no pre-tokenizer. The model's is Llama 3's.
+    text = read_vocabulary(metadata, "llama3" if model_type == "bitnet" else "default")
+    metadata.finish()
+    tensors = rename(file, config["head_dim"] if ARCHITECTURES[model_type].gguf_pairs_rows else None)
+    is_quantized = any(entry.type not in ("F32", "F16", "BF16") for entry in file.entries.values())
+    return Checkpoint(metadata.source, Settings(metadata.source, config), text, tensors, file, is_quantized)
 
 
 def rename(file: Gguf, paired_head_size: int | None) -> LazyTensors:
-    def unpaired(name: str, size: int) -> Tensor:
+    def read(name: str) -> Tensor:
         tensor = file[name]
-        return rows_of(tensor, np.arange(tensor.shape[0]).reshape(-1, size // 2, 2).swapaxes(1, 2).ravel())
+        if not paired_head_size or not re.fullmatch(r"blk\.\d+\.attn_[qk]\.\w+", name):
+            return tensor
+        return rows_of(tensor, np.arange(tensor.shape[0]).reshape(-1, paired_head_size // 2, 2).swapaxes(1, 2).ravel())
 
-    tensors: LazyTensors = {}
-    for name in file.keys() - {"rope_freqs.weight"}:
-        own, match = _OUTSIDE_LAYERS.get(name, name), re.fullmatch(r"blk\.(\d+)\.(\w+)\.(weight|bias)", name)
-        module = _MODULES.get(match[2]) if match else None
-        if match and module:
-            own = f"{match[1]}.{module}{'_bias' if match[3] == 'bias' else ''}"
-        if module == "experts.gate_up":
-            tensors |= split_gate_up(file.path, own, partial(file.__getitem__, name))
-        elif module in ("q", "k") and paired_head_size:
-            tensors[own] = partial(unpaired, name, paired_head_size)
-        else:
-            tensors[own] = partial(file.__getitem__, name)
-    return tensors
+    return renamed(file.path, {name: _own_name(name) for name in file if name != "rope_freqs.weight"}, read)
+
+
+def _own_name(name: str) -> str:
+    if match := re.fullmatch(r"blk\.(\d+)\.ffn_(gate|up|down)\.(\d+)\.weight", name):  # As early Mixtral files have.
+        return f"{match[1]}.experts.{match[2]}#{match[3]}"
+    if (match := re.fullmatch(r"blk\.(\d+)\.(\w+)\.(weight|bias)", name)) and match[2] in _MODULES:
+        return f"{match[1]}.{_MODULES[match[2]]}{'_bias' if match[3] == 'bias' else ''}"
+    return _OUTSIDE_LAYERS.get(name, name)

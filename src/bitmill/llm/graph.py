@@ -36,9 +36,8 @@ class Graph:
 
     def output(self) -> Steps:
         config, parts, x = self._config, self._parts, self._normed
-        if config.tied:
-            parts.discard("head")
-        head = self._table if config.tied else parts.matrix("head", config.vocabulary, config.width, is_table=True)
+        is_tied = config.may_tie and "head" not in parts
+        head = self._table if is_tied else parts.matrix("head", config.vocabulary, config.width, is_table=True)
         norm = rowwise.norm_step(parts.vector("norm", config.width) * config.logit_scale, config.epsilon)
         steps: Steps = [(norm, [self.hidden, x])]
         if "before_head" in parts:

@@ -1,20 +1,15 @@
 """Checkpoints in transformers' layout."""
 
 import re
-from collections import defaultdict
-from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.files import read_json, read_text
 from bitmill.formats.lazy import LazyWeights, Tensor
 from bitmill.formats.packed_checkpoint import PackedCheckpoint
-from bitmill.llm.checkpoint import Checkpoint, LazyTensors, TextFiles, split_gate_up
-from bitmill.llm.settings import Settings
-from bitmill.quant.quantized import Quantized
+from bitmill.formats.settings import Settings
+from bitmill.llm.checkpoint import Checkpoint, LazyTensors, renamed
+from bitmill.text.files import read_text_files
 
 _BLOCK = r"(?:mlp|block_sparse_moe)"
 _OUTSIDE_LAYERS = {"model.embed_tokens.weight": "embedding", "model.norm.weight": "norm", "lm_head.weight": "head"}
@@ -39,23 +34,11 @@ _IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+?)(?:\.weight|([._]bias))?")
 
 def from_hugging_face(weights: PackedCheckpoint) -> Checkpoint:
     folder = weights.path if weights.path.is_dir() else weights.path.parent
-    config, text = read_settings(folder / "config.json"), read_text_files(folder)
+    if (adapter := folder / "adapter_config.json").exists():
+        raise FormatError(f"{adapter} describes an adapter, which bitmill does not apply. Merge it, or remove it.")
+    config = Settings.read(folder / "config.json")
     tensors = rename(weights, interleaved=config.entries.get("model_type") == "gpt_oss")
-    return Checkpoint(str(folder), config, text, tensors, weights, weights.is_quantized)
-
-
-def read_settings(path: Path, *, optional: bool = False) -> Settings:
-    return Settings(str(path), {} if optional and not path.exists() else read_json(path))
-
-
-def read_text_files(folder: Path) -> TextFiles:
-    tokenizer_config = read_settings(folder / "tokenizer_config.json", optional=True)
-    entries = read_settings(folder / "special_tokens_map.json", optional=True).entries
-    entries = {**entries, **tokenizer_config.entries}
-    if (template := folder / "chat_template.jinja").exists():
-        entries["chat_template"] = read_text(template)
-    generation = read_settings(folder / "generation_config.json", optional=True)
-    return TextFiles(read_text(folder / "tokenizer.json"), Settings(tokenizer_config.source, entries), generation)
+    return Checkpoint(str(folder), config, read_text_files(folder, config), tensors, weights, weights.is_quantized)
 
 
 def own_name(name: str) -> str:
@@ -71,26 +54,13 @@ def own_name(name: str) -> str:
 
 
 def rename(weights: LazyWeights, *, interleaved: bool = False) -> LazyTensors:
-    """With `interleaved`, as in gpt-oss, gate and up rows alternate, and float experts are stored [E, K, N]."""
+    """With `interleaved`, as in gpt-oss, gate and up rows alternate, and fused float experts are stored [E, K, N]."""
 
     def read(name: str) -> Tensor:
         tensor = weights[name]
-        return tensor.swapaxes(1, 2) if interleaved and isinstance(tensor, np.ndarray) and tensor.ndim == 3 else tensor
+        is_fused = interleaved and name.endswith("_proj")
+        return tensor.swapaxes(1, 2) if is_fused and isinstance(tensor, np.ndarray) and tensor.ndim == 3 else tensor
 
-    def stacked(names: dict[int, str]) -> Tensor | list[Tensor]:
-        experts: list[Any] = [read(names[index]) for index in range(len(names)) if index in names]
-        if len(experts) < len(names) or len({expert.shape for expert in experts}) > 1:
-            raise FormatError(f"{weights.path}: the experts beside {min(names.values())} have gaps or differ in shape.")
-        return experts if any(isinstance(expert, Quantized) for expert in experts) else np.stack(experts)
-
-    tensors: LazyTensors = {}
-    separate: dict[str, dict[int, str]] = defaultdict(dict)
-    for name in weights:
-        own, _, expert = own_name(name).partition("#")
-        if expert.isdecimal():
-            separate[own][int(expert)] = name
-        elif "experts.gate_up" in own:
-            tensors |= split_gate_up(weights.path, own, partial(read, name), interleaved=interleaved)
-        elif not name.endswith("rotary_emb.inv_freq"):  # Older checkpoints saved what the config implies.
-            tensors[own] = partial(read, name)
-    return tensors | {own: partial(stacked, names) for own, names in separate.items()}
+    # Older checkpoints saved RoPE's frequencies, which transformers too takes from the config.
+    own_names = {name: own_name(name) for name in weights if not name.endswith("rotary_emb.inv_freq")}
+    return renamed(weights.path, own_names, read, interleaved=interleaved)

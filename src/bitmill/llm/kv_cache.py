@@ -1,15 +1,30 @@
 """The keys and values of one sequence. It grows a page at a time, and nothing is ever copied."""
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from bitmill.kernels.pages import PAGE, PageLayout
+from bitmill.kernels.pages import LARGEST_HALF, PAGE, PageLayout
 from bitmill.llm.config import Config
 from bitmill.simd.records import aligned_bytes
 
 
 def page_layout(config: Config) -> PageLayout:
     return PageLayout(config.layers, config.kv_heads, config.head_size)
+
+
+def placed(ids: ArrayLike, first: int = 0) -> NDArray[np.int64]:
+    """A `Token` for each id along the last axis."""
+    tokens = np.zeros((*np.shape(ids), 3), np.int64)
+    tokens[..., 0], tokens[..., 1] = ids, np.arange(first, first + tokens.shape[-2])
+    return tokens
+
+
+def require_within_range(tokens: NDArray[np.int64]) -> None:
+    if tokens[..., 2].any():
+        raise ValueError(
+            f"A key or value of attention is beyond {LARGEST_HALF}, the most that the float16 KV cache holds. "
+            "Either the model's weights are damaged, or it cannot run in float16."
+        )
 
 
 class KvCache:

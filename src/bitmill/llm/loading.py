@@ -8,6 +8,7 @@ from bitmill.formats.errors import FormatError
 from bitmill.formats.gguf import Gguf
 from bitmill.formats.hub import locate
 from bitmill.formats.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.settings import Settings
 from bitmill.formats.stored_tensors import StoredTensors
 from bitmill.formats.weights import open_weights
 from bitmill.kernels import arena
@@ -16,34 +17,54 @@ from bitmill.llm.checkpoint import Checkpoint, Progress
 from bitmill.llm.config import read_config
 from bitmill.llm.decoder import Decoder
 from bitmill.llm.gguf_model import from_gguf
+from bitmill.llm.gguf_settings import model_type_of
 from bitmill.llm.hugging_face import from_hugging_face
 from bitmill.llm.model import Model
 from bitmill.llm.parts import Parts
-from bitmill.llm.tokenizer import Tokenizer
 from bitmill.ops.choice import check_kernel
 from bitmill.runtime.memory import require_memory
+from bitmill.text.conventions import Conventions
 
 
-def load(hub_name_or_path: str | os.PathLike[str], *, bits: int | str | None = None, kernel: str = "auto") -> Model:
-    """Loads a language model from a Hugging Face name, a folder or a GGUF file.
+def load(
+    hub_name_or_path: str | os.PathLike[str],
+    *,
+    bits: int | str | None = None,
+    kernel: str = "auto",
+    revision: str | None = None,
+) -> Model:
+    """Loads a language model from a Hugging Face name or address, a folder or a GGUF file.
 
     A quantized model runs as it is stored. A float one is quantized to `bits`, 4 by default, and the result
-    is cached. `bits=16` leaves it unquantized.
+    is cached. `bits=16` leaves it unquantized. `revision` is a branch, tag or commit on Hugging Face.
     """
-    return load_with_progress(hub_name_or_path, bits, kernel, lambda what, done, total: None)
+    return load_with_progress(hub_name_or_path, bits, kernel, lambda what, done, total: None, revision)
 
 
-def load_with_progress(name: str | os.PathLike[str], bits: int | str | None, kernel: str, progress: Progress) -> Model:
+def load_with_progress(
+    name: str | os.PathLike[str], bits: int | str | None, kernel: str, progress: Progress, revision: str | None = None
+) -> Model:
     check_kernel(kernel)
     recipe.check_bits(bits)
-    source = open_checkpoint(locate(name))
-    config, tokenizer = read_config(source.config), Tokenizer(source.text.tokenizer, source.source)
-    checkpoint = at_width(source, bits)
-    require_memory(str(name), recipe.estimated_bytes(source, bits), "Choose fewer bits")
+    source = find_checkpoint(name, revision)
+    config, conventions = read_config(source.config), Conventions(source.text, source.config)
+    checkpoint, nbytes = at_width(source, bits), recipe.estimated_bytes(source, bits)
+    require_memory(str(name), nbytes, "Choose fewer bits")
     if checkpoint is not source:
-        checkpoint = model_cache.cached(checkpoint, bits or recipe.DEFAULT_BITS, progress)
+        checkpoint = model_cache.cached(source, checkpoint, bits or recipe.DEFAULT_BITS, nbytes, progress)
+    parts = Parts(checkpoint.without_copied_head(), kernel, keeps=True)
     with arena.together():
-        return Model(source, tokenizer, Decoder(config, Parts(checkpoint, kernel), progress))
+        decoder = Decoder(config, parts, progress)
+    if kernel == "lut" and "dot" in parts.kernels and "lut" not in parts.kernels:
+        raise ValueError("kernel='lut' takes integer codes of 1 to 4 bits, and no layer has them. Use kernel='auto'.")
+    return Model(conventions, decoder)
+
+
+def find_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    def vet(settings: Settings) -> object:
+        return model_type_of(settings) if "general.architecture" in settings else read_config(settings)
+
+    return open_checkpoint(locate(name, revision, vet))
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

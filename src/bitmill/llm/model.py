@@ -1,48 +1,45 @@
 """A language model, ready to answer."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bitmill.llm.chat import ChatTemplate, Messages, named_token
-from bitmill.llm.checkpoint import Checkpoint
 from bitmill.llm.decoder import Decoder
 from bitmill.llm.kv_cache import KvCache
 from bitmill.llm.sampling import Sampler, check_stops, until
-from bitmill.llm.tokenizer import Tokenizer
 from bitmill.quant import checks
 from bitmill.quant.floats import Floats
-
-# Chat models end a turn with these, and their settings often name only the end of a document.
-_ENDS_OF_TURN = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|endoftext|>", "<|end_of_text|>", "<|return|>", "<|call|>")
+from bitmill.text import limits
+from bitmill.text.conventions import Conventions
+from bitmill.text.messages import Messages, plain_messages
 
 
 @dataclass
 class Timing:
     prompt_tokens: int = 0
     prompt_seconds: float = 0
-    new_tokens: int = 0
-    new_seconds: float = 0
+    new_tokens: int = 0  # Without the one that ends the turn.
+    steps: int = 0  # After the prompt's, which gives the first token.
+    step_seconds: float = 0
     finished: bool = False  # By the model's own choice.
+    filled_context: bool = False
 
 
 class Model:
-    """Made by `bitmill.load`. Several threads may use it at once."""
+    """Made by `bitmill.load`. Several threads may use it at once. It pickles with its weights."""
 
-    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, decoder: Decoder) -> None:
-        self._tokenizer, self._decoder, self._generation = tokenizer, decoder, checkpoint.text.generation_config
-        self._template = ChatTemplate(checkpoint.text.tokenizer_config, tokenizer)
-        named = [settings.get("eos_token_id", (int, list), []) for settings in (checkpoint.config, self._generation)]
-        self._ends = {id for ids in named for id in (ids if isinstance(ids, list) else [ids]) if isinstance(id, int)}
-        self._ends |= {tokenizer.specials[token] for token in _ENDS_OF_TURN if token in tokenizer.specials}
-        if (end := tokenizer.id_of(named_token(checkpoint.text.tokenizer_config, "eos_token") or "")) is not None:
-            self._ends.add(end)
+    def __init__(self, conventions: Conventions, decoder: Decoder) -> None:
+        self._conventions, self._decoder = conventions, decoder
+        self._tokenizer, self._template = conventions.tokenizer, conventions.template
         self._spare_cache: list[KvCache] = []  # The last call's, which the next turn of a chat continues.
         self._timing = Timing()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._conventions, self._decoder)
 
     @property
     def bits_per_weight(self) -> float:
@@ -57,8 +54,10 @@ class Model:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         raw: bool = False,
     ) -> str:
         """The answer to a string, or to a list of {"role": ..., "content": ...} messages.
@@ -66,7 +65,8 @@ class Model:
         The prompt goes through the model's chat template, if it has one, unless `raw`. A setting that is
         None is the model's own. `temperature=0` always takes the likeliest token, and `top_k=0` sets no limit.
         """
-        settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "seed": seed}
+        settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
+        settings |= {"repetition_penalty": repetition_penalty, "seed": seed}
         return "".join(self.stream(prompt, max_tokens=max_tokens, stop=stop, raw=raw, **settings))
 
     def stream(
@@ -77,18 +77,23 @@ class Model:
         temperature: float | None = None,
         top_k: int | None = None,
         top_p: float | None = None,
+        min_p: float | None = None,
+        repetition_penalty: float | None = None,
         seed: int | None = None,
-        stop: str | Sequence[str] = (),
+        stop: str | Sequence[str] | None = None,
         raw: bool = False,
     ) -> Iterator[str]:
         """As `generate`, in pieces as they come."""
-        sampler = Sampler(self._generation, temperature, top_k, top_p, seed)
-        max_tokens, stops = checks.integer("max_tokens", max_tokens, 0, 2**31), check_stops(stop)
+        settings = self._conventions.generation.overridden(
+            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
+        )
+        max_tokens = checks.integer("max_tokens", max_tokens, 0, 2**31)
+        stops = [*settings.stops, *check_stops(() if stop is None else stop)]
         continues = raw or not self._template.source
-        ids = self._within_context(self._ids(self._encode_prompt(prompt, continues)))
-        if not ids:
+        if not (ids := self._encode_prompt(prompt, continues)):
             raise ValueError("The prompt is empty. Give the model some text to continue.")
-        return until(self._tokenizer.pieces(self._tokens(ids, max_tokens, sampler), ids if continues else ()), stops)
+        tokens = self._tokens(ids, max_tokens, Sampler(settings, seed, ids))
+        return until(self._tokenizer.pieces(tokens, continues=continues), stops)
 
     def encode(self, text: str) -> list[int]:
         """Token ids, with the first token that the model expects, if any. No chat template is applied."""
@@ -102,20 +107,22 @@ class Model:
     def logits(self, ids: ArrayLike) -> Floats:
         """[len(ids), vocabulary]: after each token, the logits of the next. It adds no tokens, and keeps no state."""
         decoder = self._decoder
-        return decoder.logits(decoder.hidden_states(self._within_context(self._ids(ids)), KvCache(decoder.config)))
+        checked = limits.require_few_tokens(self._ids(ids), decoder.config.context)
+        return decoder.logits(decoder.hidden_states(checked, KvCache(decoder.config)))
 
     def _encode_prompt(self, prompt: str | Messages, as_raw_text: bool) -> list[int]:
-        if isinstance(prompt, str):
-            return self.encode(prompt) if as_raw_text else self._template.encode([{"role": "user", "content": prompt}])
-        valid = isinstance(prompt, Sequence) and len(prompt) > 0
-        if not valid or not all(
-            isinstance(m, Mapping) and isinstance(m.get(key), str) for m in prompt for key in ("role", "content")
-        ):
-            raise TypeError('prompt must be a string, or a list of {"role": str, "content": str} messages.')
-        if as_raw_text:
+        context = self._decoder.config.context
+        if not as_raw_text:
+            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            ids = self._template.encode(messages, context)
+        elif isinstance(prompt, str):
+            self._tokenizer.require_room(prompt, context)
+            ids = self.encode(prompt)
+        else:
+            plain_messages(prompt, context)
             cause = "raw=True takes" if self._template.source else "This model has no chat template, so it takes"
             raise ValueError(f"{cause} one string to continue, and no messages.")
-        return self._template.encode(prompt)
+        return limits.require_few_tokens(self._ids(ids), context)
 
     def _ids(self, ids: ArrayLike) -> list[int]:
         array, count = np.asarray(ids), self._decoder.config.vocabulary
@@ -125,12 +132,8 @@ class Model:
             raise ValueError(f"Token ids must be from 0 to {count - 1} for this model, but one is {outside[0]}.")
         return list(array.tolist())
 
-    def _within_context(self, ids: list[int]) -> list[int]:
-        if len(ids) > (context := self._decoder.config.context):
-            raise ValueError(f"The prompt is {len(ids):,} tokens, and this model's context is {context:,}. Shorten it.")
-        return ids
-
     def _tokens(self, prompt: list[int], max_tokens: int, sampler: Sampler) -> Iterator[int]:
+        ends = self._conventions.ends
         try:
             cache = self._spare_cache.pop()
         except IndexError:
@@ -143,12 +146,15 @@ class Model:
                 start = time.perf_counter()
                 fresh = [sampler(self._decoder.next_logits(fresh, cache))]
                 if step:
-                    timing.new_tokens, timing.new_seconds = step, timing.new_seconds + time.perf_counter() - start
+                    timing.steps = step
+                    timing.step_seconds += time.perf_counter() - start
                 else:
                     timing.prompt_seconds = time.perf_counter() - start
-                if fresh[0] in self._ends:
+                if fresh[0] in ends:
                     timing.finished = True
                     return
+                timing.new_tokens += 1
                 yield fresh[0]
+            timing.filled_context = timing.new_tokens < max_tokens
         finally:
             self._spare_cache[:] = [cache]

@@ -13,7 +13,7 @@ ROWS_AT_ONCE = 64  # Logits are large.
 
 def perplexity(model: Model, text: str, most_windows: int | None, progress: Progress) -> tuple[float, int]:
     """Also returns how many windows were scored."""
-    decoder, start = model._decoder, model.encode("")[:1]
+    decoder, start = model._decoder, model._tokenizer.start
     ids = model._ids(model._tokenizer.encode(text, add_start=True, parse_specials=False))
     if len(ids) < WINDOW:
         raise ValueError(f"Perplexity needs {WINDOW} tokens, and the text has {len(ids)}. Use a longer text.")

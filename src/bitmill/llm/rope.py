@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.llm.settings import Settings
+from bitmill.formats.settings import Settings
 
 Angles = NDArray[np.float64]
 
@@ -19,24 +19,35 @@ class Rope:
 
 
 def read_rope(config: Settings, head_size: int, context: int) -> Rope:
-    own = config.get("rope_scaling", dict) or config.get("rope_parameters", dict, {})
-    inherited = {"original_max_position_embeddings": context} | {
-        key: config.entries[key] for key in ("rope_theta", "partial_rotary_factor") if config.entries.get(key)
+    parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+    own = scaling if scaling.entries else parameters
+    inherited = {
+        "rope_theta": parameters.get("rope_theta", (int, float), config.get("rope_theta", (int, float))),
+        "partial_rotary_factor": config.number("partial_rotary_factor", 1),
+        "original_max_position_embeddings": config.count("original_max_position_embeddings", context),
     }
-    base = config.section("rope_parameters").entries.get("rope_theta")
-    rope = Settings(config.source, inherited | ({"rope_theta": base} if base else {}) | own)
-    kind = rope.get("rope_type", str) or rope.get("type", str, "default")
-    if kind not in _SCALINGS or any(isinstance(value, dict) for value in own.values()):
+    rope = own.with_defaults(inherited)
+    kind = rope.get("rope_type", str, rope.get("type", str, "default"))
+    if kind not in _SCALINGS or any(isinstance(value, dict) for value in own.entries.values()):
         raise rope.refuse(
             f"the RoPE scaling {kind!r} is unknown. bitmill has {', '.join(_SCALINGS)}, alike in all layers."
         )
-    if rope.number("partial_rotary_factor", 1) != 1:
+    if rope.number("partial_rotary_factor") != 1:
         raise rope.refuse("RoPE on only a part of each head (partial_rotary_factor) is not supported.")
     plain = rope.number("rope_theta", least=2) ** (np.arange(0, head_size, 2) / -head_size)
     divisors = rope.get("frequency_divisors", list, [1.0] * len(plain))  # GGUF's rope_freqs.
     if len(divisors) != len(plain) or not all(isinstance(d, float) and 1e-6 < d < 1e30 for d in divisors):
         raise rope.refuse(f"rope_freqs must hold {len(plain)} positive numbers.")
-    return _SCALINGS[kind](rope, plain / np.array(divisors))
+    scaled = _SCALINGS[kind](rope, plain / np.array(divisors))
+    amplitude = scaled.amplitude * rope.number("amplitude_factor", 1)  # GGUF's attn_factor.
+    rope.allow("factor original_max_position_embeddings truncate finetuned")  # In the scalings that do not read them.
+    rope.finish()
+    config.require("position_embedding_type", "rope", "nope")
+    return (
+        Rope(0 * plain)
+        if config.entries.get("position_embedding_type") == "nope"
+        else Rope(scaled.frequencies, amplitude)
+    )
 
 
 def _blend(plain: Angles, factor: float, slowed_share: Angles) -> Angles:

@@ -4,46 +4,55 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from bitmill.llm.settings import Settings
 from bitmill.quant import checks
 from bitmill.quant.floats import Floats
+from bitmill.text.generation import Generation
 
 
 class Sampler:
-    """Each setting that is None is the model's own."""
+    """Draws the tokens that follow one prompt, with the steps in transformers' order."""
 
-    def __init__(
-        self, own: Settings, temperature: float | None, top_k: int | None, top_p: float | None, seed: int | None
-    ) -> None:
-        if temperature is None:
-            temperature = own.number("temperature", 1, least=0) if own.get("do_sample", bool) else 0
-        self._temperature = checks.number("temperature", temperature)
-        self._top_k = own.count("top_k", 50, least=-1) if top_k is None else checks.integer("top_k", top_k, 0, 2**31)
-        self._top_p = own.number("top_p", 1) if top_p is None else checks.number("top_p", top_p)
-        if self._temperature < 0:
-            raise ValueError(f"temperature must be 0 or more, not {temperature}.")
-        if not 0 < self._top_p <= 1:
-            raise ValueError(f"top_p must be above 0 and at most 1, not {self._top_p}.")
+    def __init__(self, settings: Generation, seed: int | None, prompt: Sequence[int] = ()) -> None:
+        self._settings, self._prompt_length, self._seen = settings, len(prompt), list(prompt)
         self._random = np.random.default_rng(None if seed is None else checks.integer("seed", seed, 0, 2**64))
 
     def __call__(self, logits: Floats) -> int:
+        """It may change the logits."""
+        self._penalize(logits)
         best = int(logits.argmax())
         if not np.isfinite(logits[best]):
             raise ValueError("The model's output is not finite, so its weights are damaged or overflow float32.")
-        if self._temperature == 0:
-            return best
-        cutoff = np.partition(logits, -self._top_k)[-self._top_k] if 0 < self._top_k < len(logits) else -np.inf
+        self._seen.append(self._draw(logits, best) if self._settings.temperature else best)
+        return self._seen[-1]
+
+    def _penalize(self, logits: Floats) -> None:
+        settings = self._settings
+        if (penalty := settings.repetition_penalty) != 1 and settings.penalty_window != 0:
+            seen = self._seen[-(settings.penalty_window or 0) :]
+            logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
+        if settings.presence_penalty or settings.frequency_penalty:  # These count only the answer.
+            said, counts = np.unique(np.array(self._seen[self._prompt_length :], int), return_counts=True)
+            logits[said] -= settings.presence_penalty + settings.frequency_penalty * counts
+        if settings.suppressed:
+            logits[[id for id in settings.suppressed if 0 <= id < len(logits)]] = -np.inf
+
+    def _draw(self, logits: Floats, best: int) -> int:
+        top_k, top_p = self._settings.top_k, self._settings.top_p
+        cutoff = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
         candidates = np.flatnonzero(logits >= cutoff)
-        if self._top_p < 1:
+        if top_p < 1 or self._settings.min_p:
             candidates = candidates[np.argsort(-logits[candidates], kind="stable")]
         with np.errstate(over="ignore"):
-            mass = np.exp((logits[candidates].astype(np.float64) - logits[best]) / self._temperature).cumsum()
-        kept = mass[np.searchsorted(mass, self._top_p * mass[-1])]
-        return int(candidates[np.searchsorted(mass, self._random.random() * kept, side="right")])
+            odds = np.exp((logits[candidates].astype(np.float64) - logits[best]) / self._settings.temperature)
+        mass = odds.cumsum()
+        last = min(
+            int(np.searchsorted(mass, top_p * mass[-1])), int(np.count_nonzero(odds >= self._settings.min_p)) - 1
+        )
+        return int(candidates[np.searchsorted(mass, self._random.random() * mass[last], side="right")])
 
 
 def check_stops(stop: str | Sequence[str]) -> list[str]:
-    stops = [stop] if isinstance(stop, str) else list(stop)
+    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
     if not all(isinstance(text, str) and text for text in stops):
         raise ValueError(f"stop must be one or more strings that are not empty, not {stop!r}.")
     return stops

@@ -2,8 +2,8 @@
 
 import json
 import os
+import re
 import shutil
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -18,24 +18,33 @@ from safetensors.numpy import save_file
 
 from bitmill.formats.lazy import Tensor
 from bitmill.formats.safetensors import INDEX
-from bitmill.formats.stored_tensors import FORMAT_VERSION, MANIFEST, StoredTensors, to_arrays
+from bitmill.formats.settings import Settings
+from bitmill.formats.stored_tensors import MANIFEST, StoredTensors, manifest_of, to_arrays
+from bitmill.jit import housekeeping
 from bitmill.llm.checkpoint import Checkpoint, LazyTensors, Progress, layer_of
-from bitmill.llm.hugging_face import read_settings, read_text_files
 from bitmill.runtime.pool import get_num_threads
+from bitmill.text.files import read_text_files
 
 Shard = Mapping[str, Tensor | list[Tensor]]
 
 
 def from_stored(weights: StoredTensors) -> Checkpoint:
-    folder = weights.path
+    # Earlier releases saved settings without knowing them, and their folders must still open.
+    config = Settings.read(weights.path / "config.json", lenient=weights.version < 3)
+    text = read_text_files(weights.path, config)
+    return Checkpoint(str(weights.path), config, text, tensors_of(weights), weights, is_quantized=True)
+
+
+def tensors_of(weights: StoredTensors) -> LazyTensors:
     tensors: LazyTensors = {name: partial(weights.__getitem__, name) for name in weights if "#" not in name}
     for name, count in Counter(name.partition("#")[0] for name in weights if "#" in name).items():
         tensors[name] = partial(weights.experts, name, count)
-    config, text = read_settings(folder / "config.json"), read_text_files(folder)
-    return Checkpoint(str(folder), config, text, tensors, weights, is_quantized=True)
+    return tensors
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
+    if folder.suffix.lower() in (".gguf", ".onnx", ".safetensors"):
+        raise ValueError(f"bitmill writes a folder of its own format, not a {folder.suffix} file. Name a folder.")
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if not (folder / MANIFEST).is_file():
@@ -43,24 +52,28 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
     if not overwrite:
         raise FileExistsError(f"{folder} exists. Choose another name, or add --overwrite to replace its model.")
     ours = {MANIFEST, INDEX, "config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"}
-    if others := [
-        path.name for path in folder.iterdir() if path.name not in ours and not path.match("model-*.safetensors")
-    ]:
+    ours |= {".DS_Store", *(path.name for path in folder.glob("model-*.safetensors"))}
+    if others := [path.name for path in folder.iterdir() if path.name.removeprefix("._") not in ours]:
         raise FileExistsError(f"{folder} also holds {others[0]}, which overwriting would lose. Move it out first.")
 
 
 def save(checkpoint: Checkpoint, folder: Path, progress: Progress, *, overwrite: bool = False) -> None:
-    save_shards(checkpoint, _by_layer(checkpoint, progress), folder, overwrite=overwrite)
+    save_shards(checkpoint, by_layer(checkpoint, progress), folder, overwrite=overwrite)
 
 
 def save_shards(source: Checkpoint, shards: Iterable[Shard], folder: Path, *, overwrite: bool) -> None:
     """With the settings and tokenizer of `source`. The folder appears whole or not at all."""
     check_destination(folder, overwrite=overwrite)
     folder = folder.resolve()
-    staging, former = (folder.with_name(f".{folder.name}.{uuid.uuid4().hex[:8]}.{role}") for role in ("partial", "old"))
+    staging = housekeeping.partial_beside(folder)
+    former = staging.with_suffix(".old")
+    housekeeping.remove_partials(folder.parent, re.escape(folder.name), housekeeping.DAY)
     staging.mkdir(parents=True)
     try:
-        _write(source, shards, staging)
+        write(shards, staging, _settings_of(source))
+        for path in staging.iterdir():
+            with path.open("r+b") as opened:
+                os.fsync(opened.fileno())
         check_destination(folder, overwrite=overwrite)
         if folder.exists():
             folder.rename(former)
@@ -72,7 +85,7 @@ def save_shards(source: Checkpoint, shards: Iterable[Shard], folder: Path, *, ov
             shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _by_layer(checkpoint: Checkpoint, progress: Progress) -> Iterator[Shard]:
+def by_layer(checkpoint: Checkpoint, progress: Progress) -> Iterator[Shard]:
     """So that memory follows the largest layer."""
     done = 0
     with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
@@ -84,7 +97,20 @@ def _by_layer(checkpoint: Checkpoint, progress: Progress) -> Iterator[Shard]:
             yield shard
 
 
-def _write(checkpoint: Checkpoint, shards: Iterable[Shard], folder: Path) -> None:
+def _settings_of(checkpoint: Checkpoint) -> dict[str, bytes]:
+    return {
+        "config.json": _as_json(checkpoint.config.entries),
+        "tokenizer_config.json": _as_json(checkpoint.text.tokenizer_config.entries),
+        "generation_config.json": _as_json(checkpoint.text.generation_config.entries),
+        "tokenizer.json": checkpoint.text.tokenizer.encode(),
+    }
+
+
+def _as_json(content: Any) -> bytes:
+    return json.dumps(content, indent=1, sort_keys=True).encode()
+
+
+def write(shards: Iterable[Shard], folder: Path, other_files: Mapping[str, bytes]) -> None:
     described: dict[str, Any] = {}
     homes: dict[str, str] = {}
     for index, shard in enumerate(shards):
@@ -102,17 +128,8 @@ def _write(checkpoint: Checkpoint, shards: Iterable[Shard], folder: Path) -> Non
         except SafetensorError as error:
             raise OSError(f"Could not write {file} in {folder.parent}: {error}") from None
         homes |= dict.fromkeys(arrays, file)
-    settings = {
-        "config.json": checkpoint.config.entries,
-        "tokenizer_config.json": checkpoint.text.tokenizer_config.entries,
-        "generation_config.json": checkpoint.text.generation_config.entries,
-        INDEX: {"weight_map": homes},
-        MANIFEST: {"format_version": FORMAT_VERSION, "tensors": described},
-    }
-    for name, content in settings.items():
-        (folder / name).write_bytes(json.dumps(content, indent=1, sort_keys=True).encode())
-    (folder / "tokenizer.json").write_bytes(checkpoint.text.tokenizer.encode())
+    for name, content in {**other_files, INDEX: _as_json({"weight_map": homes})}.items():
+        (folder / name).write_bytes(content)
+    (folder / MANIFEST).write_bytes(_as_json(manifest_of(folder, described)))
     for path in folder.iterdir():
         shutil.copymode(folder / MANIFEST, path)  # safetensors makes its files private.
-        with path.open("r+b") as opened:
-            os.fsync(opened.fileno())

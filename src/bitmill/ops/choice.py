@@ -16,7 +16,7 @@ def check_kernel(kernel: Any) -> str:
 
 def choose_kernel(weights: Quantized, kernel: str) -> str:
     coding = weights.coding
-    has_planes = coding.width <= lut.WIDEST and not coding.levels
+    has_planes = _has_planes(weights)
     if coding.is_plain_float:
         if check_kernel(kernel) not in ("auto", "float"):
             raise ValueError(f"kernel={kernel!r} takes quantized weights, not {coding.name}. Use kernel='auto'.")
@@ -29,3 +29,14 @@ def choose_kernel(weights: Quantized, kernel: str) -> str:
             "Use kernel='auto'."
         )
     return kernel
+
+
+def nearest_kernel(weights: Quantized, kernel: str) -> str:
+    """For a model, whose layers differ in width: where `kernel` cannot run one, the next best does."""
+    if weights.coding.is_plain_float:
+        return "float"
+    return choose_kernel(weights, "dot" if kernel == "lut" and not _has_planes(weights) else kernel)
+
+
+def _has_planes(weights: Quantized) -> bool:
+    return weights.coding.width <= lut.WIDEST and not weights.coding.levels

@@ -1,7 +1,7 @@
 """A mixture of experts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -117,6 +117,7 @@ def make_mixture(
     down: tuple[Projection, ArrayLike | None],
     activation: Activation,
     kernel: str,
+    choose: Callable[[Quantized, str], str] = choose_kernel,
 ) -> Mixture:
     """Each projection comes with its bias. All is checked before anything is packed."""
     if gate[0] is None and gate[1] is not None:
@@ -130,7 +131,7 @@ def make_mixture(
         if shape != (expected := [experts, width, hidden] if name == "down" else shapes["up"]):
             raise ValueError(f"{name} must have shape {expected} to fit up, {shapes['up']}, not {shape}.")
     biases = {name: arrays.bias(f"{name}_bias", bias, tuple(shapes[name][:2])) for name, (_, bias) in given.items()}
-    kernels = {name: [choose_kernel(stack, kernel) for stack in parts] for name, parts in stacks.items()}
+    kernels = {name: [choose(stack, kernel) for stack in parts] for name, parts in stacks.items()}
 
     packed: dict[str, list[Packed]] = {"gate": []}
     for name, parts in stacks.items():

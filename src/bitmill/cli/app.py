@@ -1,0 +1,49 @@
+"""The commands, and how their errors are shown."""
+
+import io
+import signal
+import sys
+import warnings
+from typing import Annotated
+
+import typer
+
+from bitmill.cli import terminal
+from bitmill.cli.bench import bench
+from bitmill.cli.info import info
+from bitmill.cli.perplexity import perplexity
+from bitmill.cli.quantize import quantize
+from bitmill.cli.run import run
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for command in (run, quantize, perplexity, bench, info):
+    app.command()(command)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"bitmill {version('bitmill')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Fast, reproducible 1- to 8-bit neural network weights on ordinary CPUs."""
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: terminal.note(f"Warning: {message}", "yellow")
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # So that partial work is cleaned up.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    try:
+        app()
+    except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
+        terminal.note(f"Error: {str(error) or 'out of memory.'}", "red")
+        sys.exit(1)

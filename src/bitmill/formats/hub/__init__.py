@@ -1,0 +1,36 @@
+"""Finds a model: on disk, in the Hugging Face cache, or on the hub."""
+
+import os
+from pathlib import Path
+
+from bitmill.formats.hub import snapshots
+from bitmill.formats.hub.download import Unreachable, Vet, download
+from bitmill.formats.hub.names import HubName
+
+
+def locate(model: str | os.PathLike[str], revision: str | None = None, vet: Vet = lambda settings: None) -> Path:
+    """A path that exists. A complete download is used as it is, without the network.
+
+    `vet` sees a model's config.json, or a GGUF file's first keys, and may refuse it before its weights are fetched.
+    """
+    text = os.fspath(model)
+    if text and os.path.exists(path := Path(text).expanduser()):  # noqa: PTH110 (Path.exists raises on a long name)
+        if revision is not None:
+            raise ValueError(f"{text} is on disk, and only a Hugging Face name takes a revision. Leave it out.")
+        return snapshots.within_entry(path)
+    if not isinstance(model, str) or not (name := HubName.parse(text, revision)):
+        raise FileNotFoundError(
+            f"There is no file or folder {text!r}, and it is not a Hugging Face name like owner/model."
+        )
+    cached = snapshots.current(name)
+    if cached and not cached.lacking and not cached.unsure:
+        return cached.path
+    try:
+        return download(name, cached.commit if cached else None, vet)
+    except Unreachable as error:
+        if not (cached := cached or snapshots.any_other(name)):
+            raise FileNotFoundError(
+                f"There is no folder {text!r}, and Hugging Face did not provide such a model ({error}). "
+                "Check the spelling and the connection."
+            ) from None
+        return cached.as_it_is(name)

@@ -1,0 +1,120 @@
+"""Fetches the files that a name means, the small ones first."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+from bitmill.formats.errors import FormatError
+from bitmill.formats.gguf import part_names
+from bitmill.formats.gguf_header import first_keys
+from bitmill.formats.hub import snapshots
+from bitmill.formats.hub.names import SETTINGS, HubName
+from bitmill.formats.quantization_config import read_quantization
+from bitmill.formats.safetensors import INDEX, WHOLE, shard_names
+from bitmill.formats.settings import Settings
+from bitmill.formats.stored_tensors import MANIFEST
+
+Vet = Callable[[Settings], object]
+
+_FIRST_BYTES = 16 << 10  # A GGUF file names its architecture at the very start.
+
+
+class Unreachable(Exception):
+    pass
+
+
+def download(name: HubName, commit: str | None, vet: Vet) -> Path:
+    """`commit` is that of a download to finish."""
+    from huggingface_hub import errors
+
+    try:
+        return _Download(name, commit).fetch_model(vet)
+    except errors.GatedRepoError:
+        raise PermissionError(
+            f"{name.repository} is gated. Accept its terms on its Hugging Face page, then run `hf auth login`."
+        ) from None
+    except errors.RevisionNotFoundError as error:
+        if commit:
+            raise Unreachable from error
+        raise FileNotFoundError(f"{name.repository} has no branch, tag or commit {name.revision!r}.") from None
+    except errors.RepositoryNotFoundError as error:
+        if commit:
+            raise Unreachable from error
+        raise FileNotFoundError(
+            f"There is no folder or Hugging Face model {name.repository!r}. "
+            "Check the spelling; if it is private, run `hf auth login`."
+        ) from None
+    except Exception as error:
+        # The client lets through the errors of its HTTP library, which has changed with its version.
+        is_remote = type(error).__module__.startswith(("http", "huggingface_hub"))
+        if not is_remote:
+            raise
+        raise Unreachable(str(error.__cause__ or error).strip().partition("\n")[0]) from error
+
+
+class _Download:
+    def __init__(self, name: HubName, commit: str | None) -> None:
+        from huggingface_hub import list_repo_files
+
+        self._name, self._revision = name, commit or name.revision
+        self._files = name.within(list_repo_files(name.repository, revision=self._revision))
+        self._snapshot = Path()
+
+    def fetch_model(self, vet: Vet) -> Path:
+        name, files = self._name, self._files
+        file = name.file and name.file.removeprefix(name.folder)
+        if file and file not in files:
+            raise FileNotFoundError(f"{name.repository} has no file {name.file}.")
+        if not file and (name.type or not any("/" not in each and ".safetensors" in each.lower() for each in files)):
+            file = name.gguf_among(files)
+        if file and file.lower().endswith(".gguf"):
+            return self._fetch_gguf(part_names(file), vet)
+
+        if "config.json" in files and MANIFEST not in files:
+            vet(Settings.read(self._fetch("config.json")))
+        if "adapter_config.json" in files and not file:
+            raise FormatError(f"{name.repository} holds an adapter, in adapter_config.json. Use the merged model.")
+        if settings := self._fetch_all(each for each in SETTINGS if each in files):
+            read_quantization(settings[0].parent)
+        # An ONNX model keeps its weights in files that are named after it.
+        weights = [each for each in files if each.startswith(file)] if file else self._shards()
+        self._fetch_all(weights)
+        self._record_absent([*SETTINGS, INDEX])
+        return self._snapshot / name.folder / (file or "")
+
+    def _shards(self) -> list[str]:
+        shards = shard_names(self._files, lambda: self._fetch(INDEX))
+        if missing := [shard for shard in shards if shard not in self._files]:
+            raise FormatError(f"{self._name.repository} lacks {missing[0]}, which its index lists. Use another copy.")
+        return shards
+
+    def _fetch_gguf(self, parts: list[str], vet: Vet) -> Path:
+        from huggingface_hub import get_session, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self._name.repository, self._name.folder + parts[0], revision=self._revision)
+        headers = build_hf_headers() | {"Range": f"bytes=0-{_FIRST_BYTES - 1}"}
+        with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
+            hf_raise_for_status(response)
+            keys = first_keys(next(response.iter_bytes(_FIRST_BYTES), b""))
+        if "general.architecture" in keys:
+            vet(Settings(f"{self._name.repository}/{parts[0]}", keys))
+        first, *_ = self._fetch_all(parts)
+        if not self._name.file and not self._name.type:  # It is the repository's only model.
+            self._record_absent([WHOLE, INDEX])
+        return first
+
+    def _fetch(self, file: str) -> Path:
+        """The first file settles the commit of all the others."""
+        from huggingface_hub import hf_hub_download
+
+        full = self._name.folder + file
+        path = Path(hf_hub_download(self._name.repository, full, revision=self._revision))
+        self._snapshot = path.parents[full.count("/")]
+        self._revision = self._snapshot.name
+        return path
+
+    def _fetch_all(self, files: Iterable[str]) -> list[Path]:
+        return list(map(self._fetch, files))
+
+    def _record_absent(self, files: list[str]) -> None:
+        snapshots.record_absent(self._snapshot, [self._name.folder + each for each in files if each not in self._files])

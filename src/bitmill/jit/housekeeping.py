@@ -1,0 +1,59 @@
+"""Keeps a folder of the cache within its bound, and clears away what killed processes left there."""
+
+import contextlib
+import os
+import re
+import shutil
+import time
+import uuid
+from pathlib import Path
+
+DAY = 24 * 3600
+_UNUSED_DAYS = 30
+_STALLED_SECONDS = 3600
+
+
+def partial_beside(path: Path) -> Path:
+    """Where to write what will become `path`."""
+    return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+
+
+def mark_used(entry: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+
+
+def remove(entry: Path) -> None:
+    if entry.is_dir():
+        shutil.rmtree(entry, ignore_errors=True)
+    else:
+        with contextlib.suppress(OSError):
+            entry.unlink()
+
+
+def remove_partials(folder: Path, names: str, stalled_seconds: float) -> None:
+    """`names` is a pattern of what they were to become."""
+    for path, used in _by_last_use(folder, rf"\.{names}\.[0-9a-f]{{8}}\.partial"):
+        if time.time() - used > stalled_seconds:
+            remove(path)
+
+
+def prune(folder: Path, names: str, most_bytes: float) -> None:
+    """Drops the least recently used. It touches only what matches `names`, since the folder may be the user's own."""
+    remove_partials(folder, names, _STALLED_SECONDS)
+    total = 0
+    for path, used in _by_last_use(folder, names):
+        with contextlib.suppress(OSError):  # Another process may be pruning too.
+            total += sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+        if total > most_bytes or time.time() - used > _UNUSED_DAYS * DAY:
+            remove(path)
+
+
+def _by_last_use(folder: Path, names: str) -> list[tuple[Path, float]]:
+    """The latest first."""
+    found = []
+    for path in folder.glob("*"):
+        with contextlib.suppress(OSError):
+            if re.fullmatch(names, path.name):
+                found.append((path, path.stat().st_mtime))
+    return sorted(found, key=lambda entry: -entry[1])

@@ -1,0 +1,112 @@
+"""A GGUF file's keys, as the config.json that would say the same. Their meanings are llama.cpp's."""
+
+from typing import Any
+
+from bitmill.formats.settings import Settings
+from bitmill.llm.architectures import ARCHITECTURES
+
+_MODEL_TYPES = {name: model_type for model_type, each in ARCHITECTURES.items() for name in each.gguf_names}
+
+_DESCRIPTIONS = """
+    name author version organization finetune basename description quantized_by size_label license* url doi uuid
+    repo_url source.* base_model.* dataset* tags languages parameter_count quantization_version file_type alignment
+    tensor_extra.*
+"""
+_BOOKKEEPING = "split.* quantize.* training.* mradermacher.* nicoboss.* unsloth.*"
+# The tensors' shapes show these, or nothing that bitmill runs has a use for them.
+_HARMLESS = """
+    vocab_size feed_forward_length expert_feed_forward_length expert_shared_feed_forward_length expert_count
+    expert_group_used_count attention.layer_norm_epsilon
+"""
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "attention.causal": (True,),
+    "tensor_data_layout": ("Meta AI original pth",),
+    "expert_gating_func": (1,),  # Softmax.
+    "rope.scaling.yarn_ext_factor": (-1, 1),
+    **dict.fromkeys(("expert_weights_scale", "expert_group_count"), (0, 1)),
+    **dict.fromkeys(("pooling_type", "use_parallel_residual", "nextn_predict_layers", "expert_shared_count"), (0,)),
+    **dict.fromkeys(("attention.max_alibi_bias", "attention.temperature_scale", "attention.clamp_kqv"), (0,)),
+    **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "attention.scale"), (0,)),
+    **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1)),
+}
+_YARN = {
+    "original_context_length": "original_max_position_embeddings",
+    "yarn_beta_fast": "beta_fast",
+    "yarn_beta_slow": "beta_slow",
+    "yarn_attn_factor": "attention_factor",
+    "yarn_log_multiplier": "mscale_all_dim",
+}
+_MULTIPLIERS = {
+    "embedding_scale": "embedding_multiplier",
+    "residual_scale": "residual_multiplier",
+    "logit_scale": "logits_scaling",
+}
+_NUMBER = (int, float)
+
+
+def model_type_of(metadata: Settings) -> str:
+    if (name := metadata.get("general.architecture", str)) not in _MODEL_TYPES:
+        raise metadata.refuse(
+            f"the architecture {name!r} is unknown. From GGUF, bitmill runs {', '.join(_MODEL_TYPES)}."
+        )
+    return _MODEL_TYPES[name]
+
+
+def config_of(metadata: Settings) -> dict[str, Any]:
+    model_type = model_type_of(metadata)
+    architecture, own = ARCHITECTURES[model_type], metadata.within(f"{metadata.get('general.architecture', str)}.")
+    width, heads = own.count("embedding_length"), _in_every_layer(own, "attention.head_count")
+    head_size = own.count("attention.key_length", width // (heads or 1))
+    config = {
+        "model_type": model_type,
+        "hidden_size": width,
+        "num_hidden_layers": own.count("block_count"),
+        "max_position_embeddings": own.get("context_length", int),
+        "num_attention_heads": heads,
+        "num_key_value_heads": _in_every_layer(own, "attention.head_count_kv"),
+        "head_dim": head_size,
+        "num_experts_per_tok": _in_every_layer(own, "expert_used_count"),
+        "norm_topk_prob": own.get("expert_weights_norm", bool),
+        "rms_norm_eps": own.get("attention.layer_norm_rms_epsilon", _NUMBER),
+        "hidden_act": own.get("hidden_activation", str),
+        "sliding_window": own.get("attention.sliding_window", int) or None,
+        "rope_theta": own.get("rope.freq_base", _NUMBER),
+        "partial_rotary_factor": own.count("rope.dimension_count", head_size) / head_size,
+        "rope_scaling": _rope_scaling(own, truncates=model_type != "gpt_oss"),
+    }
+    if model_type == "llama" and config["sliding_window"]:
+        config["model_type"] = "mistral"
+    if architecture.clips:
+        config["clip_qkv"] = own.get("attention.clamp_kqv", _NUMBER)
+    if architecture.multipliers:  # To llama.cpp, 0 means that there is no such factor.
+        config |= {name: own.get(key, _NUMBER) or 1 for key, name in _MULTIPLIERS.items()}
+        config["attention_multiplier"] = own.get("attention.scale", _NUMBER) or head_size**-0.5
+    if not own.get("rope.scaling.finetuned", bool, True) and model_type == "granite":
+        config["position_embedding_type"] = "nope"
+
+    own.allow(_HARMLESS)
+    own.require("attention.value_length", head_size)
+    for key, values in _NEUTRAL.items():
+        own.require(key, *values)
+    metadata.within("general.").allow(_DESCRIPTIONS)
+    metadata.require("general.type", "model")
+    metadata.allow(_BOOKKEEPING)
+    return architecture.gguf_config | {key: value for key, value in config.items() if value is not None}
+
+
+def _in_every_layer(own: Settings, key: str) -> int | None:
+    counts = set(own.several(key, int))
+    if len(counts) > 1:
+        raise own.refuse(f"{key} differs from layer to layer, which this architecture's do not.")
+    return min(counts, default=None)
+
+
+def _rope_scaling(own: Settings, *, truncates: bool) -> dict[str, Any]:
+    scaling = own.within("rope.scaling.")
+    factor = scaling.get("factor", _NUMBER, own.get("rope.scale_linear", _NUMBER))
+    kind = scaling.get("type", str, "linear")
+    entries = {"rope_type": "default" if kind == "none" else kind, "factor": factor or 1}
+    entries["amplitude_factor"] = scaling.get("attn_factor", _NUMBER)
+    yarn = {name: scaling.get(key, _NUMBER) or None for key, name in _YARN.items()}
+    yarn |= {"mscale": 1, "truncate": scaling.get("yarn_truncate", bool, truncates)}
+    return {key: value for key, value in (entries | (yarn if kind == "yarn" else {})).items() if value is not None}

@@ -1,0 +1,71 @@
+"""The files that say how a model reads and writes text."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bitmill.formats.files import read_text
+from bitmill.formats.settings import Settings
+from bitmill.text import generation
+
+# tokenizer.json repeats or replaces these, or they are about batches, which bitmill never pads or cuts.
+_HARMLESS = """
+    add_bos_token add_eos_token add_prefix_space legacy from_slow sp_model_kwargs use_default_system_prompt errors
+    do_lower_case trim_offsets clean_up_tokenization_spaces spaces_between_special_tokens model_specific_special_tokens
+    model_max_length max_length stride truncation* pad* model_input_names vocab_size *_token *_token_id
+    tokenizer_class processor_class auto_map backend name_or_path *_file is_local local_files_only use_fast
+    fast_tokenizer trust_remote_code unsloth_* response_schema response_template tool_parser_type
+    chat_template chat_starts_with_bos added_tokens_decoder additional_special_tokens extra_special_tokens
+"""
+
+
+@dataclass(frozen=True)
+class TextFiles:
+    """The contents of tokenizer.json, tokenizer_config.json and generation_config.json."""
+
+    tokenizer: str
+    tokenizer_config: Settings
+    generation_config: Settings
+
+
+def read_text_files(folder: Path, config: Settings) -> TextFiles:
+    """As transformers reads them."""
+    own = Settings.read(folder / "tokenizer_config.json", optional=True)
+    entries = {**Settings.read(folder / "special_tokens_map.json", optional=True).entries, **own.entries}
+    if (template := folder / "chat_template.jinja").exists():
+        entries["chat_template"] = read_text(template)
+    # transformers saves here any keyword that it was ever given, so one that is unknown only warns.
+    tokenizer_config = Settings(own.source, entries, lenient=True)
+    tokenizer_config.allow(_HARMLESS)
+    tokenizer_config.require("split_special_tokens", False)
+    tokenizer_config.finish()
+
+    if (file := folder / "generation_config.json").exists():
+        answering = Settings.read(file, lenient=config.lenient)
+    else:  # Older models keep these in config.json.
+        inherited = {key: value for key, value in config.entries.items() if key in generation.KEYS}
+        answering = Settings(config.source, inherited, lenient=config.lenient)
+    return TextFiles(_as_its_class_says(read_text(folder / "tokenizer.json"), own), tokenizer_config, answering)
+
+
+def _as_its_class_says(tokenizer: str, settings: Settings) -> str:
+    """For Llama's SentencePiece, two settings say where a space is put before text, whatever tokenizer.json has."""
+    if not settings.get("tokenizer_class", str, "").startswith("LlamaTokenizer") or '"<0x0A>"' not in tokenizer:
+        return tokenizer
+    try:
+        description: dict[str, Any] = dict(json.loads(tokenizer))
+    except (ValueError, TypeError, RecursionError):
+        return tokenizer  # `Tokenizer` says what is wrong with it.
+    has_prefix = settings.get("add_prefix_space", bool, True)
+    scheme = "never" if not has_prefix else "always" if settings.get("legacy", bool) else "first"
+    description["normalizer"] = None
+    description["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
+    description["decoder"] = sentence_piece_decoder(has_prefix)
+    return json.dumps(description)
+
+
+def sentence_piece_decoder(has_prefix: bool) -> dict[str, Any]:
+    spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
+    prefix = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if has_prefix else []
+    return {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, *prefix]}

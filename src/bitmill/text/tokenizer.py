@@ -1,0 +1,193 @@
+"""Text to token ids and back, through either generation of the `tokenizers` library."""
+
+import codecs
+import functools
+import re
+import threading
+import uuid
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import tokenizers
+
+from bitmill.formats.settings import Settings
+from bitmill.text import limits
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_SLICE = 1 << 16  # Characters that are counted at a time.
+_TOKENS_PER_CUT = 64  # More than cutting a text in two can add.
+
+# How byte-level vocabularies spell each byte: as itself if it is visible, and otherwise from U+0100 on.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE}
+_BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}))}
+
+
+class Tokenizer:
+    def __init__(self, description: str, settings: Settings) -> None:
+        """From the contents of tokenizer.json and tokenizer_config.json."""
+        self._description, self._settings = description, settings
+        self._missing: list[Any] = []
+        self._inner = self._build([])
+        if missing := _missing_tokens(settings, self._inner.added):
+            self._missing = missing
+            self._inner = self._build([])
+        self.added = {token.content: id for id, token in self._inner.added.items()}
+        self.specials = {token.content: id for id, token in self._inner.added.items() if token.special}
+        self.added_pattern = any_of(self.added)
+        self._spellings: dict[tuple[int, bool], bytes] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self._description, self._settings)
+
+    # Encoding
+
+    def encode(self, text: str, *, add_start: bool, parse_specials: bool = True) -> list[int]:
+        """`add_start` adds what the model expects around raw text, such as a first token."""
+        return self._inner.encode(text, add_start, parse_specials)
+
+    @functools.cached_property
+    def start(self) -> list[int]:
+        """The token that raw text begins with, if there is one."""
+        first = self.encode("a", add_start=True)[:1]
+        return [] if first == self.encode("a", add_start=False)[:1] else first
+
+    def require_room(self, text: str, context: int) -> None:
+        """Refuses a text that is sure to pass `context` tokens, without tokenizing much more than that."""
+        limits.require_few_characters(len(text), context)
+        count = 0
+        for first in range(0, len(text) if len(text) > max(context, _SLICE) else 0, _SLICE):
+            count += len(self.encode(text[first : first + _SLICE], add_start=False)) - _TOKENS_PER_CUT
+            if count > context:
+                raise limits.PromptTooLong(f"over {count:,} tokens", context)
+
+    def encode_parts(self, parts: Sequence[str]) -> list[int]:
+        """Plain text and special tokens in turn, as one text. What only looks special in the plain parts is not."""
+        if not any(token in self.specials for part in parts[::2] for token in self.added_pattern.findall(part)):
+            ids = self.encode("".join(parts), add_start=False)
+            if len(parts) // 2 == sum(map(set(self.specials.values()).__contains__, ids)):
+                return ids
+        inner, aliases = self._with_aliases
+        text = "".join(aliases[part] if index % 2 else part for index, part in enumerate(parts))
+        real = {inner.id_of(aliases[token]): self.specials[token] for token in set(parts[1::2])}
+        return [real.get(id, id) for id in inner.encode(text, add_start=False, parse_specials=False)]
+
+    @functools.cached_property
+    def _with_aliases(self) -> tuple["_Library", dict[str, str]]:
+        """A tokenizer that also knows each special token by a name that no user can guess."""
+        secret = uuid.uuid4().hex
+        aliases = {token: f"<{secret}{id}>" for token, id in self.specials.items()}
+        tokens = [
+            tokenizers.AddedToken(aliases[token.content], lstrip=token.lstrip, rstrip=token.rstrip, normalized=False)
+            for token in self._inner.added.values()
+            if token.special
+        ]
+        return self._build(tokens), aliases
+
+    def id_of(self, token: str) -> int | None:
+        return self._inner.id_of(token)
+
+    def _build(self, further: list[Any]) -> "_Library":
+        try:
+            return _Library(self._description, [*self._missing, *further])
+        except Exception as error:  # The library raises nothing more specific.
+            raise self._settings.refuse(f"the tokenizer beside it cannot be read: {error}") from None
+
+    # Decoding
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return "".join(self.pieces(ids))
+
+    def pieces(self, ids: Iterable[int], *, continues: bool = False) -> Iterator[str]:
+        """The text as it becomes certain: never half a character. Text that `continues` keeps a leading space."""
+        characters = codecs.getincrementaldecoder("utf-8")("replace")
+        for index, id in enumerate(ids):
+            key = (id, continues or index > 0)
+            if key not in self._spellings:
+                self._spellings[key] = self._spelling(*key)
+            if piece := characters.decode(self._spellings[key]):
+                yield piece
+        if rest := characters.decode(b"", final=True):
+            yield rest
+
+    def _spelling(self, id: int, continues: bool) -> bytes:
+        """The library would turn a whole run of bytes into U+FFFD if it ends inside a character."""
+        before = self.encode("a", add_start=False) if continues else []
+        text = self._inner.decode([*before, id])[len(self._inner.decode(before)) :]
+        if "\ufffd" not in text:
+            return text.encode()
+        token = self._inner.token_of(id)
+        if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(fallback[1])
+        if token in self.added:
+            return token.encode()
+        return bytes(map(_BYTE_OF.__getitem__, token)) if _BYTE_OF.keys() >= set(token) else text.encode()
+
+
+class _Library:
+    """What differs between `tokenizers` before and from version 1.0."""
+
+    def __init__(self, description: str, further_tokens: list[Any]) -> None:
+        loaded: Any = tokenizers.Tokenizer.from_str(description)
+        if further_tokens:
+            loaded.add_tokens(further_tokens)
+        self._compiles = hasattr(loaded, "compile")
+        if self._compiles:
+            loaded.padding = loaded.truncation = None
+            loaded = loaded.compile()
+        else:
+            loaded.no_padding()
+            loaded.no_truncation()
+        self._loaded, self._lock = loaded, threading.Lock()
+        self.added: dict[int, Any] = dict(loaded.added_tokens if self._compiles else loaded.get_added_tokens_decoder())
+
+    def encode(self, text: str, add_start: bool, parse_specials: bool) -> list[int]:
+        text.encode()  # Names a lone surrogate, which the library would not.
+        if self._compiles:
+            encoding = self._loaded.encode(text, add_special_tokens=add_start, encode_special_tokens=not parse_specials)
+            return list(encoding.ids)
+        with self._lock:
+            self._loaded.encode_special_tokens = not parse_specials
+            return list(self._loaded.encode(text, add_special_tokens=add_start).ids)
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._loaded.decode(ids, skip_special_tokens=False))
+
+    def id_of(self, token: str) -> int | None:
+        found: int | None = self._loaded.token_to_id(token)
+        return found
+
+    def token_of(self, id: int) -> str:
+        return str(self._loaded.id_to_token(id))
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def named_tokens(settings: Settings) -> dict[str, str]:
+    """Such as bos_token."""
+    named = {key: _content(value) for key, value in settings.entries.items() if key.endswith("_token")}
+    return {key: token for key, token in named.items() if token}
+
+
+def _content(token: Any) -> str | None:
+    content = token.get("content") if isinstance(token, dict) else token
+    return content if isinstance(content, str) else None
+
+
+def _missing_tokens(settings: Settings, added: dict[int, Any]) -> list[Any]:
+    """transformers also adds the tokens that only tokenizer_config.json lists."""
+    known = {token.content for token in added.values()}
+    listed = settings.get("added_tokens_decoder", dict, {})
+    wanted = [listed[id] for id in sorted(listed, key=lambda id: (len(id), id)) if isinstance(listed[id], dict)]
+    names = list(named_tokens(settings).values())
+    for key in ("additional_special_tokens", "extra_special_tokens"):
+        more = settings.get(key, (list, dict), [])
+        names += filter(None, map(_content, more.values() if isinstance(more, dict) else more))
+    missing = []
+    for token in [*wanted, *({"content": name, "special": True} for name in names)]:
+        if (content := _content(token)) and content not in known:
+            missing.append(tokenizers.AddedToken(content, **{flag: bool(token.get(flag)) for flag in _FLAGS}))
+            known.add(content)
+    return missing
