@@ -22,6 +22,10 @@ class LocalHub(ThreadingHTTPServer):
         self.broken = set()  # Files that cannot be had, or "/" for everything.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
+    def server_close(self):
+        self.shutdown()
+        super().server_close()
+
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):

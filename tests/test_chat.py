@@ -45,6 +45,14 @@ def test_the_end_of_a_turn_is_what_the_template_puts_there(tmp_path, turn, end):
     assert model.generate("Hi") == "a<|im_end|><|endoftext|>"
 
 
+def test_a_token_that_also_ends_a_thought_does_not_end_the_turn(tmp_path):
+    model = with_template(
+        tmp_path, "{% for m in messages %}{{ m.thinking }}<|im_end|>{{ m.content }}<|im_end|>{% endfor %}"
+    )
+    script(model, [*b"a", END, *b"b"])
+    assert model.generate("Hi", max_tokens=3) == "a<|im_end|>b"
+
+
 def test_gpt_osss_answer_goes_back_in_by_its_channels(tmp_path):
     template = "{% for m in messages %}{{ m.thinking }}/{{ m.content }}<|end|>{% endfor %}"
     model = with_template(tmp_path, template, ["<|channel|>", "<|message|>", "<|end|>", "<|return|>"])

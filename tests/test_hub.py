@@ -35,7 +35,6 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(hf_api.api, "endpoint", server.address)
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         yield server
-        server.shutdown()
 
 
 def shard(folder):

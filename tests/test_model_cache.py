@@ -47,6 +47,7 @@ def test_a_flipped_bit_in_any_file_is_repaired(folder, models):
         assert file.read_bytes() == whole
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Python gives no time of change there")
 def test_new_weights_of_the_same_size_and_date_replace_the_old(folder, models):
     first, status = logits(folder), (folder / "model.safetensors").stat()
     write_model(folder, {name: array * 2 for name, array in random_tensors().items()})

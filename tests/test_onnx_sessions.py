@@ -14,7 +14,7 @@ from support import error, same_bits
 import bitmill
 
 pytestmark = pytest.mark.filterwarnings("error")
-X = np.random.default_rng(0).standard_normal((1, 3, 64), np.float32)
+X = np.random.default_rng(0).standard_normal((3, 64), np.float32)
 
 
 def registered(options=None):
@@ -55,6 +55,7 @@ def test_a_float_model_that_onnx_runtime_fuses(form, tmp_path):
     assert session._model_path == (None if form == "bytes" else str(model))
 
 
+@pytest.mark.skipif(onnxruntime.__version__ < "1.32", reason="makes no MatMulNBits of this")
 def test_a_fused_model_runs_on_bitmill_and_is_saved_for_anyone(tmp_path):
     codes = np.random.default_rng(1).integers(0, 16, (64, 64), np.uint8)
     scales = np.full((64, 2), 1 / 32, np.float32)
@@ -98,6 +99,7 @@ def test_the_ort_format_is_said_to_be_out_of_reach(matmul, tmp_path):
         assert same_bits(open_session(tmp_path / "m.ort", registered()).run(None, feed)[0], stock)
 
 
+@pytest.mark.skipif(onnxruntime.__version__ < "1.23", reason="does not run 8 bits itself")
 def test_a_node_that_bitmill_refuses_is_left_to_onnx_runtime(matmul):
     inputs, attributes, _ = nbits_case(np.random.default_rng(0), 3, 64, 64, 32, 8)
     model, options = one_node("MatMulNBits", inputs, ["A"], **attributes), registered()

@@ -53,14 +53,16 @@ def watch(session_class: Any, attach: Callable[[Any], bool]) -> None:
             return
         source = _importing_our_domain(_Source(session._model_path, session._model_bytes))
         with _made_from(session, source):
-            reason = _create(plainly, source)
+            reason = _create(plainly)
+        if reason and source.is_ort_format:
+            reason = "ONNX Runtime keeps its own kernels for a model in .ort format. Use the .onnx file."
         if reason:
             warnings.warn(f"No node of this session runs on bitmill: {reason}", stacklevel=3)
 
     session_class._create_inference_session = create_with_bitmill
 
 
-def _create(create: Callable[[], None], source: _Source) -> str | None:
+def _create(create: Callable[[], None]) -> str | None:
     """Returns the reason, if ONNX Runtime runs all of the session by itself."""
     creation.nodes = 0
     try:
@@ -74,11 +76,9 @@ def _create(create: Callable[[], None], source: _Source) -> str | None:
         finally:
             creation.stands_aside = False
         return str(error)
-    if creation.nodes:
-        return None
-    if source.is_ort_format:
-        return "ONNX Runtime keeps its own kernels for a model in .ort format. Use the .onnx file."
-    return "it has no MatMulNBits or QMoE on the CPU. Use a model that is quantized in blocks."
+    return (
+        None if creation.nodes else "it has no MatMulNBits or QMoE on the CPU. Use a model that is quantized in blocks."
+    )
 
 
 def _importing_our_domain(source: _Source) -> _Source:

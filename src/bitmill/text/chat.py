@@ -9,7 +9,7 @@ from bitmill.text import harmony, sandbox
 from bitmill.text.messages import Disguise, Messages, plain_messages
 from bitmill.text.tokenizer import Tokenizer, named_tokens
 
-_ANSWER = "Four and twenty"
+_THOUGHT, _ANSWER = "Six fours", "Four and twenty"
 
 
 class ChatTemplate:
@@ -47,12 +47,14 @@ class ChatTemplate:
         added = self._tokenizer.added
         if self._is_harmony:
             return {added[token] for token in harmony.ENDS_OF_TURN if token in added}
-        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER}]
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": _ANSWER, "thinking": _THOUGHT}]
         for chat in (turns, [*turns, turns[0]]) if self.source else ():
             with contextlib.suppress(sandbox.TemplateRefusal, sandbox.TemplateFailure):
-                after = self._render(chat, add_generation_prompt=False).partition(_ANSWER)[2]
+                text = self._render(plain_messages(chat, context=0), add_generation_prompt=False)
+                before, _, after = text.partition(_ANSWER)
                 if token := self._tokenizer.added_pattern.match(after.lstrip()):
-                    return {added[token[0]]}
+                    also_ends_a_thought = token[0] in before.partition(_THOUGHT)[2]
+                    return set() if also_ends_a_thought else {added[token[0]]}
         return set()
 
     @functools.cached_property

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bitmill.formats.errors import FormatError
 from bitmill.formats.files import read_text
 from bitmill.formats.settings import Settings
 from bitmill.text import generation
@@ -35,6 +36,8 @@ def read_text_files(folder: Path, config: Settings) -> TextFiles:
     entries = {**Settings.read(folder / "special_tokens_map.json", optional=True).entries, **own.entries}
     if (template := folder / "chat_template.jinja").exists():
         entries["chat_template"] = read_text(template)
+        if not entries["chat_template"]:
+            raise FormatError(f"{template} is empty. Copy or download it again, or remove it.")
     # transformers saves here any keyword that it was ever given, so one that is unknown only warns.
     tokenizer_config = Settings(own.source, entries, lenient=True)
     tokenizer_config.allow(_HARMLESS)
