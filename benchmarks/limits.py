@@ -83,7 +83,7 @@ def multiplier(count):
 def of(matrices, rows):
     """The limit of so many rows times each packed matrix, as a contender: memory for one row, else arithmetic."""
     if rows == 1:
-        return {"read": reader([array for matrix in matrices for array in (matrix.codes, *matrix.sides)])}
+        return {"read": reader([array for matrix in matrices for array in (matrix.codes, *matrix.block_parameters)])}
     return {"int8": multiplier(rows * sum(matrix.outputs * matrix.inputs for matrix in matrices))}
 
 

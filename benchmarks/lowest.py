@@ -13,15 +13,15 @@ import report
 from matmul import DECODE_BYTES, ROUNDS, SHAPES, rng, run_all
 
 import bitmill
-from bitmill.cli.timing import interleave
-from bitmill.formats.gguf_types import BLOCK_TYPES
+from bitmill.formats.gguf.types import BLOCK_TYPES
 from bitmill.formats.settings import Settings
-from bitmill.kernels import arena
+from bitmill.kernels.matmul import arena
 from bitmill.llm.checkpoint import Checkpoint
 from bitmill.llm.config import read_config
 from bitmill.llm.decoder import Decoder
 from bitmill.llm.kv_cache import KvCache
 from bitmill.llm.parts import Parts
+from bitmill.measure.timing import interleave
 
 BITNET_2B = {
     "model_type": "bitnet",

@@ -12,12 +12,12 @@ import numpy as np
 import report
 
 import bitmill
-from bitmill.cli import peer
-from bitmill.cli.timing import interleave
-from bitmill.formats.nbits import write_nbits
+from bitmill.formats.onnx.nbits import write_nbits
 from bitmill.jit import compiler, generate
-from bitmill.kernels.layout import Layout
-from bitmill.kernels.packed import KERNELS
+from bitmill.kernels.matmul.layout import Layout
+from bitmill.kernels.matmul.packed import KERNELS
+from bitmill.measure import peer
+from bitmill.measure.timing import interleave
 from bitmill.quant.coding import coding_for
 from bitmill.simd import targets
 

@@ -14,8 +14,8 @@ import numpy as np
 import report
 
 import bitmill
-from bitmill.cli.timing import wait_for_quiet
 from bitmill.llm.kv_cache import KvCache
+from bitmill.measure.timing import wait_for_quiet
 
 PROMPT, ANSWER, DEEP, ROUNDS = 256, 32, 2048, 5
 IDS = np.random.default_rng(0).integers(100, 30000, DEEP + PROMPT).tolist()
@@ -46,7 +46,7 @@ class Limit:
     def __init__(self, config, stacks):
         used = [(stack, config.experts_per_token if len(stack) > 1 else 1) for stack in stacks]
         weights = sum(count * s.outputs * s.inputs for s, count in used if s.outputs != config.vocabulary)
-        self._read = limits.reader([array[:count] for s, count in used for array in (s.codes, *s.sides)])
+        self._read = limits.reader([array[:count] for s, count in used for array in (s.codes, *s.block_parameters)])
         self._multiply = limits.multiplier(PROMPT * weights)
 
     def feed(self, start, stop):

@@ -10,8 +10,8 @@ import numpy as np
 import report
 
 import bitmill
-from bitmill.cli import peer
-from bitmill.cli.timing import interleave
+from bitmill.measure import peer
+from bitmill.measure.timing import interleave
 
 ROUNDS = 11
 WORKING_SET = 160e6
@@ -68,7 +68,9 @@ def contenders(mixtures, sessions, shape, tokens):
     def reader(logits):
         chosen = np.unique(bitmill.route(logits, k=k)[0])
         stacks = [stack for moe in mixtures for stack in moe._mixture.stacks]
-        return limits.reader([array[e] for stack in stacks for e in chosen for array in (stack.codes, *stack.sides)])
+        return limits.reader(
+            [array[e] for stack in stacks for e in chosen for array in (stack.codes, *stack.block_parameters)]
+        )
 
     runs = {name: cycling(lambda logits, s=session: peer.run_moe(s, x, logits)) for name, session in sessions.items()}
     runs["bitmill"] = cycling(lambda logits: [moe(x, logits) for moe in mixtures])

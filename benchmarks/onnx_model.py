@@ -26,9 +26,9 @@ import report
 from onnx import numpy_helper
 
 import bitmill
-from bitmill.cli import peer
-from bitmill.cli.timing import interleave, wait_for_quiet
-from bitmill.formats.nbits import read_nbits, write_nbits
+from bitmill.formats.onnx.nbits import read_nbits, write_nbits
+from bitmill.measure import peer
+from bitmill.measure.timing import interleave, wait_for_quiet
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS, PROMPT, ANSWER, ROUNDS = 2, 256, 48, 11

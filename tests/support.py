@@ -14,7 +14,7 @@ from unittest import mock
 import numpy as np
 
 import bitmill
-from bitmill.kernels import arena
+from bitmill.kernels.matmul import arena
 from bitmill.runtime import plan
 
 BOUNDS = {"float": 2e-6, "dot": 0.01, "lut": 0.015}

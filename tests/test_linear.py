@@ -123,7 +123,9 @@ def test_packing_and_running_repeat_exactly(target, kernel, rng):
         bitmill.set_num_threads(threads)
         for _ in range(100):
             layer = Linear(weights, kernel=kernel)
-            seen.add(b"".join(array.tobytes() for array in (layer._packed.codes, *layer._packed.sides, layer(x))))
+            seen.add(
+                b"".join(array.tobytes() for array in (layer._packed.codes, *layer._packed.block_parameters, layer(x)))
+            )
     assert len(seen) == 1
 
 

@@ -15,7 +15,7 @@ import pytest
 from support import gaussian, random_weights, run_python, same_bits
 
 import bitmill
-from bitmill.formats.qmoe import write_experts
+from bitmill.formats.onnx.qmoe import write_experts
 from bitmill.jit import cache
 from bitmill.simd import targets
 

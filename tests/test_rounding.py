@@ -10,7 +10,7 @@ import bitmill
 from bitmill.calibration.blocks import Key
 from bitmill.calibration.budget import ENCODINGS, Inventory
 from bitmill.calibration.rounding import Encoding, Hessian, plain
-from bitmill.formats.stored_tensors import to_arrays
+from bitmill.formats.stored.tensors import to_arrays
 
 
 def correlated(rng, tokens, inputs):

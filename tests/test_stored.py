@@ -12,7 +12,7 @@ from support import error, same_bits
 from tiny_model import random_tensors, write_model
 
 import bitmill
-from bitmill.formats.stored_tensors import FORMAT_VERSION
+from bitmill.formats.stored.tensors import FORMAT_VERSION
 from bitmill.llm import recipe, stored
 from bitmill.llm.loading import open_checkpoint
 from bitmill.simd import targets

@@ -11,21 +11,15 @@ from support import random_weights
 import bitmill
 from bitmill import jit
 from bitmill.jit import compiler, loader, selfcheck
-from bitmill.kernels import (
-    attention,
-    embedding,
-    feedback,
-    halves,
-    linear,
-    mixture,
-    packer,
-    pages,
-    routing,
-    rowwise,
-    search,
-)
-from bitmill.kernels.layout import Layout
-from bitmill.kernels.packed import KERNELS
+from bitmill.kernels.attention import flash as attention
+from bitmill.kernels.attention import pages
+from bitmill.kernels.experts import mixture, routing
+from bitmill.kernels.matmul import linear, packer
+from bitmill.kernels.matmul.layout import Layout
+from bitmill.kernels.matmul.packed import KERNELS
+from bitmill.kernels.quantize import feedback, search
+from bitmill.kernels.rowwise import embedding, halves
+from bitmill.kernels.rowwise import norm as rowwise
 from bitmill.quant.coding import CODINGS, PLAIN_FLOATS
 from bitmill.runtime import plan, workers
 from bitmill.simd import host, targets
@@ -93,7 +87,7 @@ def test_no_system_needs_outside_symbols(name, system):
         portable.describe(SYSTEMS["x86_64"][system], frozenset()) if name == "portable" else described(name, system)
     )
     kernels = [
-        *((module.prepare, layout(kernel, 2, 32)) for kernel, module in KERNELS.items()),
+        *((module.pack_x, layout(kernel, 2, 32)) for kernel, module in KERNELS.items()),
         *((module.multiply, layout(kernel, 2, 32)) for kernel, module in KERNELS.items()),
         *((packer.pack_codes, "dot", PLAIN_FLOATS["float32"]), (search.search, CODINGS[4], False)),
         *((mixture.mix, "swiglu", True), (routing.route, "softmax", False, True, True)),

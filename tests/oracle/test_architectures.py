@@ -14,8 +14,8 @@ from transformers.integrations.bitnet import pack_weights, unpack_weights
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import bitmill
-from bitmill.formats import packed_layers
 from bitmill.formats.hub import locate
+from bitmill.formats.safetensors import packed_layers
 from bitmill.llm.architectures import ARCHITECTURES
 
 IDS = np.random.default_rng(0).integers(0, 258, 150)

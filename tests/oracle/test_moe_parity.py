@@ -9,7 +9,7 @@ from transformers.models.phimoe.modeling_phimoe import sparsemixer
 
 import bitmill
 from bitmill.formats.hub import locate
-from bitmill.formats.safetensors import Safetensors
+from bitmill.formats.safetensors.file import Safetensors
 
 
 @torch.no_grad()

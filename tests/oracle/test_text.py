@@ -14,7 +14,8 @@ import bitmill
 ATOMS = ["a", "b c", " ", "  ", "\n", "é", "語", "😀", "<|im_end|>", "<extra>"]
 TEMPLATE = """{%- for m in messages %}
     {{- '<|im_start|>' + m.role | title }} {{ m.thinking is defined }} {{ m.name is defined }}
-    {% generation %}{{ m.content | trim }}{% endgeneration %}{{ m.args | default({}) | tojson(indent=1) }}{{ eos_token }}
+    {% generation %}{{ m.content | trim }}{% endgeneration %}{{ m.args | default({}) | tojson(indent=1) }}
+    {{- eos_token }}
 {% endfor %}"""
 
 

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from bitmill.kernels import rowwise
+from bitmill.kernels.rowwise import norm as rowwise
 from bitmill.llm.config import Config
 from bitmill.ops.route import route
 from bitmill.quant.floats import Floats

@@ -8,7 +8,9 @@ import numpy as np
 
 from bitmill.calibration.blocks import Block, Branch, Key, Matrix, apply_step, normed
 from bitmill.calibration.rotation import Rotated, Tensors
-from bitmill.kernels import attention, pages, rowwise
+from bitmill.kernels.attention import flash as attention
+from bitmill.kernels.attention import pages
+from bitmill.kernels.rowwise import norm as rowwise
 from bitmill.llm.config import Config
 from bitmill.llm.graph import Graph
 from bitmill.llm.kv_cache import KvCache, placed, require_within_range

@@ -8,18 +8,18 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
+from bitmill import checks
 from bitmill.calibration import scores, windows
 from bitmill.calibration.budget import WIDTHS, Inventory
 from bitmill.calibration.fitting import fit
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import plain
 from bitmill.calibration.survey import survey
-from bitmill.formats.stored_tensors import StoredTensors
+from bitmill.formats.stored.tensors import StoredTensors
 from bitmill.llm import recipe, stored
 from bitmill.llm.checkpoint import Progress
 from bitmill.llm.config import read_config
 from bitmill.llm.loading import at_width, find_checkpoint, open_checkpoint
-from bitmill.quant import checks
 from bitmill.runtime.memory import require_memory
 from bitmill.runtime.pool import get_num_threads
 from bitmill.text.conventions import Conventions

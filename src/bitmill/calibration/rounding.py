@@ -12,7 +12,7 @@ import numpy as np
 import scipy.linalg
 
 from bitmill import jit
-from bitmill.kernels import feedback
+from bitmill.kernels.quantize import feedback
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import coding_for

@@ -9,11 +9,12 @@ import typer
 from threadpoolctl import threadpool_limits
 
 import bitmill
-from bitmill.cli import options, peer, terminal
-from bitmill.cli.measure import PREFILL_ROWS, Measurement, Speed, measure_experts, measure_linear
-from bitmill.cli.samples import first_experts, linear_layers
+from bitmill.cli import options, terminal
 from bitmill.formats.hub import locate
 from bitmill.formats.weights import open_weights
+from bitmill.measure import peer
+from bitmill.measure.layers import PREFILL_ROWS, Measurement, Speed, measure_experts, measure_linear
+from bitmill.measure.samples import first_experts, linear_layers
 from bitmill.ops.choice import choose_kernel
 from bitmill.quant.coding import coding_for
 from bitmill.simd import host, targets
@@ -57,7 +58,7 @@ def bench(
         terminal.note(", ".join(f"{name} {value}" for name, value in setting.items()))
         terminal.note(f"Decode is 1 row and prefill {PREFILL_ROWS}. NumPy is float32. Errors are relative L2.")
         if not peer.is_installed():
-            terminal.note("Install onnxruntime to compare with it (ORT).")
+            terminal.note("Install onnx and onnxruntime to compare with ONNX Runtime (ORT).")
     if max(result.quantization_error or 0 for result in results) > 0.12:
         terminal.note("Plain rounding with this much quantization error ruins an ordinary model's answers.", "yellow")
 

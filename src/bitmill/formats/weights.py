@@ -6,13 +6,13 @@ from pathlib import Path
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.files import visible_files
-from bitmill.formats.gguf import Gguf, whole_models
-from bitmill.formats.gguf_header import is_gguf
+from bitmill.formats.gguf.file import Gguf, whole_models
+from bitmill.formats.gguf.header import is_gguf
 from bitmill.formats.lazy import LazyWeights, Tensor
-from bitmill.formats.onnx_file import OnnxFile
-from bitmill.formats.packed_checkpoint import PackedCheckpoint
-from bitmill.formats.safetensors import INDEX
-from bitmill.formats.stored_tensors import MANIFEST, StoredTensors
+from bitmill.formats.onnx.file import OnnxFile
+from bitmill.formats.safetensors.file import INDEX
+from bitmill.formats.safetensors.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.stored.tensors import MANIFEST, StoredTensors
 
 _BY_SUFFIX = {".gguf": Gguf, ".onnx": OnnxFile, ".safetensors": PackedCheckpoint}
 

@@ -56,7 +56,11 @@ class Checkpoint:
 
 def _are_equal(first: Any, second: Any) -> bool:
     def arrays(tensor: Any) -> list[Any]:
-        return [tensor.stream, *(side.values for side in tensor.sides)] if isinstance(tensor, Quantized) else [tensor]
+        return (
+            [tensor.stream, *(parameter.values for parameter in tensor.block_parameters)]
+            if isinstance(tensor, Quantized)
+            else [tensor]
+        )
 
     return type(first) is type(second) and all(map(np.array_equal, arrays(first), arrays(second)))
 

@@ -2,12 +2,12 @@
 
 from dataclasses import dataclass
 
+from bitmill import checks
 from bitmill.formats.settings import Settings
-from bitmill.kernels.activation import Activation
-from bitmill.kernels.pages import LARGEST_HEAD
+from bitmill.kernels.attention.pages import LARGEST_HEAD
+from bitmill.kernels.rowwise.activation import Activation
 from bitmill.llm.architectures import ARCHITECTURES, LLAMA_DEFAULTS, Architecture
 from bitmill.llm.rope import Rope, read_rope
-from bitmill.quant import checks
 from bitmill.text import generation
 
 MAX_LAYERS = 1024

@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 
-from bitmill.formats.gguf import Gguf
+from bitmill.formats.gguf.file import Gguf
 from bitmill.formats.lazy import Tensor
 from bitmill.formats.settings import Settings
 from bitmill.llm.architectures import ARCHITECTURES

@@ -2,10 +2,14 @@
 
 import functools
 
-from bitmill.kernels import attention, embedding, linear, pages, rowwise
-from bitmill.kernels.embedding import Token
-from bitmill.kernels.packed import Packed
-from bitmill.kernels.routing import Router
+from bitmill.kernels.attention import flash as attention
+from bitmill.kernels.attention import pages
+from bitmill.kernels.experts.routing import Router
+from bitmill.kernels.matmul import linear
+from bitmill.kernels.matmul.packed import Packed
+from bitmill.kernels.rowwise import embedding
+from bitmill.kernels.rowwise import norm as rowwise
+from bitmill.kernels.rowwise.embedding import Token
 from bitmill.llm.config import Config
 from bitmill.llm.kv_cache import page_layout
 from bitmill.llm.parts import Parts
@@ -97,7 +101,7 @@ class Graph:
     def _experts(self, layer: int) -> Steps:
         config, k = self._config, self._config.experts_per_token
         mixture = self._parts.mixture(f"{layer}.experts", config.activation)
-        if mixture.width != config.width or not 1 <= k <= mixture.experts:
+        if mixture.hidden_size != config.width or not 1 <= k <= mixture.experts:
             raise self._parts.refuse(f"layer {layer}'s experts do not fit hidden_size and num_experts_per_tok.")
         router = self._parts.matrix(f"{layer}.router", mixture.experts, config.width)
         scores = self.buffer("scores", mixture.experts)

@@ -6,7 +6,7 @@ import numpy as np
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import LazyWeights, Tensor
-from bitmill.formats.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.safetensors.packed_checkpoint import PackedCheckpoint
 from bitmill.formats.settings import Settings
 from bitmill.llm.checkpoint import Checkpoint, LazyTensors, renamed
 from bitmill.text.files import read_text_files

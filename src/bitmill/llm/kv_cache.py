@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.kernels.pages import LARGEST_HALF, PAGE, PageLayout
+from bitmill.kernels.attention.pages import LARGEST_HALF, PAGE, PageLayout
 from bitmill.llm.config import Config
 from bitmill.simd.records import aligned_bytes
 

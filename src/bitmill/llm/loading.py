@@ -5,13 +5,13 @@ import warnings
 from pathlib import Path
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.gguf import Gguf
+from bitmill.formats.gguf.file import Gguf
 from bitmill.formats.hub import locate
-from bitmill.formats.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.safetensors.packed_checkpoint import PackedCheckpoint
 from bitmill.formats.settings import Settings
-from bitmill.formats.stored_tensors import StoredTensors
+from bitmill.formats.stored.tensors import StoredTensors
 from bitmill.formats.weights import open_weights
-from bitmill.kernels import arena
+from bitmill.kernels.matmul import arena
 from bitmill.llm import model_cache, recipe, stored
 from bitmill.llm.checkpoint import Checkpoint, Progress
 from bitmill.llm.config import read_config

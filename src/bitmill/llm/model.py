@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bitmill import checks
 from bitmill.llm.decoder import Decoder
 from bitmill.llm.kv_cache import KvCache
 from bitmill.llm.sampling import Sampler, check_stops, until
-from bitmill.quant import checks
 from bitmill.quant.floats import Floats
 from bitmill.text import limits
 from bitmill.text.conventions import Conventions

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import Tensor
-from bitmill.formats.stored_tensors import StoredTensors
+from bitmill.formats.stored.tensors import StoredTensors
 from bitmill.jit import cache, housekeeping
 from bitmill.llm import stored
 from bitmill.llm.checkpoint import Checkpoint, LazyTensors, Progress

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from bitmill import checks
 from bitmill.formats.errors import FormatError
-from bitmill.kernels.activation import Activation
-from bitmill.kernels.mixture import Mixture
-from bitmill.kernels.packed import Packed, pack
+from bitmill.kernels.experts.mixture import Mixture
+from bitmill.kernels.matmul.packed import Packed, pack
+from bitmill.kernels.rowwise.activation import Activation
 from bitmill.llm.checkpoint import Checkpoint
 from bitmill.ops import arrays
 from bitmill.ops.choice import nearest_kernel
 from bitmill.ops.moe import make_mixture
-from bitmill.quant import checks
 from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from bitmill.quant import checks
+from bitmill import checks
 from bitmill.quant.floats import Floats
 from bitmill.text.generation import Generation
 

@@ -17,9 +17,9 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from bitmill.formats.lazy import Tensor
-from bitmill.formats.safetensors import INDEX
+from bitmill.formats.safetensors.file import INDEX
 from bitmill.formats.settings import Settings
-from bitmill.formats.stored_tensors import MANIFEST, StoredTensors, manifest_of, to_arrays
+from bitmill.formats.stored.tensors import MANIFEST, StoredTensors, manifest_of, to_arrays
 from bitmill.jit import housekeeping
 from bitmill.llm.checkpoint import Checkpoint, LazyTensors, Progress, layer_of
 from bitmill.runtime.pool import get_num_threads

@@ -4,10 +4,10 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.formats.nbits import read_nbits
-from bitmill.kernels import linear
+from bitmill import checks
+from bitmill.formats.onnx.nbits import read_nbits
+from bitmill.kernels.matmul import linear
 from bitmill.ops.linear import Linear
-from bitmill.quant import checks
 from bitmill.runtime.plan import Place, Steps
 
 INT8_LEVEL = 4

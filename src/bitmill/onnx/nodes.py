@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import jit
-from bitmill.kernels import arena, halves
+from bitmill.kernels.matmul import arena
+from bitmill.kernels.rowwise import halves
 from bitmill.onnx import compute
 from bitmill.onnx.c_api import FLOAT16, Api, NodeInfo
 from bitmill.onnx.operators import Operator, Settings

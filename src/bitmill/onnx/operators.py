@@ -4,11 +4,11 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
-from bitmill.formats import nbits, qmoe
-from bitmill.formats.qmoe import coding_of, scales_of
+from bitmill import checks
+from bitmill.formats.onnx import nbits, qmoe
+from bitmill.formats.onnx.qmoe import coding_of, scales_of
 from bitmill.onnx.matmul_nbits import MatMulNBits
 from bitmill.onnx.qmoe import QMoE, check_attributes
-from bitmill.quant import checks
 from bitmill.quant.coding import coding_for
 from bitmill.runtime.plan import Steps
 
@@ -67,8 +67,8 @@ def _build_moe(settings: Settings, kernel: str | None, uses_lut: bool) -> Built:
         if weights.ndim == 3 and weights.shape[1] != rows and weights.shape[2] * 8 == rows * bits:
             settings = settings | {f"{fc}_experts_weights": weights.reshape(experts, rows, -1)}
     op = QMoE(**settings, kernel=kernel)
-    width, experts = op._mixture.width, op._mixture.experts
-    return Built(op._steps, width, {"input": width, "router_probs": experts, "router_weights": experts})
+    hidden_size, experts = op._mixture.hidden_size, op._mixture.experts
+    return Built(op._steps, hidden_size, {"input": hidden_size, "router_probs": experts, "router_weights": experts})
 
 
 MATMUL = Operator(

@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.formats.qmoe import FP8_INPUTS, coding_of, read_projection
-from bitmill.kernels.routing import Router
+from bitmill import checks
+from bitmill.formats.onnx.qmoe import FP8_INPUTS, coding_of, read_projection
+from bitmill.kernels.experts.routing import Router
 from bitmill.onnx.matmul_nbits import kernel_for
 from bitmill.ops import arrays
 from bitmill.ops.moe import check_activation, kernel_names, make_mixture
 from bitmill.ops.route import check_k
-from bitmill.quant import checks
 from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Argument, Buffer, Place, Plan, Steps
@@ -74,9 +74,13 @@ class QMoE:
             return weights, arrays.bias(f"{fc}_experts_bias", given[f"{fc}_experts_bias"], weights.shape[:2])
 
         (fc1, bias), down = read("fc1"), read("fc2")
-        hidden = down[0].shape[-1]
+        intermediate_size = down[0].shape[-1]
         if fusion:
-            halves = (np.s_[:, 0::2], np.s_[:, 1::2]) if fusion == 1 else (np.s_[:, :hidden], np.s_[:, hidden:])
+            halves = (
+                (np.s_[:, 0::2], np.s_[:, 1::2])
+                if fusion == 1
+                else (np.s_[:, :intermediate_size], np.s_[:, intermediate_size:])
+            )
             first = [(fc1.take(rows), None if bias is None else bias[rows]) for rows in halves]
         else:
             first = [(fc1, bias), *([read("fc3")] if has_fc3 else [])]
@@ -102,7 +106,7 @@ class QMoE:
         self, input: ArrayLike, router_probs: ArrayLike, router_weights: ArrayLike | None = None
     ) -> NDArray[Any]:
         """`input` is [..., H]. The others are [tokens, E], and `router_probs` holds logits."""
-        x = arrays.activations("input", input, self._mixture.width)
+        x = arrays.activations("input", input, self._mixture.hidden_size)
         tokens = math.prod(x.shape[:-1])
         routing = [self._per_expert("router_probs", router_probs, tokens)]
         if router_weights is not None:
@@ -129,7 +133,7 @@ class QMoE:
 
     def _plan(self, weighted: bool) -> Plan:
         if weighted not in self._plans:
-            sizes = [self._mixture.width] * 2 + [self._mixture.experts] * (1 + weighted)
+            sizes = [self._mixture.hidden_size] * 2 + [self._mixture.experts] * (1 + weighted)
             self._plans[weighted] = Plan(self._steps(*(Argument(index, 4 * size) for index, size in enumerate(sizes))))
         return self._plans[weighted]
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from bitmill.kernels import lut
-from bitmill.kernels.packed import KERNELS
+from bitmill.kernels.matmul import lut
+from bitmill.kernels.matmul.packed import KERNELS
 from bitmill.quant.quantized import Quantized
 from bitmill.simd import targets
 

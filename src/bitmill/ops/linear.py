@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.kernels import linear
-from bitmill.kernels.packed import Packed, pack
+from bitmill.kernels.matmul import linear
+from bitmill.kernels.matmul.packed import Packed, pack
 from bitmill.ops import arrays
 from bitmill.ops.choice import choose_kernel
 from bitmill.quant.quantized import Quantized

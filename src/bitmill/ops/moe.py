@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.kernels.activation import FUNCTIONS, Activation
-from bitmill.kernels.mixture import Mixture
-from bitmill.kernels.packed import Packed, pack
+from bitmill import checks
+from bitmill.kernels.experts.mixture import Mixture
+from bitmill.kernels.matmul.packed import Packed, pack
+from bitmill.kernels.rowwise.activation import FUNCTIONS, Activation
 from bitmill.ops import arrays
 from bitmill.ops.choice import choose_kernel
 from bitmill.ops.route import check_k
-from bitmill.quant import checks
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Argument, Plan
 
@@ -61,7 +61,7 @@ class MoE:
 
     def __call__(self, x: ArrayLike, experts: ArrayLike, weights: ArrayLike) -> NDArray[Any]:
         """The weighted sum of each token's experts, in x's dtype. x is [..., H], and the others [..., k]."""
-        x, count = arrays.activations("x", x, self._mixture.width), self._mixture.experts
+        x, count = arrays.activations("x", x, self._mixture.hidden_size), self._mixture.experts
         given, weights = np.asarray(experts), checks.floats("weights", weights)
         if given.dtype.kind not in "iu":
             raise TypeError(f"experts must hold integers, not {given.dtype}.")
@@ -79,7 +79,7 @@ class MoE:
         return arrays.deliver(result, x.dtype)
 
     def _plan(self, k: int) -> Plan:
-        sizes = (self._mixture.width, k, k, self._mixture.width)
+        sizes = (self._mixture.hidden_size, k, k, self._mixture.hidden_size)
         plan = Plan([(self._mixture.step(k), [Argument(index, 4 * size) for index, size in enumerate(sizes)])])
         return self._plans.setdefault(k, plan)
 
@@ -88,7 +88,7 @@ class MoE:
 
     def __repr__(self) -> str:
         mixture = self._mixture
-        return f"MoE(E={mixture.experts}, H={mixture.width}, I={mixture.up[0].outputs}, kernel={self.kernel!r})"
+        return f"MoE(E={mixture.experts}, H={mixture.hidden_size}, I={mixture.up[0].outputs}, kernel={self.kernel!r})"
 
 
 def kernel_names(mixture: Mixture) -> str:
@@ -125,10 +125,10 @@ def make_mixture(
     given = {"up": up, "down": down} | ({} if gate[0] is None else {"gate": (gate[0], gate[1])})
     stacks = {name: _stacks(name, weights) for name, (weights, _) in given.items()}
     shapes = {name: [sum(s.shape[0] for s in parts), *parts[0].shape[1:]] for name, parts in stacks.items()}
-    experts, hidden, width = shapes["up"]
+    experts, intermediate_size, hidden_size = shapes["up"]
     checks.integer("The number of experts", experts, 1, checks.MAX_EXPERTS)
     for name, shape in shapes.items():
-        if shape != (expected := [experts, width, hidden] if name == "down" else shapes["up"]):
+        if shape != (expected := [experts, hidden_size, intermediate_size] if name == "down" else shapes["up"]):
             raise ValueError(f"{name} must have shape {expected} to fit up, {shapes['up']}, not {shape}.")
     biases = {name: arrays.bias(f"{name}_bias", bias, tuple(shapes[name][:2])) for name, (_, bias) in given.items()}
     kernels = {name: [choose(stack, kernel) for stack in parts] for name, parts in stacks.items()}

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill import jit
-from bitmill.kernels import search
-from bitmill.quant import bitstream, checks
+from bitmill import checks, jit
+from bitmill.kernels.quantize import search
+from bitmill.quant import bitstream
 from bitmill.quant.blockwise import block_count
 from bitmill.quant.coding import TERNARY, Coding, coding_for
 from bitmill.quant.floats import Floats, small_float

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.kernels.routing import Router
+from bitmill import checks
+from bitmill.kernels.experts.routing import Router
 from bitmill.ops import arrays
-from bitmill.quant import checks
 from bitmill.quant.floats import Floats
 from bitmill.runtime.plan import Argument, Plan
 

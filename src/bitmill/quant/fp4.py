@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.quant import bitstream, checks
+from bitmill import checks
+from bitmill.quant import bitstream
 from bitmill.quant.blockwise import block_count
 from bitmill.quant.coding import MXFP4, Coding
 from bitmill.quant.floats import Floats, small_float

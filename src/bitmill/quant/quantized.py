@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from bitmill.quant import bitstream, checks
+from bitmill import checks
+from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import PLAIN_FLOATS, Coding, coding_for
 from bitmill.quant.floats import Floats
@@ -68,7 +69,9 @@ class Quantized:
     def bits_per_weight(self) -> float:
         """What a layer really holds: codes, scales and zero points."""
         codes = math.prod(self.shape[:-1]) * self.stored_inputs * self.coding.width
-        return (codes + sum(side.values.size * side.bits for side in self.sides)) / max(math.prod(self.shape), 1)
+        return (codes + sum(parameter.values.size * parameter.bits for parameter in self.block_parameters)) / max(
+            math.prod(self.shape), 1
+        )
 
     def dequantize(self) -> Floats:
         inputs = self.stored_inputs
@@ -98,7 +101,7 @@ class Quantized:
         return self.shape[-1] if self.order is None else len(self.order)
 
     @property
-    def sides(self) -> tuple[Blockwise, ...]:
+    def block_parameters(self) -> tuple[Blockwise, ...]:
         """All that is stored beside the codes."""
         return (*self.scales, *([self.zero] if isinstance(self.zero, Blockwise) else []), *self.offsets)
 
@@ -109,9 +112,9 @@ class Quantized:
             self,
             shape=(*stream.shape[:-1], self.shape[-1]),
             stream=stream,
-            scales=tuple(side.take(index) for side in self.scales),
+            scales=tuple(parameter.take(index) for parameter in self.scales),
             zero=self.zero.take(index) if isinstance(self.zero, Blockwise) else self.zero,
-            offsets=tuple(side.take(index) for side in self.offsets),
+            offsets=tuple(parameter.take(index) for parameter in self.offsets),
         )
 
 

@@ -32,8 +32,8 @@ def regroup(weights: Quantized, g_idx: NDArray[Any]) -> Quantized:
     order = np.full(copies.sum() * size, -1, np.int32)
     order[np.arange(inputs) + np.repeat(padding.cumsum() - padding, members)] = np.argsort(g_idx, kind="stable")
 
-    def repeated(side: Blockwise) -> Blockwise:
-        return replace(side, values=np.repeat(side.values, copies, axis=-1))
+    def repeated(parameter: Blockwise) -> Blockwise:
+        return replace(parameter, values=np.repeat(parameter.values, copies, axis=-1))
 
     codes = bitstream.unpack(weights.stream, weights.coding.width, inputs)
     return replace(

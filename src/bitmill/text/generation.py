@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
+from bitmill import checks
 from bitmill.formats.settings import Settings
-from bitmill.quant import checks
 
 _APPLIED = """
     do_sample temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty penalty_last_n

@@ -4,14 +4,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.gguf import part_names
-from bitmill.formats.gguf_header import first_keys
+from bitmill.formats.gguf.file import part_names
+from bitmill.formats.gguf.header import first_keys
 from bitmill.formats.hub import snapshots
 from bitmill.formats.hub.names import SETTINGS, HubName
-from bitmill.formats.quantization_config import read_quantization
-from bitmill.formats.safetensors import INDEX, WHOLE, shard_names
+from bitmill.formats.safetensors.file import INDEX, WHOLE, shard_names
+from bitmill.formats.safetensors.quantization_config import read_quantization
 from bitmill.formats.settings import Settings
-from bitmill.formats.stored_tensors import MANIFEST
+from bitmill.formats.stored.tensors import MANIFEST
 
 Vet = Callable[[Settings], object]
 

@@ -7,7 +7,7 @@ from typing import Self
 from urllib.parse import unquote
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.gguf import whole_models
+from bitmill.formats.gguf.file import whole_models
 
 # Beside the weights. All but the first two may be absent.
 SETTINGS = (

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.files import read_json, visible_files
-from bitmill.formats.gguf import part_names
+from bitmill.formats.gguf.file import part_names
 from bitmill.formats.hub.names import SETTINGS, HubName
-from bitmill.formats.safetensors import INDEX, WHOLE, shards
+from bitmill.formats.safetensors.file import INDEX, WHOLE, shards
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""ONNX files, and the weights of their two quantized operators."""

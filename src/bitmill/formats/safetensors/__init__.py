@@ -1,0 +1,1 @@
+"""safetensors checkpoints, quantized ones included."""

@@ -1,0 +1,78 @@
+"""A safetensors checkpoint, with the parts of each quantized layer joined as `<layer>.weight`."""
+
+import re
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from bitmill.formats.errors import FormatError
+from bitmill.formats.lazy import Entry, LazyWeights
+from bitmill.formats.safetensors import packed_layers
+from bitmill.formats.safetensors.file import Safetensors
+from bitmill.formats.safetensors.packed_layers import Config, Parts
+from bitmill.formats.safetensors.quantization_config import read_quantization
+from bitmill.quant.quantized import Quantized
+
+_Layout = Callable[[Parts, Config], Quantized]
+
+
+class PackedCheckpoint(LazyWeights):
+    def __init__(self, path: Path) -> None:
+        self._raw = raw = Safetensors(path)
+        entries = {
+            name: Entry(partial(raw.__getitem__, name), raw.types[name], raw.nbytes(name), raw.shapes[name])
+            for name in raw
+        }
+        super().__init__(path, raw.files, entries)
+        self._config = read_quantization(path if path.is_dir() else path.parent)
+        self.is_quantized = False
+        for name in raw:
+            self._recognize(name, self._config.get("quant_method"))
+
+    def _recognize(self, name: str, method: str | None) -> None:
+        layer, _, part = name.rpartition(".")
+
+        def beside(*parts: str) -> dict[str, str]:
+            return {part: f"{layer}.{part}" for part in parts if f"{layer}.{part}" in self._raw}
+
+        if part == "qweight":
+            if method not in ("gptq", "awq"):
+                raise FormatError(f"{self.path}: {name} is GPTQ or AWQ, and only config.json can say which. Add it.")
+            layout = packed_layers.gptq if method == "gptq" else packed_layers.awq
+            self._join(layer, method.upper(), layout, beside("qweight", "qzeros", "scales", "g_idx"))
+        elif part == "weight" and self._raw.types[name] == "U32" and beside("scales"):
+            self._join(layer, "MLX", packed_layers.mlx, beside("weight", "scales", "biases"))
+        elif part == "weight" and self._raw.types[name] == "U8" and beside("weight_scale"):
+            if method != "bitnet":
+                raise FormatError(f"{self.path}: only config.json can say how to apply the scale of {name}. Add it.")
+            self._join(layer, "BitNet", packed_layers.bitnet, beside("weight", "weight_scale"))
+        elif method == "bitnet" and name.endswith("_proj.weight") and not self._is_exempt(layer):
+            if self._config.get("quantization_mode") == "online":
+                self._join(layer, "BitNet", packed_layers.bitnet_in_training, beside("weight"))
+        elif (match := re.fullmatch(r"(.+)([._])blocks", name)) and (
+            scales := f"{match[1]}{match[2]}scales"
+        ) in self._raw:
+            self._join(
+                match[1].removesuffix("_weight"),
+                "MXFP4",
+                packed_layers.mxfp4_experts,
+                {"blocks": name, "scales": scales},
+            )
+
+    def _is_exempt(self, layer: str) -> bool:
+        exempt = self._config.get("modules_to_not_convert")
+        return isinstance(exempt, list) and any(str(module) in layer for module in exempt)
+
+    def _join(self, layer: str, type: str, layout: _Layout, parts: dict[str, str]) -> None:
+        own = self._config.get(layer)  # MLX may give a layer its own settings.
+        config = {**self._config, "mode": "affine", **own} if isinstance(own, dict) else self._config
+        for name in parts.values():
+            self.entries.pop(name, None)
+        if f"{layer}.weight" in self.entries:
+            raise FormatError(f"{self.path} holds {layer} both as floats and as {type}. Keep one of the two.")
+        self.entries[f"{layer}.weight"] = Entry(
+            lambda: layout({part: self._raw[name] for part, name in parts.items()}, config),
+            type,
+            sum(map(self._raw.nbytes, parts.values())),
+        )
+        self.is_quantized = True

@@ -1,0 +1,113 @@
+"""The layouts of quantized layers in safetensors checkpoints. Each takes a layer's parts, and changes no value."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill import checks
+from bitmill.formats.onnx.nbits import packed_bytes
+from bitmill.quant import bitstream
+from bitmill.quant.blockwise import Blockwise, block_count
+from bitmill.quant.coding import MXFP4, NVFP4, coding_for
+from bitmill.quant.floats import small_float
+from bitmill.quant.quantized import Quantized, from_stream
+from bitmill.quant.regroup import regroup
+
+Parts = Mapping[str, NDArray[Any]]
+Config = Mapping[str, Any]
+
+
+def gptq(parts: Parts, config: Config) -> Quantized:
+    """Words run along K in `qweight`, and along N in `qzeros`. Version 1 stores each zero point less one."""
+    scales, zero_bytes = parts["scales"].T, _bytes("qzeros", parts["qzeros"])
+    outputs, stream = len(scales), _bytes("qweight", parts["qweight"].T)
+    coding = coding_for(zero_bytes.shape[1] * 8 // outputs)
+    inputs = len(parts["g_idx"]) if "g_idx" in parts else stream.shape[1] * 8 // coding.width
+    checks.require_shape("qweight", parts["qweight"], (-(-inputs * coding.width // 32), outputs), "[K * bits / 32, N]")
+    version = config.get("checkpoint_format", config.get("format", "gptq"))
+    if version not in ("gptq", "gptq_v2"):
+        raise ValueError(f"checkpoint_format {version!r} is one kernel's own layout. Use a plain GPTQ checkpoint.")
+    if coding.width not in (2, 3, 4, 8):
+        raise ValueError(f"GPTQ is read at 2, 3, 4 and 8 bits, and has another layout at {coding.width}.")
+    if version == "gptq" and coding.width != 3 and "gptqmodel" in str(config.get("meta")).lower():
+        # GPTQModel lowers a whole word at once, so a zero point of 0 borrows from the next.
+        zero_bytes = (zero_bytes.view(np.uint32) + np.uint32(0xFFFFFFFF // coding.top)).view(np.uint8)
+        version = "gptq_v2"
+    zeros = bitstream.unpack(zero_bytes, coding.width, outputs).T + np.uint8(version == "gptq") & coding.top
+    weights = from_stream((outputs, inputs), coding, stream, scales, zeros, _group(config, inputs, scales.shape[1]))
+    return regroup(weights, parts["g_idx"]) if "g_idx" in parts else weights
+
+
+def awq(parts: Parts, config: Config) -> Quantized:
+    """Words run along N. A word's nibbles are columns 0, 2, 4, 6, 1, 3, 5, 7."""
+    layouts = {str(config.get(key) or "gemm").lower() for key in ("version", "format", "checkpoint_format")}
+    if layouts != {"gemm"} or config.get("bits", 4) != 4:
+        raise ValueError(f"only AWQ's 4-bit GEMM layout is read, not version or format {max(layouts)!r}.")
+
+    def columns(name: str) -> NDArray[np.uint8]:
+        packed = _bytes(name, parts[name])
+        nibbles = bitstream.unpack(packed, 4, 2 * packed.shape[1])
+        return nibbles.reshape(len(packed), -1, 2, 4).swapaxes(2, 3).reshape(nibbles.shape).T
+
+    codes, scales = columns("qweight"), parts["scales"].T
+    size = _group(config, codes.shape[1], scales.shape[1])
+    return Quantized.from_codes(codes, scales, columns("qzeros"), bits=4, block_size=size)
+
+
+def mlx(parts: Parts, config: Config) -> Quantized:
+    """Rows are plain bit streams. A weight is scale * code + bias, or an FP4 value times its scale."""
+    stream, scales, size = _bytes("weight", parts["weight"]), parts["scales"], checks.block_size(config["group_size"])
+    shape = (*scales.shape[:-1], scales.shape[-1] * (size or 0))
+    mode = config.get("mode", "affine")
+    coding = {"affine": coding_for(config["bits"]), "mxfp4": MXFP4, "nvfp4": NVFP4}.get(mode)
+    if coding is None:
+        raise ValueError(f"MLX's mode {mode!r} is not read.")
+    checks.require_shape("weight's bytes", stream, (*shape[:-1], shape[-1] * coding.width // 8), "to fit the scales")
+    if coding.scale_type:
+        return from_stream(shape, coding, stream, scales.view(small_float(coding.scale_type)), None, size)
+    biases = checks.finite_float32("biases", parts["biases"])
+    checks.require_shape("biases", biases, scales.shape, "that of the scales")
+    weights = from_stream(shape, coding, stream, scales, None, size)
+    return replace(weights, zero=0, offsets=(Blockwise.narrowest_floats(biases, size),))
+
+
+def bitnet(parts: Parts, config: Config) -> Quantized:
+    """Each byte holds four rows, a quarter of the matrix apart. The scale divides, except for `autobitlinear`."""
+    packed, scale = packed_bytes("weight", parts["weight"]), float(parts["weight_scale"].item())
+    codes = np.concatenate([packed >> shift & 3 for shift in range(0, 8, 2)])
+    scales = np.full((len(codes), 1), scale if config.get("linear_class") == "autobitlinear" else 1 / scale)
+    return Quantized.from_codes(codes, scales, bits="ternary", block_size=None)
+
+
+def bitnet_in_training(parts: Parts, config: Config) -> Quantized:
+    """Floats, which the model rounds to ternary whenever it runs."""
+    floats = checks.finite_float32("weight", parts["weight"])
+    scale = np.float32(max(abs(floats).mean(dtype=np.float64), 1e-5))
+    codes = (np.rint(floats * (1 / scale)).clip(-1, 1) + 1).astype(np.uint8)
+    return Quantized.from_codes(codes, np.full((len(codes), 1), scale), bits="ternary", block_size=None)
+
+
+def mxfp4_experts(parts: Parts, config: Config) -> Quantized:
+    """gpt-oss's: `blocks` is [E, N, K / 32, 16], and `scales` holds exponents."""
+    blocks, scales = packed_bytes("blocks", parts["blocks"]), packed_bytes("scales", parts["scales"])
+    checks.require_shape("blocks", blocks, (*scales.shape, 16), "16 bytes for each scale")
+    shape, exponents = (*scales.shape[:-1], 32 * scales.shape[-1]), scales.view(small_float("float8_e8m0fnu"))
+    return from_stream(shape, MXFP4, blocks.reshape(*shape[:-1], -1), exponents, None, 32)
+
+
+def _bytes(name: str, words: NDArray[Any]) -> NDArray[np.uint8]:
+    if words.dtype not in (np.int32, np.uint32) or words.ndim < 2:
+        raise TypeError(f"{name} must be a matrix of 32-bit words, not {words.dtype} of shape {list(words.shape)}.")
+    return np.ascontiguousarray(words).view(np.uint8)
+
+
+def _group(config: Config, inputs: int, groups: int) -> int | None:
+    """The stated size, unless this layer's scales show that it has its own."""
+    stated = config.get("group_size")
+    if groups == 1:
+        return None
+    fits = isinstance(stated, int) and stated > 0 and block_count(inputs, stated) == groups
+    return checks.block_size(stated if fits else inputs // groups)

@@ -1,0 +1,151 @@
+"""The tensors of a `bitmill quantize` folder, each a description and some arrays. See docs/formats.md."""
+
+import re
+import warnings
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill import checks
+from bitmill.formats.errors import FormatError
+from bitmill.formats.files import file_beside, read_json
+from bitmill.formats.lazy import Entry, LazyWeights, Tensor
+from bitmill.formats.onnx.nbits import check_codes, packed_bytes
+from bitmill.formats.safetensors.file import Safetensors
+from bitmill.formats.stored import checksums
+from bitmill.quant import bitstream
+from bitmill.quant.blockwise import NARROW_INTEGERS, Blockwise, block_count
+from bitmill.quant.coding import coding_for
+from bitmill.quant.floats import small_float
+from bitmill.quant.quantized import Quantized
+from bitmill.runtime.pool import get_num_threads
+
+MANIFEST = "bitmill.json"
+FORMAT_VERSION = 3  # Version 2 has no checksums. Version 1 also has no listed experts and no `before_head`.
+_EDITABLE = ("config.json", "generation_config.json", "tokenizer_config.json")
+
+Arrays = Mapping[str, NDArray[Any]]
+
+_BYTE_FLOATS = ("float8_e8m0fnu", "float8_e4m3fn")
+_FLOAT_ARRAYS = {"bfloat16": "uint16"} | {name: name for name in ("float16", "float32", *_BYTE_FLOATS)}
+
+
+def to_arrays(name: str, tensor: Quantized | NDArray[Any]) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    if isinstance(tensor, np.ndarray):
+        return {}, {name: np.ascontiguousarray(tensor)}
+    assert tensor.order is None and not tensor.offsets
+    arrays = {f"{name}.codes": bitstream.pad_last(tensor.stream, -(-tensor.shape[-1] * tensor.coding.width // 8))}
+
+    def describe(part: str, parameter: Blockwise) -> dict[str, Any]:
+        values = np.ascontiguousarray(parameter.values)
+        arrays[f"{name}.{part}"] = (
+            bitstream.pack(values.view(np.uint8), parameter.bits) if parameter.bits <= 8 else values
+        )
+        return {"block_size": parameter.size, "type": parameter.storage}
+
+    shared_zero = None if tensor.zero == tensor.coding.zero else tensor.zero
+    return {
+        "shape": tensor.shape,
+        "bits": tensor.bits,
+        "scales": [describe(f"scales.{index}", parameter) for index, parameter in enumerate(tensor.scales)],
+        "zero_points": describe("zero_points", tensor.zero) if isinstance(tensor.zero, Blockwise) else shared_zero,
+    }, arrays
+
+
+class StoredTensors(LazyWeights):
+    def __init__(self, folder: Path) -> None:
+        manifest = read_json(folder / MANIFEST)
+        version, described = manifest.get("format_version"), manifest.get("tensors")
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise FormatError(
+                f"{folder} has format version {version}, newer than this release's {FORMAT_VERSION}. Upgrade bitmill."
+            )
+        if version not in range(1, FORMAT_VERSION + 1) or not isinstance(described, dict):
+            raise FormatError(f"{folder / MANIFEST} is damaged: it needs a format_version and tensors.")
+        self.version = int(manifest["format_version"])
+        if self.version >= 3 or "checksums" in manifest:
+            _verify(folder, manifest)
+        self._raw, self._described = Safetensors(folder), described
+        self._arrays_of: dict[str, list[str]] = defaultdict(list)
+        for name in self._raw:
+            self._arrays_of[re.sub(r"\.(codes|scales\.\d|zero_points)$", "", name)].append(name)
+        super().__init__(folder, self._raw.files, {name: self._entry(self._raw, name) for name in described})
+
+    def experts(self, name: str, count: int) -> list[Tensor]:
+        """Those that are listed one by one."""
+        names = [f"{name}#{expert}" for expert in range(count)]
+        if missing := [name for name in names if name not in self]:
+            raise FormatError(f"{self.path / MANIFEST} is damaged: {missing[0]} is missing.")
+        arrays = self._raw.read(array for name in names for array in self._arrays_of[name])
+        return list(LazyWeights(self.path, self.files, {name: self._entry(arrays, name) for name in names}).values())
+
+    def _entry(self, arrays: Arrays, name: str) -> Entry:
+        raw, nbytes = self._raw, sum(map(self._raw.nbytes, self._arrays_of[name]))
+        if description := self._described[name]:
+            return Entry(partial(_quantized, arrays, name, description), "bitmill", nbytes)
+        return Entry(partial(arrays.__getitem__, name), raw.types.get(name, "plain"), nbytes, raw.shapes.get(name))
+
+
+def manifest_of(folder: Path, described: dict[str, Any]) -> dict[str, Any]:
+    """For a folder that holds all its other files."""
+    sums = {file.name: checksums.of_file(file) for file in folder.iterdir()}
+    manifest = {"format_version": FORMAT_VERSION, "tensors": described, "checksums": sums}
+    return manifest | {"checksum": checksums.of_json(manifest)}
+
+
+def _verify(folder: Path, manifest: dict[str, Any]) -> None:
+    advice = "Copy the folder again, or quantize the model anew."
+    contents = {key: value for key, value in manifest.items() if key != "checksum"}
+    if checksums.of_json(contents) != manifest.get("checksum") or not isinstance(manifest.get("checksums"), dict):
+        raise FormatError(f"{folder / MANIFEST} is damaged: it does not match its checksum. {advice}")
+    files = [file_beside(folder / MANIFEST, name) for name in manifest["checksums"]]
+    with ThreadPoolExecutor(min(get_num_threads(), 8)) as pool:
+        found = list(pool.map(checksums.of_file, files))
+    for file, checksum, expected in zip(files, found, manifest["checksums"].values(), strict=True):
+        if checksum != expected and file.name not in _EDITABLE:
+            raise FormatError(f"{file} is damaged: it does not match its checksum. {advice}")
+        if checksum != expected:
+            warnings.warn(
+                f"{file} has changed since bitmill wrote it. Unless you edited it, it is damaged.", stacklevel=2
+            )
+
+
+def _quantized(arrays: Arrays, name: str, description: dict[str, Any]) -> Quantized:
+    shape = tuple(checks.integer("shape", size, 0, checks.MAX_OUTPUTS) for size in description["shape"])
+    checks.weight_shape("it", shape)
+    coding, (*rows, inputs) = coding_for(description["bits"]), shape
+
+    def stream(part: str, count: int, bits: int) -> NDArray[np.uint8]:
+        packed = packed_bytes(part, arrays[f"{name}.{part}"])
+        checks.require_shape(part, packed, (*rows, -(-count * bits // 8)), "by its description")
+        return packed
+
+    def parameter(part: str, described: dict[str, Any]) -> Blockwise:
+        size, storage = checks.block_size(described["block_size"]), described["type"]
+        blocks = block_count(inputs, size)
+        if storage in NARROW_INTEGERS:
+            bits = NARROW_INTEGERS[storage]
+            return Blockwise(bitstream.unpack(stream(part, blocks, bits), bits, blocks), size, storage)
+        values = (
+            stream(part, blocks, 8).view(small_float(storage)) if storage in _BYTE_FLOATS else arrays[f"{name}.{part}"]
+        )
+        if values.dtype.name != _FLOAT_ARRAYS[storage]:
+            raise TypeError(f"{part} is {values.dtype}, and described as {storage!r}.")
+        checks.require_shape(part, values, (*rows, blocks), "one per block")
+        found = Blockwise(values, size, storage)
+        checks.require_finite(part, found.floats() if storage == "bfloat16" else values)
+        return found
+
+    codes, zero = stream("codes", inputs, coding.width), description["zero_points"]
+    zero = coding.zero if zero is None else zero
+    check_codes("codes", codes, coding, inputs)
+    checks.integer("the number of scales", len(description["scales"]), 1, 2)
+    scales = tuple(parameter(f"scales.{index}", described) for index, described in enumerate(description["scales"]))
+    zeros = parameter("zero_points", zero) if isinstance(zero, dict) else checks.number("zero_points", zero)
+    return Quantized(shape, coding, codes, scales, zeros)

@@ -1,0 +1,1 @@
+"""RoPE, the pages of the KV cache, and attention over them."""

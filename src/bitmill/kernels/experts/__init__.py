@@ -1,0 +1,1 @@
+"""Routing, and mixtures of experts."""

@@ -1,0 +1,187 @@
+"""The step of a mixture of experts.
+
+    y[t] = sum over slots s of  weight[t, s] * down_e(activation(gate_e(x[t]), up_e(x[t]))),  e = expert[t, s]
+
+A (token, slot) is a "pair". Pairs are sorted by expert, so that each expert's matrix is read once for
+all its tokens. Tasks are parts of matrices, so even one token with one expert keeps every thread busy.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from bitmill import jit
+from bitmill.kernels.matmul.linear import column_parts
+from bitmill.kernels.matmul.packed import Packed
+from bitmill.kernels.matmul.records import Matrix, Product
+from bitmill.kernels.matmul.shared_input import SharedInput, pack_x_rows, shared_input
+from bitmill.kernels.rowwise.activation import Activation, Swiglu, activate
+from bitmill.kernels.vectors import each_vector
+from bitmill.runtime.calls import Call, each_row, parallel, share
+from bitmill.runtime.plan import Step, whole_lines
+from bitmill.simd.builder import Builder
+from bitmill.simd.records import CACHE_LINE, Field, Record
+from bitmill.simd.types import BYTES, F32, I32, I64
+from bitmill.simd.values import Value
+
+
+@dataclass(frozen=True, eq=False)
+class Mixture:
+    """Each projection is its experts in order, in as many stacks as they have encodings."""
+
+    gate: Sequence[Packed]  # Empty if ungated.
+    up: Sequence[Packed]
+    down: Sequence[Packed]
+    activation: Activation
+
+    @cached_property
+    def experts(self) -> int:
+        return sum(map(len, self.up))
+
+    @cached_property
+    def hidden_size(self) -> int:
+        return self.up[0].inputs
+
+    @property
+    def stacks(self) -> list[Packed]:
+        return [*self.gate, *self.up, *self.down]
+
+    def step(self, k: int) -> Step:
+        """Operands: x, each token's k experts as int32, their weights, and y."""
+        first, packed_x_bytes = shared_input([*self.gate, *self.up])
+        projections, intermediate = 2 if self.gate else 1, self.up[0].outputs
+        sizes = {
+            "intermediate_bytes": whole_lines(4 * intermediate * projections) | CACHE_LINE,
+            "packed_intermediate_bytes": max(stack.packed_x_bytes for stack in self.down),
+            "result_bytes": whole_lines(4 * self.hidden_size) | CACHE_LINE,
+        }
+        settings = _Settings.fill(
+            experts=self.experts,
+            k=k,
+            first=first,
+            down=Matrix.fill_array(matrix for stack in self.down for matrix in stack.matrices()),
+            activation=self.activation.record(),
+            **sizes,
+        )
+        return Step(
+            jit.native(mix, self.activation.name, bool(self.gate)),
+            settings,
+            scratch_per_row=packed_x_bytes + k * (sum(sizes.values()) + 3 * I32.nbytes),
+            fixed_scratch=(3 * self.experts + 1) * I32.nbytes,
+            work_per_row=k * (projections + 1) * intermediate * self.hidden_size,
+        )
+
+
+class _Settings(Record):
+    experts = Field()
+    k = Field()
+    first = Field(BYTES)  # A `SharedInput`: every expert's gate, and then every expert's up.
+    down = Field(BYTES)
+    activation = Field(BYTES)
+    intermediate_bytes = Field()  # These three are per pair.
+    packed_intermediate_bytes = Field()
+    result_bytes = Field()
+
+
+class _Work:
+    """The settings, and the parts of scratch memory. A "place" is a pair's index once sorted."""
+
+    def __init__(self, call: Call) -> None:
+        self.job = job = _Settings(call.settings)
+        self.first, self.pairs = SharedInput(job.first), call.rows * job.k
+        self.packed_x = call.scratch
+        self._intermediate = self.packed_x + call.rows * self.first.packed_x_bytes
+        self.packed_intermediate = self._intermediate + self.pairs * job.intermediate_bytes
+        self._results = self.packed_intermediate + self.pairs * job.packed_intermediate_bytes
+        self.token_at = (self._results + self.pairs * job.result_bytes).view(I32)
+        self.expert_at = self.token_at + self.pairs
+        self.place_of = self.expert_at + self.pairs
+        self.busy_experts = self.place_of + self.pairs
+        self.next_place = self.busy_experts + job.experts
+        self.first_place = self.next_place + job.experts
+
+    def intermediate(self, place: Value) -> Value:
+        return (self._intermediate + place * self.job.intermediate_bytes).view(F32)
+
+    def result(self, place: Value) -> Value:
+        return (self._results + place * self.job.result_bytes).view(F32)
+
+
+def mix(b: Builder, activation: str, gated: bool) -> None:
+    def activate_pair(b: Builder, call: Call, place: Value) -> None:
+        work = _Work(call)
+        down, intermediate = Matrix(work.job.down, work.expert_at[place].to(I64)), work.intermediate(place)
+        gate, up = (intermediate, intermediate + down.inputs) if gated else (None, intermediate)
+        activate(b, activation, Swiglu(work.job.activation), gate, up, intermediate, down.inputs)
+        down.pack_x(down.address, intermediate, work.packed_intermediate + place * work.job.packed_intermediate_bytes)
+
+    call = Call.parameter(b)
+    work = _Work(call)
+    down = Matrix(work.job.down)
+    busy = _sort_pairs(b, work, call.operand(1).view(I32))
+    pack_x_rows(b, call, work.first)
+    _project(b, call, busy, 2 if gated else 1, is_down=False)
+    each_row(b, call, work.pairs, down.inputs * 4, activate_pair)
+    _project(b, call, busy, 1, is_down=True)
+    each_row(b, call, call.rows, down.outputs * work.job.k // 2, _sum_experts)
+
+
+def _sort_pairs(b: Builder, work: _Work, chosen: Value) -> Value:
+    """A counting sort. Returns how many experts have tokens."""
+    experts, k, busy = work.job.experts, work.job.k, b.variable(0)
+    with b.loop(0, experts + 1) as e:
+        work.first_place[e] = 0
+    with b.loop(0, work.pairs) as pair:
+        work.first_place[chosen[pair] + 1] += 1
+    with b.loop(0, experts) as e:
+        with b.when(work.first_place[e + 1] > 0):
+            work.busy_experts[busy.value] = e.to(I32)
+            busy.value += 1
+        work.next_place[e] = work.first_place[e]
+        work.first_place[e + 1] += work.first_place[e]
+    with b.loop(0, work.pairs) as pair:
+        expert = chosen[pair]
+        place = work.next_place[expert]
+        work.next_place[expert] = place + 1
+        work.place_of[pair], work.token_at[place], work.expert_at[place] = place, (pair // k).to(I32), expert
+    return busy.value
+
+
+def _project(b: Builder, call: Call, busy: Value, projections: int, *, is_down: bool) -> None:
+    """Multiplies each busy expert's matrices by its rows."""
+    work, jobs = _Work(call), busy * projections
+    typical = Matrix(work.job.down if is_down else work.first.matrices)
+    threads_each = ((call.threads - 1) * 4).ceil_div(jobs)
+    parts = column_parts(typical.tiles, typical.tiles * typical.tile_bytes, work.pairs.ceil_div(busy), threads_each)
+    with parallel(b, call, jobs * parts, parts) as (b, call, index, (parts,)):
+        work, projection = _Work(call), index // parts % projections
+        expert = work.busy_experts[index // parts // projections].to(I64)
+        place, job = work.first_place[expert].to(I64), work.job
+        product = Product.on_stack(b, rows=work.first_place[expert + 1].to(I64) - place)
+        if is_down:
+            matrix = Matrix(job.down, expert)
+            product.packed_x = work.packed_intermediate + place * job.packed_intermediate_bytes
+            product.packed_x_stride, product.row_list = job.packed_intermediate_bytes, 0
+            product.output, product.output_stride = work.result(place), job.result_bytes // 4
+        else:
+            matrix = Matrix(work.first.matrices, projection * job.experts + expert)
+            product.packed_x = work.packed_x + matrix.packed_x_offset
+            product.packed_x_stride, product.row_list = work.first.packed_x_bytes, work.token_at + place
+            product.output = work.intermediate(place) + projection * matrix.outputs
+            product.output_stride = job.intermediate_bytes // 4
+        product.matrix = matrix.address
+        product.first_tile, product.stop_tile = share(matrix.tiles, index % parts, parts)
+        matrix.multiply(product.address)
+
+
+def _sum_experts(b: Builder, call: Call, token: Value) -> None:
+    """In the order of the token's slots, whoever shares its batch."""
+    work = _Work(call)
+    k, hidden_size = work.job.k, Matrix(work.job.down).outputs
+    y = call.operand(3).view(F32) + token * hidden_size
+    for i, lanes in each_vector(b, hidden_size):
+        y[i] = b.constant(F32[lanes], 0)
+    with b.loop(token * k, token * k + k) as pair:
+        result, weight = work.result(work.place_of[pair].to(I64)), call.operand(2).view(F32)[pair]
+        for i, lanes in each_vector(b, hidden_size):
+            y[i] = b.target.fma((result + i).load(lanes), weight, (y + i).load(lanes))

@@ -1,0 +1,156 @@
+"""Chooses each token's k experts, best first, and their weights. A tie goes to the higher index.
+
+softmax      the softmax over all experts, or over the chosen ones if normalized
+sigmoid      each expert's sigmoid, divided by the chosen ones' sum if normalized
+given        as sigmoid, with the weights supplied by the caller
+sparsemixer  each choice's softmax among the remaining logits that are close to its own
+"""
+
+import math
+from dataclasses import dataclass
+
+from bitmill import jit
+from bitmill.quant.floats import Floats
+from bitmill.runtime.calls import Call, each_row
+from bitmill.runtime.plan import Step
+from bitmill.simd.builder import Builder
+from bitmill.simd.numerics import exp, sigmoid
+from bitmill.simd.records import Field, Record
+from bitmill.simd.types import F32, FLOATS, I32, I64
+from bitmill.simd.values import Value
+
+_MIXER_CLOSENESS = 2 * 0.01  # Twice Phi-MoE's jitter.
+_EXCLUDED, _ABOVE_ALL = -(2**63), 2**63 - 1
+_SCRATCH_PER_EXPERT = 16  # A rank for each expert, and one for each group.
+
+
+@dataclass(frozen=True, eq=False)
+class Router:
+    experts: int
+    k: int
+    scoring: str = "softmax"
+    normalize: bool = True
+    bias: Floats | None = None
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+
+    def step(self) -> Step:
+        """Operands: logits, the chosen experts as int32, their weights, and any given weights."""
+        settings = _Routing.fill(
+            experts=self.experts,
+            k=self.k,
+            bias=self.bias,
+            groups=self.groups,
+            top_groups=self.top_groups,
+            scale=self.scale,
+        )
+        function = jit.native(route, self.scoring, self.normalize, self.bias is not None, self.top_groups < self.groups)
+        return Step(function, settings, _SCRATCH_PER_EXPERT * self.experts, work_per_row=16 * self.experts * self.k)
+
+
+class _Routing(Record):
+    experts = Field()
+    k = Field()
+    bias = Field(FLOATS)
+    groups = Field()
+    top_groups = Field()
+    scale = Field(F32)
+
+
+def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool) -> None:
+    def route_token(b: Builder, call: Call, token: Value) -> None:
+        job = _Routing(call.settings)
+        count, k = job.experts, job.k
+        logits = call.operand(0).view(F32) + token * count
+        chosen, weights = call.operand(1).view(I32) + token * k, call.operand(2).view(F32) + token * k
+        ranks = (call.scratch + token * count * _SCRATCH_PER_EXPERT).view(I64)
+
+        maximum, poison = b.variable(logits[0]), b.variable(b.constant(F32, 0))
+        with b.loop(0, count) as e:
+            maximum.value = maximum.value.max(logits[e])
+            poison.value = logits[e].ne(logits[e]).select(logits[e], poison.value)
+        everyone = b.variable(b.constant(F32, 0))
+        if scoring == "softmax" and (biased or not normalize):
+            with b.loop(0, count) as e:
+                everyone.value += exp(logits[e] - maximum.value)
+
+        def score(e: Value) -> Value:
+            if scoring == "given":
+                return call.operand(3).view(F32)[token * count + e]
+            return sigmoid(logits[e]) if scoring == "sigmoid" else exp(logits[e] - maximum.value) / everyone.value
+
+        def merit(e: Value) -> Value:
+            # Scores rise with logits, and logits still differ where scores have saturated.
+            return score(e) + job.bias[e] if biased else logits[e]
+
+        with b.loop(0, count) as e:
+            ranks[e] = _rank(merit(e), e)
+        if grouped:
+            size, group_ranks = count // job.groups, ranks + count
+            with b.loop(0, job.groups) as group:
+                members = ranks + group * size
+                first = _best_below(b, members, size, b.constant(I64, _ABOVE_ALL))
+                worth = merit(_index(first))
+                if scoring == "sigmoid":  # DeepSeek-V3 adds a group's best two; V2's softmax takes its best.
+                    second = (size > 1).select(_best_below(b, members, size, first), first)
+                    value = merit if biased else score
+                    worth = value(_index(first)) + value(_index(second))
+                group_ranks[group] = _rank(worth, group)
+            cutoff = b.variable(_ABOVE_ALL)
+            with b.loop(0, job.top_groups):
+                cutoff.value = _best_below(b, group_ranks, job.groups, cutoff.value)
+            with b.loop(0, count) as e, b.when(group_ranks[e // size] < cutoff.value):
+                ranks[e] = _EXCLUDED
+
+        last, chosen_maximum = b.variable(_ABOVE_ALL), b.variable(b.constant(F32, -math.inf))
+        with b.loop(0, k) as slot:
+            last.value = _best_below(b, ranks, count, last.value)
+            chosen[slot] = _index(last.value).to(I32)
+            chosen_maximum.value = chosen_maximum.value.max(logits[chosen[slot]])
+
+        total = b.variable(b.constant(F32, 0))
+        with b.loop(0, k) as slot:
+            e = chosen[slot].to(I64)
+            if scoring == "sparsemixer":
+                weights[slot] = _mixer_weight(b, logits, ranks, count, e)
+            else:
+                weights[slot] = (
+                    exp(logits[e] - chosen_maximum.value) if scoring == "softmax" and normalize else score(e)
+                )
+            total.value += weights[slot]
+        with b.loop(0, k) as slot:
+            weight = weights[slot]
+            if normalize and scoring != "sparsemixer":
+                weight = total.value.ne(0).select(weight / total.value, 0)
+            weights[slot] = weight * job.scale + poison.value
+
+    call = Call.parameter(b)
+    job = _Routing(call.settings)
+    each_row(b, call, call.rows, job.experts * job.k, route_token)
+
+
+def _rank(merit: Value, index: Value) -> Value:
+    """An integer that sorts by merit, and then by index. Even a NaN has a place."""
+    bits = (merit + 0).view(I32)  # Adding zero makes -0 equal 0.
+    return (bits ^ bits >> 31 & 0x7FFFFFFF).max(1 - 2**31).to(I64) << 32 | index
+
+
+def _index(rank: Value) -> Value:
+    return rank & 0xFFFFFFFF
+
+
+def _best_below(b: Builder, ranks: Value, count: Value, ceiling: Value) -> Value:
+    best = b.variable(_EXCLUDED)
+    with b.loop(0, count) as i:
+        best.value = best.value.max((ranks[i] < ceiling).select(ranks[i], _EXCLUDED))
+    return best.value
+
+
+def _mixer_weight(b: Builder, logits: Value, ranks: Value, count: Value, chosen: Value) -> Value:
+    own, total = logits[chosen], b.variable(b.constant(F32, 0))
+    with b.loop(0, count) as e:
+        far = (own - logits[e]) / abs(logits[e]).max(own) > _MIXER_CLOSENESS
+        with b.when(~far & (ranks[e] <= ranks[chosen])):
+            total.value += exp(logits[e] - own)
+    return 1 / total.value

@@ -1,0 +1,1 @@
+"""Matrix products: the packed layouts, the three kernels, and the loops around them."""

@@ -1,0 +1,32 @@
+"""A tile's accumulators, [row][column] on the stack, from zero to the output."""
+
+from bitmill.kernels.matmul.layout import TILE
+from bitmill.kernels.matmul.records import Matrix, Product
+from bitmill.simd.builder import Builder
+from bitmill.simd.types import F32
+from bitmill.simd.values import Value
+
+
+def strip_vectors(b: Builder, height: int, most_rows: int, vectors: int) -> int:
+    """How many vectors of columns to take at once. Far fewer rows leave registers for more."""
+    return min(vectors << max((most_rows - 1) // height, 1).bit_length() - 1, TILE // b.target.lanes)
+
+
+def clear(b: Builder, accumulators: Value, rows: Value) -> None:
+    with b.loop(0, rows) as row:
+        accumulators[row * TILE] = b.constant(F32[TILE], 0)
+
+
+def store(b: Builder, product: Product, tile: Value, first_row: Value, rows: Value, accumulators: Value) -> None:
+    """Writes a tile's real columns. This is the only place where a bias is added."""
+    matrix, first_column = Matrix(product.matrix), tile * TILE
+    bias, columns, stride = matrix.bias, matrix.outputs - first_column, product.output_stride
+    corner = product.output + (first_row * stride + first_column)
+    with b.loop(0, rows) as row:
+        sums, out = accumulators + row * TILE, corner + row * stride
+        with b.when(bias.ne(0)):
+            sums.store(sums.load(TILE) + (bias + first_column).load(TILE))
+        with b.when(columns >= TILE):
+            out.store(sums.load(TILE))
+        with b.when(columns < TILE), b.loop(0, columns) as column:
+            out[column] = sums[column]

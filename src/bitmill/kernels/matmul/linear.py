@@ -1,0 +1,84 @@
+"""The step of a dense layer: pack the rows, then multiply in tasks.
+
+A task is some tiles times some rows. K is never split, so no result depends on the split.
+"""
+
+from bitmill import jit
+from bitmill.kernels.matmul.layout import TILE
+from bitmill.kernels.matmul.packed import Packed
+from bitmill.kernels.matmul.records import Matrix, Product
+from bitmill.kernels.matmul.shared_input import SharedInput, pack_x_rows, shared_input
+from bitmill.runtime.calls import Call, parallel, share, tapering_share
+from bitmill.runtime.plan import Step
+from bitmill.simd.builder import Builder
+from bitmill.simd.types import F32
+from bitmill.simd.values import Value
+
+# A task's weights are read again for every few rows, so they should stay in the second-level cache.
+_CACHED_BYTES = 256 << 10
+_STREAMED_BYTES = 4 << 20  # With few rows they are read once, and longer runs stream better.
+_TAPERED_BYTES = 512 << 10  # For each thread. With less, starting more streams costs what tapering gains.
+_FEW_ROWS = 4
+_SMALLEST_TASK = 24 << 10  # Bytes of weights times rows. Less is not worth another thread's time.
+_FEWEST_ROWS = 48
+
+
+def step(*matrices: Packed) -> Step:
+    """Operands: x and y, as float32. The outputs of several matrices lie side by side in y."""
+    settings, packed_x_bytes = shared_input(matrices)
+    work = sum((matrix.outputs + TILE) * (matrix.inputs + TILE) for matrix in matrices)
+    return Step(jit.native(project), settings, scratch_per_row=packed_x_bytes, work_per_row=work)
+
+
+def column_parts(tiles: Value, nbytes: Value, rows: Value, threads: Value) -> Value:
+    """Into how many tasks to cut so many tiles."""
+    helpful_threads = (nbytes * rows // _SMALLEST_TASK).min(threads).max(1)
+    per_task = (rows <= _FEW_ROWS).select(_STREAMED_BYTES, _CACHED_BYTES)
+    return (nbytes.ceil_div(per_task * helpful_threads) * helpful_threads).min(tiles).max(1)
+
+
+def project(b: Builder) -> None:
+    call = Call.parameter(b)
+    shared = SharedInput(call.settings)
+    pack_x_rows(b, call, shared)
+
+    tiles, nbytes, outputs = (b.variable(0) for _ in range(3))
+    with b.loop(0, shared.count) as index:
+        matrix = Matrix(shared.matrices, index)
+        tiles.value += matrix.tiles
+        nbytes.value += matrix.tiles * matrix.tile_bytes
+        outputs.value += matrix.outputs
+    across = column_parts(tiles.value, nbytes.value, call.rows, call.threads)
+    tapers = (call.rows <= _FEW_ROWS) & (call.threads > 1) & (nbytes.value >= call.threads * _TAPERED_BYTES)
+    across = tapers.select(across.max(call.threads * 3), across)
+    down = ((call.threads - 1) * 8).ceil_div(across).min(call.rows // _FEWEST_ROWS).max(1)
+    with parallel(b, call, across * down, across, down, tapers, tiles.value, outputs.value) as (b, call, index, known):
+        across, down, tapers, all_tiles, all_outputs = known
+        tapering, even = (cut(all_tiles, index % across, across) for cut in (tapering_share, share))
+        first, stop = map(tapers.select, tapering, even)
+        _multiply(b, call, (first, stop), share(call.rows, index // across, down), all_outputs)
+
+
+def _multiply(b: Builder, call: Call, tiles: tuple[Value, Value], rows: tuple[Value, Value], stride: Value) -> None:
+    """Tiles are counted through all the matrices."""
+    shared, earlier_tiles = SharedInput(call.settings), b.variable(0)
+    output = b.variable(call.operand(1).view(F32) + rows[0] * stride)
+    with b.loop(0, shared.count) as index:
+        matrix = Matrix(shared.matrices, index)
+        first, stop = (tiles[0] - earlier_tiles.value).max(0), (tiles[1] - earlier_tiles.value).min(matrix.tiles)
+        with b.when(first < stop):
+            product = Product.on_stack(
+                b,
+                matrix=matrix.address,
+                first_tile=first,
+                stop_tile=stop,
+                packed_x=call.scratch + (rows[0] * shared.packed_x_bytes + matrix.packed_x_offset),
+                packed_x_stride=shared.packed_x_bytes,
+                row_list=0,
+                rows=rows[1] - rows[0],
+                output=output.value,
+                output_stride=stride,
+            )
+            matrix.multiply(product.address)
+        earlier_tiles.value += matrix.tiles
+        output.value += matrix.outputs

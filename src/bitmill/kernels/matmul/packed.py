@@ -1,0 +1,148 @@
+"""Matrices in a kernel's layout: their arrays, and the records that point the kernel to them."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill import jit
+from bitmill.kernels.matmul import dot, floating, lut, packer
+from bitmill.kernels.matmul.arena import new_array
+from bitmill.kernels.matmul.layout import CHUNK, TILE, Layout
+from bitmill.kernels.matmul.records import ParameterArray
+from bitmill.quant import bitstream
+from bitmill.quant.blockwise import Blockwise, block_count
+from bitmill.quant.floats import Floats
+from bitmill.quant.quantized import Quantized
+from bitmill.runtime.plan import Plan, Step, whole_lines
+from bitmill.simd.records import CACHE_LINE, FieldValue
+
+KERNELS = {"lut": lut, "dot": dot, "float": floating}
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """One matrix, or a stack of experts. It does not depend on the target, so it can be pickled."""
+
+    layout: Layout
+    outputs: int
+    inputs: int
+    padded_inputs: int
+    zero: float
+    codes: NDArray[np.uint8]  # [matrix][tile][bytes]
+    block_parameters: tuple[NDArray[np.uint8], ...]  # Likewise.
+    bias: Floats | None
+    order: NDArray[np.int32] | None
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(
+            array.nbytes for array in (self.codes, *self.block_parameters, self.bias, self.order) if array is not None
+        )
+
+    @property
+    def packed_x_bytes(self) -> int:
+        """A packed row takes an odd number of cache lines, so that rows do not evict each other."""
+        group = self.layout.group
+        nbytes = self.padded_inputs // group * KERNELS[self.layout.kernel].packed_x_bytes(group)
+        return whole_lines(nbytes) | CACHE_LINE
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Unpickled arrays may start anywhere."""
+        aligned = {
+            "codes": _aligned_copy(state["codes"]),
+            "block_parameters": tuple(map(_aligned_copy, state["block_parameters"])),
+        }
+        self.__dict__.update(state | aligned)
+
+    def matrices(self) -> list[dict[str, FieldValue]]:
+        """The fields of each one's `Matrix`, with kernels compiled for the current target."""
+        kernel = KERNELS[self.layout.kernel]
+        shared: dict[str, FieldValue] = {
+            "outputs": self.outputs,
+            "inputs": self.inputs,
+            "padded_inputs": self.padded_inputs,
+            "tiles": self.codes.shape[1],
+            "tile_bytes": self.codes.shape[2],
+            "order": self.order,
+            "zero": self.zero,
+            "top": self.layout.coding.top,
+            "pack_x": jit.native(kernel.pack_x, self.layout),
+            "multiply": jit.native(kernel.multiply, self.layout),
+        }
+        return [
+            shared
+            | {
+                "codes": self.codes[index],
+                "block_parameters": ParameterArray.fill_array(
+                    {"values": s[index], "tile_bytes": s.shape[2]} for s in self.block_parameters
+                ),
+                "bias": None if self.bias is None else self.bias[index],
+            }
+            for index in range(len(self))
+        ]
+
+
+def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:
+    layout, (*stack, outputs, inputs) = Layout.of(weights, kernel), weights.shape
+    count, tiles = math.prod(stack), -(-outputs // TILE)
+    padded = -(-weights.stored_inputs // layout.span) * layout.span
+    order = weights.order
+    return Packed(
+        layout,
+        outputs,
+        inputs,
+        padded,
+        zero=0 if isinstance(weights.zero, Blockwise) else weights.zero,
+        codes=_pack_codes(weights, layout, (count, tiles, layout.code_bytes(padded))),
+        block_parameters=tuple(
+            _pack_parameter(parameter, count, tiles, block_count(padded, parameter.size))
+            for parameter in weights.block_parameters
+        ),
+        bias=None if bias is None else bitstream.pad_last(bias.reshape(count, outputs), tiles * TILE),
+        order=None if order is None else np.pad(order, (0, padded - len(order)), constant_values=-1),
+    )
+
+
+def _aligned_copy(array: NDArray[Any]) -> NDArray[np.uint8]:
+    copy = new_array(array.shape)
+    copy[...] = array
+    return copy
+
+
+def _pack_codes(weights: Quantized, layout: Layout, shape: tuple[int, int, int]) -> NDArray[np.uint8]:
+    tiles, row_bytes = new_array(shape), shape[2] // TILE
+    rows = weights.stream
+    if rows.shape[-1] < row_bytes or not rows.flags.c_contiguous:
+        rows = bitstream.pad_last(rows, row_bytes)
+    settings = packer.Packing.fill(
+        rows=rows,
+        row_bytes=rows.shape[-1],
+        outputs=weights.shape[-2],
+        chunks=shape[2] // layout.code_bytes(CHUNK),
+        tiles=tiles,
+        tile_bytes=shape[2],
+        tile_count=shape[0] * shape[1],
+    )
+    family = "lut" if layout.kernel == "lut" else "dot"
+    Plan([(Step(jit.native(packer.pack_codes, family, layout.coding), settings), [])])(1)
+    return tiles
+
+
+def _pack_parameter(parameter: Blockwise, count: int, tiles: int, blocks: int) -> NDArray[np.uint8]:
+    *_, outputs, stored = parameter.values.shape
+    padded = np.zeros((count, tiles * TILE, blocks), f"u{parameter.values.itemsize}")
+    padded[:, :outputs, :stored] = parameter.values.view(padded.dtype).reshape(count, outputs, stored)
+    lines = np.ascontiguousarray(padded.reshape(count, tiles, TILE, blocks).swapaxes(2, 3)).view(np.uint8)
+    return _aligned_copy(
+        (bitstream.pack(lines, parameter.bits) if parameter.bits < 8 else lines).reshape(
+            count, tiles, blocks * 4 * parameter.bits
+        )
+    )

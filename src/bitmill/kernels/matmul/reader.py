@@ -1,0 +1,122 @@
+"""Loads a tile's codes, scales and zero points, one column to a lane."""
+
+from collections.abc import Callable
+from functools import reduce
+
+from bitmill.kernels.matmul.layout import CHUNK, TILE, BlockParameter, Layout, fields
+from bitmill.kernels.matmul.records import Matrix, ParameterArray
+from bitmill.simd import numerics
+from bitmill.simd.records import CACHE_LINE
+from bitmill.simd.types import F32, I8, I16, I32, U8, U16, U32, Type
+from bitmill.simd.values import Operand, Value, concatenate
+
+_CODES_AHEAD = 768  # Bytes between a read and its prefetch. Further ahead, they hold up each other.
+_PARAMETERS_AHEAD = 128
+
+
+def _small_integers(address: Value, lanes: int, bits: int) -> Value:
+    count = min(lanes, 32 // bits)
+    shifts = address.builder.constant(I32[count], range(0, count * bits, bits))
+    words = address.view(Type("unsigned", count * bits))
+    parts = [words[word].to(I32) >> shifts for word in range(lanes // count)]
+    return (concatenate(parts) & (1 << bits) - 1).to(F32)
+
+
+# For each `Blockwise.storage`: (address, lanes) to floats.
+_LOADERS: dict[str, Callable[[Value, int], Value]] = {
+    "float32": lambda at, lanes: at.view(F32).load(lanes),
+    "float16": lambda at, lanes: at.builder.target.from_half(at.view(U16).load(lanes)),
+    "bfloat16": lambda at, lanes: numerics.from_bfloat16(at.view(U16).load(lanes)),
+    # Zero stands for 2**-127, which is a subnormal float32.
+    "float8_e8m0fnu": lambda at, lanes: (at.load(lanes).to(I32) << 23).max(1 << 22).view(F32),
+    # Its bits fit a float16 whose exponent is 8 too small.
+    "float8_e4m3fn": lambda at, lanes: at.builder.target.from_half(at.view(I8).load(lanes).to(I16) << 7 & 0xBFFF) * 256,
+    "int8": lambda at, lanes: at.view(I8).load(lanes).to(I32).to(F32),
+    "uint8": lambda at, lanes: at.load(lanes).to(I32).to(F32),
+    "uint4": lambda at, lanes: _small_integers(at, lanes, 4),
+    "uint2": lambda at, lanes: _small_integers(at, lanes, 2),
+}
+
+
+class Weights:
+    """A matrix's addresses, loaded once ahead of the loops."""
+
+    def __init__(self, layout: Layout, matrix: Matrix) -> None:
+        self.layout = layout
+        self.codes, self.tile_bytes, self.zero = matrix.codes, matrix.tile_bytes, matrix.zero
+        arrays = (ParameterArray(matrix.block_parameters, parameter.index) for parameter in layout.block_parameters)
+        self.block_parameters = [(array.values, array.tile_bytes) for array in arrays]
+
+
+class Reader:
+    """Run number `index` of `length` inputs in one tile. Methods count inputs from its start."""
+
+    def __init__(self, weights: Weights, tile: Value, index: Value, length: int) -> None:
+        self.layout, self._weights = weights.layout, weights
+        self._tile, self.index, self.length = tile, index, length
+        self.codes = weights.codes + index * self.layout.code_bytes(length) + tile * weights.tile_bytes
+
+    def prefetch(self, k: int, strip: Value, columns: int) -> None:
+        """Fetches ahead as much as inputs k to k + 3 take in a strip. A burst of prefetches would stall."""
+        nbytes = self.layout.code_bytes(self.length) * columns // TILE
+        ahead = self.codes + strip * (nbytes // columns) + _CODES_AHEAD
+        for offset in range(0, nbytes, CACHE_LINE):
+            if k <= offset * self.length // nbytes < k + 4:
+                (ahead + offset).prefetch()
+        for parameter in self.layout.block_parameters:
+            if parameter.block and k % parameter.block == 0:
+                for offset in range(0, parameter.line_bytes, CACHE_LINE):
+                    (self._line(parameter, k) + (_PARAMETERS_AHEAD + offset)).prefetch()
+
+    def quad(self, k: int, column: Value, lanes: int) -> Value:
+        """The levels of inputs k to k + 3, a byte each, in each column's 32-bit lane."""
+        chunk = (self.codes + self.layout.code_bytes(k - k % CHUNK)).view(U32) + column
+        parts = []
+        for first, size in fields(self.layout.coding.width):
+            line, slot = divmod(k % CHUNK // 4, 8 // size)
+            word = (chunk + (first + line) * TILE).load(lanes)
+            mask = ((1 << size) - 1 << first) * 0x01010101
+            parts.append(word if size == 8 else word.shifted(first - slot * size) & mask)
+        codes, levels = reduce(Value.__or__, parts).view(U8), self.layout.coding.levels
+        b = codes.builder
+        return b.target.lookup16(b.constant(U8[16], levels), codes) if levels else codes
+
+    def nibbles(self, k: int, plane: int, place: Operand, nbytes: int) -> Value:
+        """Table indices for inputs k to k + 3, a byte each, from `place` on in the line of this plane and the next."""
+        chunk, within = divmod(k, CHUNK)
+        line_bytes = min(2, self.layout.coding.width - plane) * TILE
+        line = self.layout.code_bytes(chunk * CHUNK) + plane * CHUNK * TILE // 8 + within // 8 * line_bytes
+        packed = (self.codes + place + line).view(U16).load(nbytes // 2)
+        return (packed.shifted(-(within % 8)) & 0x0F0F).view(U8)
+
+    def plain_float(self, k: int, column: Value, lanes: int) -> Value:
+        coding = self.layout.coding
+        return _LOADERS[str(coding.name)](self.codes + column * (coding.width // 8) + self.layout.code_bytes(k), lanes)
+
+    def scale(self, k: int, column: Operand, lanes: int) -> Value:
+        scale, unit = self._product(self.layout.scales, k, column, lanes), self.layout.coding.unit
+        return scale if unit == 1 else scale * unit
+
+    def zero(self, k: int, column: Operand, lanes: int) -> Value:
+        zeros = self.layout.zeros
+        return self._product((zeros,), k, column, lanes) if zeros else self._weights.zero.splat(lanes)
+
+    def offset(self, k: int, column: Operand, lanes: int) -> Value:
+        return self._product(self.layout.offsets, k, column, lanes)
+
+    def _product(self, parameters: tuple[BlockParameter, ...], k: int, column: Operand, lanes: int) -> Value:
+        def load(parameter: BlockParameter) -> Value:
+            within = column * (parameter.bits // 8) if parameter.bits >= 8 else column // (8 // parameter.bits)
+            return _LOADERS[parameter.storage](self._line(parameter, k) + within, lanes)
+
+        return reduce(Value.__mul__, map(load, parameters))
+
+    def _line(self, parameter: BlockParameter, k: int) -> Value:
+        values, tile_bytes = self._weights.block_parameters[parameter.index]
+        if parameter.block is None:
+            return values + self._tile * tile_bytes
+        if self.length % parameter.block == 0:  # Spelt so that LLVM sees one address and constant steps.
+            first, further = self.index * (self.length // parameter.block), k // parameter.block
+        else:
+            first, further = (self.index * self.length + k) // parameter.block, 0
+        return values + first * parameter.line_bytes + self._tile * tile_bytes + further * parameter.line_bytes

@@ -1,0 +1,52 @@
+"""Matrices that take the same input. It is packed once for each form in which they need it."""
+
+from collections.abc import Hashable, Sequence
+
+from bitmill.kernels.matmul.packed import Packed
+from bitmill.kernels.matmul.records import Matrix
+from bitmill.runtime.calls import Call, parallel_rows
+from bitmill.simd.builder import Builder
+from bitmill.simd.records import CACHE_LINE, Field, FieldValue, Memory, Record
+from bitmill.simd.types import BYTES, F32
+
+
+class SharedInput(Record):
+    matrices = Field(BYTES)
+    count = Field()
+    forms = Field(BYTES)  # One of the matrices for each form.
+    form_count = Field()
+    packed_x_bytes = Field()  # A row in all forms.
+
+
+def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
+    """A `SharedInput`, and its `packed_x_bytes`."""
+    matrices: list[dict[str, FieldValue]] = []
+    forms: dict[Hashable, dict[str, FieldValue]] = {}
+    nbytes = 0
+    for stack in stacks:
+        own, layout = stack.matrices(), stack.layout
+        rounding = () if layout.kernel == "float" else (layout.group, stack.zero, layout.coding.top)
+        form = (layout.kernel, rounding, stack.padded_inputs, id(stack.order))
+        if form not in forms:
+            forms[form] = own[0] | {"packed_x_offset": nbytes}
+            nbytes += stack.packed_x_bytes
+        matrices += [matrix | {"packed_x_offset": forms[form]["packed_x_offset"]} for matrix in own]
+    nbytes |= CACHE_LINE  # An odd number of lines, so that rows do not evict each other.
+    record = SharedInput.fill(
+        matrices=Matrix.fill_array(matrices),
+        count=len(matrices),
+        forms=Matrix.fill_array(forms.values()),
+        form_count=len(forms),
+        packed_x_bytes=nbytes,
+    )
+    return record, nbytes
+
+
+def pack_x_rows(b: Builder, call: Call, shared: SharedInput) -> None:
+    """From the call's first operand to the start of its scratch memory."""
+    with parallel_rows(b, call, call.rows, Matrix(shared.forms).inputs, shared.address) as (b, call, row, (address,)):
+        shared = SharedInput(address)
+        with b.loop(0, shared.form_count) as form:
+            matrix = Matrix(shared.forms, form)
+            packed_x = call.scratch + (row * shared.packed_x_bytes + matrix.packed_x_offset)
+            matrix.pack_x(matrix.address, call.operand(0).view(F32) + row * matrix.inputs, packed_x)

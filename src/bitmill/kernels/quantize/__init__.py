@@ -1,0 +1,1 @@
+"""Kernels that choose codes and scales."""

@@ -1,0 +1,1 @@
+"""Steps that work on one row at a time."""

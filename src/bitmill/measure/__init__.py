@@ -1,0 +1,1 @@
+"""Timing beside peers, for `bitmill bench` and the benchmarks."""

@@ -1,0 +1,52 @@
+"""Picks the layers of a model that `bitmill bench` times."""
+
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+
+from bitmill.formats.gguf.file import Gguf
+from bitmill.formats.lazy import LazyWeights
+from bitmill.formats.safetensors.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.settings import Settings
+from bitmill.llm import gguf_model, hugging_face
+
+_NOT_LINEAR = ("embed", "embd", "wte", "wpe", "shared.weight", "bias", ".experts.")
+_FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
+
+
+def linear_layers(weights: LazyWeights) -> dict[tuple[Any, ...], list[str]]:
+    """The names of the weight matrices, by type and shape."""
+    kinds = defaultdict(list)
+    for name, entry in weights.entries.items():
+        is_integers = (
+            isinstance(weights, PackedCheckpoint) and entry.shape is not None and entry.type not in _FLOAT_TYPES
+        )
+        if not is_integers and not any(part in name for part in _NOT_LINEAR):
+            shape = weights[name].shape if entry.shape is None else entry.shape
+            if len(shape) == 2 and min(shape) > 1:
+                kinds[entry.type, shape].append(name)
+    return kinds
+
+
+def first_experts(weights: LazyWeights) -> tuple[dict[str, list[Any]], int] | None:
+    """The first layer's experts, for each of gate, up and down; and how many of them a token takes."""
+    if isinstance(weights, Gguf):
+        tensors, key = (
+            gguf_model.rename(weights, None),
+            f"{weights.metadata.get('general.architecture')}.expert_used_count",
+        )
+        config = Settings(str(weights.path), weights.metadata)
+    else:
+        folder, key = weights.path if weights.path.is_dir() else weights.path.parent, "num_experts_per_tok"
+        config = Settings.read(folder / "config.json", optional=True)
+        tensors = hugging_face.rename(weights, interleaved=config.entries.get("model_type") == "gpt_oss")
+    layers = sorted(int(name.partition(".")[0]) for name in tensors if name.endswith(".experts.gate"))
+    if not layers:
+        return None
+    projections = {part: tensors[f"{layers[0]}.experts.{part}"]() for part in ("gate", "up", "down")}
+    return {part: _each_expert(stack) for part, stack in projections.items()}, config.count(key)
+
+
+def _each_expert(stack: Any) -> list[Any]:
+    return list(stack) if isinstance(stack, list | np.ndarray) else [stack.take(e) for e in range(stack.shape[0])]
