@@ -1,13 +1,10 @@
 """The roofline: a bare read of a layer's bytes, and its number of int8 products at the peak rate."""
 
-from contextlib import contextmanager
 from functools import partial
-from unittest import mock
 
 import numpy as np
 
 from bitmill import jit
-from bitmill.llm.parts import Parts
 from bitmill.runtime.calls import Call, parallel
 from bitmill.runtime.plan import Plan, Step
 from bitmill.simd.records import Field, Record
@@ -48,7 +45,7 @@ def reader(arrays):
     """A function that reads these arrays in one native call, four streams a thread."""
     first = Region.fill_array({"start": array, "lines": array.nbytes // LINE} for array in arrays)
     regions = Regions.fill(first=first, count=len(arrays), sink=np.empty(LINE, np.uint8))
-    return partial(Plan([(Step(jit.native(read), regions), [])]), 1)
+    return partial(Plan([Step(jit.native(read), regions)]), 1)
 
 
 class Products(Record):
@@ -76,7 +73,7 @@ def multiply(b):
 
 def multiplier(count):
     """A function that does so many int8 products, shared among the threads."""
-    plan = Plan([(Step(jit.native(multiply), Products.fill(count=count, sink=np.ones(2 * LINE, np.uint8))), [])])
+    plan = Plan([Step(jit.native(multiply), Products.fill(count=count, sink=np.ones(2 * LINE, np.uint8)))])
     return partial(plan, 1)
 
 
@@ -85,15 +82,6 @@ def of(matrices, rows):
     if rows == 1:
         return {"read": reader([array for matrix in matrices for array in (matrix.codes, *matrix.block_parameters)])}
     return {"int8": multiplier(rows * sum(matrix.outputs * matrix.inputs for matrix in matrices))}
-
-
-@contextmanager
-def matrices_loaded():
-    """A list that gains each packed matrix, or stack of experts, of the models that are loaded meanwhile."""
-    found = []
-    with mock.patch.object(Parts, "_count", autospec=True, side_effect=Parts._count) as counting:
-        yield found
-    found += [stack for call in counting.call_args_list for stack in call.args[1]]
 
 
 def share(seconds):

@@ -13,15 +13,12 @@ import report
 from matmul import DECODE_BYTES, ROUNDS, SHAPES, rng, run_all
 
 import bitmill
+from bitmill.engine.batch import Feed
+from bitmill.engine.decoder import Decoder
 from bitmill.formats.gguf.types import BLOCK_TYPES
 from bitmill.formats.settings import Settings
-from bitmill.kernels.matmul import arena
-from bitmill.llm.checkpoint import Checkpoint
-from bitmill.llm.config import read_config
-from bitmill.llm.decoder import Decoder
-from bitmill.llm.kv_cache import KvCache
-from bitmill.llm.parts import Parts
 from bitmill.measure.timing import interleave
+from bitmill.models import read_config
 
 BITNET_2B = {
     "model_type": "bitnet",
@@ -72,31 +69,35 @@ def random_bitnet(config, table_bits):
             return rows.astype(np.float16)[picks]
         return bitmill.quantize(rows, bits=table_bits, symmetric=True).take(picks)
 
-    width, hidden = config.width, BITNET_2B_HIDDEN
-    shapes = {name: (outputs, width) for name, outputs in config.projected.items()}
+    width = config.hidden_size
+    hidden = BITNET_2B_HIDDEN
+    shapes = {"q": (width, width)} | dict.fromkeys("kv", (config.heads.kv_heads * config.heads.size, width))
     shapes |= {"o": (width, width), "gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
     norms = {"attention_norm": width, "attention_sub_norm": width, "mlp_norm": width, "mlp_sub_norm": hidden}
     tensors = {"embedding": table, "norm": partial(np.ones, width)}
     for layer in range(config.layers):
         tensors |= {f"{layer}.{name}": partial(ternary, *shape) for name, shape in shapes.items()}
         tensors |= {f"{layer}.{name}": partial(np.ones, length) for name, length in norms.items()}
-    return Checkpoint("random", None, None, tensors, None, is_quantized=True)
+    return tensors
 
 
 def bitnet():
     """Its safetensors files keep the embedding at 16 bits."""
     config = read_config(Settings("random", BITNET_2B))
     for table_bits in (16, 6):
-        with arena.together(), limits.matrices_loaded() as matrices:
-            decoder = Decoder(config, Parts(random_bitnet(config, table_bits), "auto"), lambda *_: None)
-        decoder.next_logits(list(range(32)), cache := KvCache(config))
+        tensors = random_bitnet(config, table_bits)
+        decoder = Decoder.load(config.graph(tensors), tensors)
+        sequence = decoder.sequence()
+        decoder.step([Feed(sequence, list(range(32)))])
         for threads in (1, 2):
             bitmill.set_num_threads(threads)
-            contenders = {"bitmill": partial(decoder.next_logits, [7], cache)} | limits.of(matrices, 1)
+            contenders = {"bitmill": partial(decoder.step, [Feed(sequence, [7])])} | limits.of(
+                decoder.weights.stacks, 1
+            )
             seconds = interleave(contenders, ROUNDS)
             yield {
                 "Embedding": f"{table_bits} bits",
-                "MB": f"{decoder.nbytes / 1e6:.0f}",
+                "MB": f"{decoder.weights.nbytes / 1e6:.0f}",
                 "Threads": threads,
                 "Decode, tokens/s": f"{1 / seconds['bitmill']:.1f}",
                 "Of its limit": limits.share(seconds),

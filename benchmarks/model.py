@@ -14,7 +14,9 @@ import numpy as np
 import report
 
 import bitmill
-from bitmill.llm.kv_cache import KvCache
+from bitmill.engine.batch import Feed
+from bitmill.engine.loading import load_decoder
+from bitmill.graph.operations import Experts
 from bitmill.measure.timing import wait_for_quiet
 
 PROMPT, ANSWER, DEEP, ROUNDS = 256, 32, 2048, 5
@@ -23,11 +25,16 @@ IDS = np.random.default_rng(0).integers(100, 30000, DEEP + PROMPT).tolist()
 
 class Ours:
     def __init__(self, decoder):
-        self._decoder, self._cache = decoder, KvCache(decoder.config)
+        self._decoder = decoder
+        self._sequence = decoder.sequence()
+        self._at_depth = {0: decoder.sequence()}
 
     def feed(self, start, stop):
-        del self._cache.ids[start:]
-        self._decoder.next_logits(IDS[start:stop], self._cache)
+        if start in self._at_depth:  # A sliding layer could not be rewound so far.
+            self._sequence = self._at_depth[start].fork()
+        self._decoder.step([Feed(self._sequence, IDS[start:stop])])
+        if stop == DEEP:
+            self._at_depth[stop] = self._sequence.fork()
 
 
 class Theirs:
@@ -43,9 +50,11 @@ class Theirs:
 class Limit:
     """One token only reads its weights, and a prompt only does its int8 products. Attention is left out."""
 
-    def __init__(self, config, stacks):
-        used = [(stack, config.experts_per_token if len(stack) > 1 else 1) for stack in stacks]
-        weights = sum(count * s.outputs * s.inputs for s, count in used if s.outputs != config.vocabulary)
+    def __init__(self, decoder):
+        graph, packed = decoder.graph, decoder.weights
+        used = [(matrix, 1) for matrix in packed.matrices.values()]
+        used += [(stack, each.k) for each in graph.all_of(Experts) for stack in packed.mixtures[each.stem].stacks]
+        weights = sum(count * s.outputs * s.inputs for s, count in used if s.outputs != graph.vocabulary)
         self._read = limits.reader([array[:count] for s, count in used for array in (s.codes, *s.block_parameters)])
         self._multiply = limits.multiplier(PROMPT * weights)
 
@@ -65,12 +74,11 @@ def seconds_per_token(engine, depth):
 
 
 def compare(model, file):
-    with limits.matrices_loaded() as stacks:
-        decoder = bitmill.load(model or file)._decoder
+    decoder = load_decoder(model or file)
     for threads, depth in ((1, 0), (2, 0), (2, DEEP)) if model else ((2, 0),):
         bitmill.set_num_threads(threads)
         peers = [Theirs(file, threads, flash_attention) for flash_attention in (False, True)]
-        engines = [Ours(decoder), Limit(decoder.config, stacks), *peers]
+        engines = [Ours(decoder), Limit(decoder), *peers]
         for engine in engines:
             engine.feed(0, max(depth, 8))
         samples = [[seconds_per_token(engine, depth) for engine in engines] for _ in range(ROUNDS)]

@@ -12,7 +12,9 @@ import numpy as np
 import report
 
 import bitmill
-from bitmill.llm.perplexity import WINDOW, perplexity
+from bitmill.engine.loading import load_decoder
+from bitmill.engine.perplexity import WINDOW, perplexity
+from bitmill.runtime.progress import silently
 
 WINDOWS_FOR_A_RECIPE, WINDOWS_FOR_ONE_FILE = 16, 4
 
@@ -31,10 +33,12 @@ def theirs(file, text, windows):
 
 
 def compare(text, name, file):
-    model, windows = bitmill.load(name or file), WINDOWS_FOR_A_RECIPE if name else WINDOWS_FOR_ONE_FILE
-    (ours, _), (peers, ids) = perplexity(model, text, windows, lambda *_: None), theirs(file, text, windows)
+    model = bitmill.load(name or file)
+    windows = WINDOWS_FOR_A_RECIPE if name else WINDOWS_FOR_ONE_FILE
+    ours, _ = perplexity(model, text, windows, silently)
+    peers, ids = theirs(file, text, windows)
     return {
-        "bitmill runs": f"its default, {model._decoder.nbytes / 1e6:.0f} MB" if name else "the same file",
+        "bitmill runs": f"its default, {load_decoder(name).weights.nbytes / 1e6:.0f} MB" if name else "the same file",
         "llama.cpp runs": f"{Path(file).stem}, {Path(file).stat().st_size / 1e6:.0f} MB",
         "Windows": windows,
         "bitmill": f"{ours:.2f}",

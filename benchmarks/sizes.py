@@ -22,7 +22,7 @@ import psutil
 import report
 
 import bitmill
-from bitmill.llm.loading import open_checkpoint
+from bitmill.checkpoints.opening import open_checkpoint
 
 WINDOWS = {"text": 16, "code": 4}
 CALIBRATION_WINDOWS = 32

@@ -7,11 +7,9 @@ import numpy as np
 from bitmill.calibration.blocks import normed
 from bitmill.calibration.layers import blocks_of
 from bitmill.calibration.rotation import Rotated
-from bitmill.llm.config import read_config
-from bitmill.llm.decoder import Decoder
-from bitmill.llm.kv_cache import KvCache
-from bitmill.llm.loading import open_checkpoint
-from bitmill.llm.parts import Parts
+from bitmill.checkpoints.opening import open_checkpoint
+from bitmill.engine.batch import Feed
+from bitmill.engine.decoder import Decoder
 
 
 def write_text(path, letters=19_000, seed=0):
@@ -21,30 +19,28 @@ def write_text(path, letters=19_000, seed=0):
 
 
 def rotated(folder):
-    source = open_checkpoint(folder)
-    return Rotated(source, read_config(source.config), seed=0)
+    source = open_checkpoint(folder).without_copied_head()
+    return Rotated(source.graph(), source.tensors, seed=0)
 
 
-def decoder_of(model):
-    """Runs a rotated model in floats."""
+def hidden_and_logits(folder, ids):
+    """Of the rotated model, run in floats."""
+    model = rotated(folder)
     tensors = {"embedding": model.embedding()} | model.output()
-    for layer in range(model.config.layers):
-        tensors |= {f"{layer}.{name}": tensor for name, tensor in model.layer(layer).items()}
-    checkpoint = replace(model.source, tensors={name: tensor.copy for name, tensor in tensors.items()})
-    return Decoder(model.config, Parts(checkpoint, "float"), lambda *_: None)
-
-
-def hidden_and_logits(model, ids):
-    decoder = decoder_of(model)
-    hidden = decoder.hidden_states(list(ids), KvCache(model.config))
+    for layer in range(len(model.layers)):
+        tensors |= model.layer(layer)
+    checkpoint = replace(open_checkpoint(folder), tensors={name: tensor.copy for name, tensor in tensors.items()})
+    decoder = Decoder.load(checkpoint.graph(), checkpoint.tensors, "float")
+    hidden = decoder.hidden_states([Feed(decoder.sequence(), list(ids), len(ids))])
     return hidden, decoder.logits(hidden)
 
 
-def hidden_by_blocks(model, ids):
+def hidden_by_blocks(folder, ids):
     """As calibration computes it."""
-    hidden = model.embedding()[ids] * np.float32(model.config.embedding_scale)
-    for layer in range(model.config.layers):
+    model = rotated(folder)
+    hidden = model.embedding()[ids] * np.float32(model.graph.embedding.scale)
+    for layer in range(len(model.layers)):
         for block in blocks_of(model, layer, model.layer(layer), [len(ids)]):
-            x = normed(hidden, model.config)
+            x = normed(hidden, block.residual.norm)
             block.forward(hidden, x, block.shares(x))
     return hidden

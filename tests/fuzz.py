@@ -21,8 +21,8 @@ from ort_oracle import nbits_case, one_node, qmoe_case
 from tiny_model import random_tensors, write_model
 
 import bitmill
-from bitmill.llm import recipe, stored
-from bitmill.llm.loading import open_checkpoint
+from bitmill.checkpoints import recipe, stored
+from bitmill.checkpoints.opening import open_checkpoint
 
 ODD_VALUES = [
     None,

@@ -12,11 +12,11 @@ def script(model, ids):
     """Makes the model say these tokens, and returns the list that gets its prompts."""
     upcoming, prompts = iter(ids), []
 
-    def next_logits(fresh, cache):
-        prompts.append(fresh)
-        return np.eye(model._decoder.config.vocabulary, dtype=np.float32)[next(upcoming)]
+    def step(feeds):
+        prompts.append(feeds[0].ids)
+        return np.eye(model._decoder.graph.vocabulary, dtype=np.float32)[[next(upcoming)]]
 
-    model._decoder.next_logits = next_logits
+    model._decoder.step = step
     return prompts
 
 

@@ -13,8 +13,7 @@ from tiny_model import llama_logits, random_tensors, write_model
 
 import bitmill
 from bitmill.calibration import scores, windows
-from bitmill.llm.config import read_config
-from bitmill.llm.loading import open_checkpoint
+from bitmill.checkpoints.opening import open_checkpoint
 from bitmill.text.tokenizer import Tokenizer
 
 SHORT = {"max_position_embeddings": 128}
@@ -38,13 +37,13 @@ def dense(tmp_path):
 
 def test_rotation_keeps_the_logits_and_calibration_sees_the_decoders_states(dense):
     model = rotated(dense)
-    hidden, logits = hidden_and_logits(model, IDS)
+    hidden, logits = hidden_and_logits(dense, IDS)
     assert error(model.embedding(), random_tensors()["model.embed_tokens.weight"]) > 1
     assert error(logits, llama_logits(random_tensors(), IDS)) < 2e-3
-    assert error(hidden_by_blocks(model, IDS), hidden) < 1e-4
+    assert error(hidden_by_blocks(dense, IDS), hidden) < 1e-4
 
 
-def test_calibration_beats_plain_rounding_of_the_same_size(dense, text, tmp_path):
+def test_calibration_beats_round_to_nearest_of_the_same_size(dense, text, tmp_path):
     plain = bitmill.quantize_model(dense, tmp_path / "plain")
     assert plain.perplexity is plain.float_perplexity is plain.kl_divergence is None
     fitted = bitmill.quantize_model(dense, tmp_path / "fitted", calibration=text, bits_per_weight=plain.bits_per_weight)
@@ -59,9 +58,7 @@ def test_calibration_beats_plain_rounding_of_the_same_size(dense, text, tmp_path
 def test_the_report_is_true(dense, text, tmp_path):
     report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3)
     source = open_checkpoint(dense)
-    ids = windows.from_file(
-        text, Tokenizer(source.text.tokenizer, source.text.tokenizer_config), read_config(source.config)
-    )
+    ids = windows.from_file(text, Tokenizer(source.text.tokenizer, source.text.tokenizer_config), source.graph())
     seen = ids.calibration()
     assert (seen.lengths.count(128), len(ids.held_out)) == (32, 4)
     assert not set(map(tuple, seen.ids[: 32 * 128].reshape(32, 128))) & set(map(tuple, ids.held_out))
@@ -81,7 +78,7 @@ def test_the_report_is_true(dense, text, tmp_path):
 
 
 def test_bits_go_to_the_expert_that_matters_and_an_unused_one_stays_sound(text, tmp_path, monkeypatch):
-    monkeypatch.setattr(windows, "_OPENINGS", 0)
+    monkeypatch.setattr(windows, "_FIRST_TOKENS", 0)
     tensors = random_tensors(experts=4)
     tensors["model.embed_tokens.weight"][:128, 0] = 3  # Only other bytes than the text's choose expert 3.
     tensors["model.embed_tokens.weight"][128:, 0] = -3
@@ -96,12 +93,12 @@ def test_bits_go_to_the_expert_that_matters_and_an_unused_one_stays_sound(text, 
     x = np.random.default_rng(0).standard_normal((200, 96), np.float32)
     routing = np.zeros((200, 1), int), np.ones((200, 1))
     names = ("gate", "up", "down")
-    expected = bitmill.MoE(**{name: exact[f"experts.{name}"][3:] for name in names})(x, *routing)
+    expected = bitmill.MoE(**{name: exact[f"0.experts.{name}"][3:] for name in names})(x, *routing)
     found = bitmill.MoE(**{name: [weights[f"0.experts.{name}#3"]] for name in names})(x, *routing)
     plain = bitmill.MoE(
         **{
             name: bitmill.quantize(
-                exact[f"experts.{name}"][3:], bits=weights[f"0.experts.{name}#3"].bits, symmetric=True
+                exact[f"0.experts.{name}"][3:], bits=weights[f"0.experts.{name}#3"].bits, symmetric=True
             )
             for name in names
         }
@@ -109,11 +106,11 @@ def test_bits_go_to_the_expert_that_matters_and_an_unused_one_stays_sound(text, 
     assert error(found, expected) < 2 * error(plain, expected)
 
 
-def test_tokens_that_the_text_lacks_are_calibrated_as_openings(dense, text, tmp_path, monkeypatch):
+def test_tokens_that_the_text_lacks_are_calibrated_as_first_tokens(dense, text, tmp_path, monkeypatch):
     """A broken first token ruins all that follows, and a chat's is in no plain text."""
     openings, errors = [256, 257, *b"0123456789"], []
-    for count in (windows._OPENINGS, 0):
-        monkeypatch.setattr(windows, "_OPENINGS", count)
+    for count in (windows._FIRST_TOKENS, 0):
+        monkeypatch.setattr(windows, "_FIRST_TOKENS", count)
         bitmill.quantize_model(dense, out := tmp_path / str(count), calibration=text, bits=3)
         model = bitmill.load(out)
         errors.append([error(model.logits([id]), llama_logits(random_tensors(), [id])) for id in openings])

@@ -17,7 +17,7 @@ from bitmill import load
 from bitmill.cli import prompts
 from bitmill.cli.run import run
 from bitmill.cli.terminal import printable
-from bitmill.llm.model import Model
+from bitmill.engine.model import Model
 
 
 def bitmill(*arguments, stdin="", **environment):

@@ -12,8 +12,9 @@ from tiny_model import llama_logits, random_tensors, read_tensors, write_model
 
 import bitmill
 from bitmill import FormatError
-from bitmill.llm import kv_cache, recipe
-from bitmill.llm.kv_cache import KvCache
+from bitmill.checkpoints import recipe
+from bitmill.engine import page_pool
+from bitmill.engine.batch import Feed
 from bitmill.runtime import memory, plan
 
 IDS = np.random.default_rng(0).integers(0, 258, 600).tolist()
@@ -27,7 +28,8 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize(("bits", "kernel", "bound"), [(16, "auto", 2e-3), (8, "float", 0.05), (8, "auto", 0.06)])
 def test_logits_against_float64(target, folder, bits, kernel, bound, monkeypatch):
-    monkeypatch.setattr(kv_cache, "aligned_bytes", guarded_bytes)
+    monkeypatch.setattr(page_pool, "aligned_bytes", guarded_bytes)
+    monkeypatch.setattr(page_pool, "_SLAB_BYTES", 0)
     with guarded_internals():
         found = bitmill.load(folder, bits=bits, kernel=kernel).logits(IDS[:150])
     assert error(found, llama_logits(read_tensors(folder), IDS[:150])) < bound
@@ -39,17 +41,17 @@ def test_the_cache_gives_the_bits_of_one_full_pass(target, tmp_path, experts):
     expected, decoder = model.logits(IDS), model._decoder
     for threads in (1, 2, 3, 7):
         bitmill.set_num_threads(threads)
-        cache = KvCache(decoder.config)
+        sequence = decoder.sequence()
         for length in (1, 2, 7, *range(60, 70), 127, 128, 129, 140, 599, 600):
-            assert same_bits(decoder.next_logits(IDS[len(cache.ids) : length], cache), expected[length - 1])
-        cache.keep_common_start([*IDS[:100], 257 - IDS[100], 0])
-        assert same_bits(decoder.next_logits(IDS[100:101], cache), expected[100])
+            assert same_bits(decoder.step([Feed(sequence, IDS[len(sequence.ids) : length])])[0], expected[length - 1])
+        sequence.rewind(590)
+        assert same_bits(decoder.step([Feed(sequence, IDS[590:591])])[0], expected[590])
 
 
-def test_a_token_is_one_native_call(folder, monkeypatch):
+def test_a_token_for_each_of_several_sequences_is_one_native_call(folder, monkeypatch):
     decoder, calls, team = bitmill.load(folder)._decoder, [], plan.team
     monkeypatch.setattr(plan, "team", lambda: calls.append(1) or team())
-    decoder.next_logits([5], KvCache(decoder.config))
+    decoder.step([Feed(decoder.sequence(), [id]) for id in range(8)])
     assert len(calls) == 1
 
 
@@ -81,7 +83,7 @@ def test_a_ruinous_width_warns_and_the_real_bits_are_told(folder):
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "96"}, "hidden_size must be of type int, not '96'"),
         ({"num_hidden_layers": 10**9}, "num_hidden_layers must be from 1"),
-        ({"num_hidden_layers": 3}, r"2\.q is missing"),
+        ({"num_hidden_layers": 3}, r"2\.attention_norm is missing"),
         ({"num_hidden_layers": 1}, "no place for the tensor 1"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"num_key_value_heads": 4}, r"0\.k does not fit"),

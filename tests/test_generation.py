@@ -9,9 +9,9 @@ from scripting import script, with_template
 from tiny_model import write_model
 
 import bitmill
+from bitmill.engine.perplexity import perplexity
+from bitmill.engine.sampling import Sampler, until
 from bitmill.formats.settings import Settings
-from bitmill.llm.perplexity import perplexity
-from bitmill.llm.sampling import Sampler, until
 from bitmill.text.generation import Generation
 
 START, END = 256, 257

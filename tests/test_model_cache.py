@@ -9,8 +9,9 @@ from support import same_bits
 from tiny_model import random_tensors, write_model
 
 import bitmill
+from bitmill.checkpoints import model_cache, recipe
+from bitmill.engine import loading
 from bitmill.jit import cache, housekeeping
-from bitmill.llm import loading, model_cache, recipe
 
 
 @pytest.fixture
@@ -58,7 +59,7 @@ def test_new_weights_of_the_same_size_and_date_replace_the_old(folder, models):
 
 def test_the_key_covers_all_of_the_code(tmp_path, monkeypatch):
     copy = shutil.copytree(bitmill.__path__[0], tmp_path / "bitmill")
-    monkeypatch.setattr(model_cache, "__file__", str(copy / "llm" / "model_cache.py"))
+    monkeypatch.setattr(model_cache, "__file__", str(copy / "checkpoints" / "model_cache.py"))
     before = model_cache._code.__wrapped__()
     (copy / "quant" / "fp4.py").write_text("")
     assert model_cache._code.__wrapped__() != before

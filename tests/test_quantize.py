@@ -27,7 +27,7 @@ def test_dequantize_follows_the_formula(bits, block, zeros):
     np.testing.assert_allclose(weights.dequantize(), values, rtol=2e-7)
 
 
-def plain_rounding(blocks, bits, symmetric):
+def round_to_nearest(blocks, bits, symmetric):
     top = top_code(bits)
     if symmetric or bits == "ternary":
         zero = {1: 0.5, "ternary": 1}.get(bits) or (top + 1) / 2
@@ -40,9 +40,9 @@ def plain_rounding(blocks, bits, symmetric):
 
 @pytest.mark.parametrize("bits", WIDTHS)
 @pytest.mark.parametrize("symmetric", [False, True])
-def test_the_search_beats_plain_rounding(bits, symmetric):
+def test_the_search_beats_round_to_nearest(bits, symmetric):
     w = gaussian(np.random.default_rng(1), 64, 256)
-    plain = plain_rounding(w.reshape(-1, 32), bits, symmetric).reshape(w.shape)
+    plain = round_to_nearest(w.reshape(-1, 32), bits, symmetric).reshape(w.shape)
     assert error(quantize(w, bits=bits, symmetric=symmetric).dequantize(), w) < 0.97 * error(plain, w)
 
 

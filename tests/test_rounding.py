@@ -9,7 +9,7 @@ from support import error
 import bitmill
 from bitmill.calibration.blocks import Key
 from bitmill.calibration.budget import ENCODINGS, Inventory
-from bitmill.calibration.rounding import Encoding, Hessian, plain
+from bitmill.calibration.rounding import Encoding, Hessian, uniform
 from bitmill.formats.stored.tensors import to_arrays
 
 
@@ -58,7 +58,7 @@ def test_feedback_halves_the_error_on_new_inputs(encoding):
     fitted = Hessian.of(seen, np.ones(len(seen), np.float32)).round(weights, encoding).codes
     fitted_error, plain_error = (
         np.square(new @ (each.dequantize() - weights).T).sum()
-        for each in (fitted, plain(200).round(weights, encoding).codes)
+        for each in (fitted, uniform(200).round(weights, encoding).codes)
     )
     assert fitted_error < plain_error / 2
     assert sum(array.nbytes for array in to_arrays("w", fitted)[1].values()) == encoding.nbytes(33, 200)
@@ -69,7 +69,7 @@ def test_the_result_runs_on_the_integer_kernels(target, encoding):
     rng = np.random.default_rng(0)
     x, codes = (
         rng.standard_normal((30, 200), np.float32),
-        plain(200).round(rng.standard_normal((70, 200), np.float32), encoding).codes,
+        uniform(200).round(rng.standard_normal((70, 200), np.float32), encoding).codes,
     )
     layer = bitmill.Linear(codes)
     assert layer.kernel != "float"

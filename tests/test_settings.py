@@ -135,7 +135,7 @@ def test_a_tied_model_that_stores_a_head(tmp_path, factor, bits):
     tensors["lm_head.weight"] = factor * tensors["model.embed_tokens.weight"]
     tied, both = (bitmill.load(write_model(tmp_path / n, t), bits=bits) for n, t in (("a", None), ("b", tensors)))
     assert error(both.logits(IDS), factor * tied.logits(IDS)) < 0.01
-    assert (both._decoder.nbytes == tied._decoder.nbytes) == (factor == 1)
+    assert (both._decoder.weights.nbytes == tied._decoder.weights.nbytes) == (factor == 1)
 
 
 def test_two_tensors_for_one_place_and_an_adapter(tmp_path):

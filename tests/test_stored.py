@@ -12,9 +12,9 @@ from support import error, same_bits
 from tiny_model import random_tensors, write_model
 
 import bitmill
+from bitmill.checkpoints import recipe, stored
+from bitmill.checkpoints.opening import open_checkpoint
 from bitmill.formats.stored.tensors import FORMAT_VERSION
-from bitmill.llm import recipe, stored
-from bitmill.llm.loading import open_checkpoint
 from bitmill.simd import targets
 
 KEPT = Path(__file__).with_name("stored")
@@ -34,7 +34,7 @@ def source(tmp_path):
     return write_model(tmp_path / "source", random_tensors(experts=3), model_type="mixtral", num_experts_per_tok=2)
 
 
-@pytest.mark.filterwarnings("ignore:Plain rounding")
+@pytest.mark.filterwarnings("ignore:Round-to-nearest")
 @pytest.mark.parametrize("bits", [1, "ternary", 4, "mxfp4", "nvfp4"])
 def test_a_saved_folder_stands_alone(source, tmp_path, bits):
     model, folder = bitmill.load(source, bits=bits), save(source, tmp_path / "saved", bits)

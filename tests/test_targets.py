@@ -12,14 +12,13 @@ import bitmill
 from bitmill import jit
 from bitmill.jit import compiler, loader, selfcheck
 from bitmill.kernels.attention import flash as attention
-from bitmill.kernels.attention import pages
+from bitmill.kernels.attention import pages, rope
 from bitmill.kernels.experts import mixture, routing
 from bitmill.kernels.matmul import linear, packer
 from bitmill.kernels.matmul.layout import Layout
 from bitmill.kernels.matmul.packed import KERNELS
 from bitmill.kernels.quantize import feedback, search
-from bitmill.kernels.rowwise import embedding, halves
-from bitmill.kernels.rowwise import norm as rowwise
+from bitmill.kernels.rowwise import elementwise, embedding, halves, norm
 from bitmill.quant.coding import CODINGS, PLAIN_FLOATS
 from bitmill.runtime import plan, workers
 from bitmill.simd import host, targets
@@ -92,8 +91,9 @@ def test_no_system_needs_outside_symbols(name, system):
         *((packer.pack_codes, "dot", PLAIN_FLOATS["float32"]), (search.search, CODINGS[4], False)),
         *((mixture.mix, "swiglu", True), (routing.route, "softmax", False, True, True)),
         *((function,) for function in (linear.project, plan.run_program, workers.work, workers.parallel_for)),
-        *((function,) for function in (feedback.round_blocks, attention.attend, pages.remember, rowwise.normalize)),
-        *((rowwise.apply_gate, "gelu"), (halves.convert, True), (embedding.embed, layout("dot", 6, 32))),
+        *((function,) for function in (feedback.round_blocks, attention.attend, pages.append, rope.rotate)),
+        *((function,) for function in (norm.rms_norm, elementwise.add, elementwise.clip)),
+        *((elementwise.glu, "gelu"), (halves.convert, True), (embedding.embed, layout("dot", 6, 32))),
     ]
     for kernel in kernels:
         if "darwin" in target.triple:

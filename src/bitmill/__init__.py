@@ -24,9 +24,9 @@ __all__ = [
 if TYPE_CHECKING:
     from bitmill import onnx
     from bitmill.calibration.quantize_model import quantize_model
+    from bitmill.engine.loading import load
     from bitmill.formats.errors import FormatError
     from bitmill.formats.weights import load_weights
-    from bitmill.llm.loading import load
     from bitmill.ops.linear import Linear
     from bitmill.ops.moe import MoE
     from bitmill.ops.quantize import quantize
@@ -41,7 +41,7 @@ else:
         "MoE": "ops.moe",
         "Quantized": "quant.quantized",
         "get_num_threads": "runtime.pool",
-        "load": "llm.loading",
+        "load": "engine.loading",
         "load_weights": "formats.weights",
         "quantize": "ops.quantize",
         "quantize_model": "calibration.quantize_model",

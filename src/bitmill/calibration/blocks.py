@@ -10,23 +10,26 @@ Only a mixture has several branches, and each of them takes only some of the tok
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 from threadpoolctl import threadpool_limits
 
-from bitmill.kernels.rowwise import norm as rowwise
-from bitmill.llm.config import Config
+from bitmill.calibration.structure import Residual
+from bitmill.graph.operations import Experts, RmsNorm
+from bitmill.kernels.rowwise import norm as norm_kernel
 from bitmill.ops.route import route
 from bitmill.quant.floats import Floats
-from bitmill.runtime.plan import Argument, Plan, Step
+from bitmill.runtime.places import Argument
+from bitmill.runtime.plan import Plan, Step
 from bitmill.runtime.pool import get_num_threads
 
 Result = TypeVar("Result")
 
 # Every expert also sees so many tokens that did not choose it, so that a rare one has something to go on.
-_STRANGERS = 256
+_UNROUTED = 256
 
 
 class Key(NamedTuple):
@@ -84,28 +87,30 @@ class Share:
     """The tokens that a branch sees, in order."""
 
     rows: NDArray[np.intp]
-    gains: Floats  # In the block's output. A stranger's is 0.
+    gains: Floats  # In the block's output. That of a token not routed here is 0.
     emphasis: Floats  # In the branch's Hessians.
 
 
 @dataclass(frozen=True)
 class Block:
-    config: Config
+    residual: Residual
     branches: Sequence[Branch]
-    is_attention: bool = False
     router: Matrix | None = None
 
+    @property
+    def is_attention(self) -> bool:
+        return self.residual.attention is not None
+
     def shares(self, x: Floats) -> list[Share]:
-        scale = np.float32(self.config.residual_scale)
-        if self.router is None:
+        scale = np.float32(self.residual.scale)
+        mixture = self.residual.writer
+        if self.router is None or not isinstance(mixture, Experts):
             return [Share(np.arange(len(x)), np.full(len(x), scale), np.full(len(x), scale**2))]
-        experts, weights = route(
-            self.router(x), k=self.config.experts_per_token, normalize=self.config.normalize_routing
-        )
+        experts, weights = route(self.router(x), k=mixture.k, normalize=mixture.normalize)
         gains = np.zeros((len(self.branches), len(x)), np.float32)
         gains[experts, np.arange(len(x))[:, None]] = weights * scale
-        emphasis, strangers = gains**2, np.linspace(0, len(x) - 1, min(_STRANGERS, len(x) // 32), dtype=np.intp)
-        emphasis[:, strangers] = emphasis[:, strangers].clip(np.median(weights * scale) ** 2)
+        emphasis, unrouted = gains**2, np.linspace(0, len(x) - 1, min(_UNROUTED, len(x) // 32), dtype=np.intp)
+        emphasis[:, unrouted] = emphasis[:, unrouted].clip(np.median(weights * scale) ** 2)
         return [Share(rows := np.flatnonzero(e), g[rows], e[rows]) for g, e in zip(gains, emphasis, strict=True)]
 
     def map(self, work: Callable[..., Result], *arguments: Iterable[object]) -> Iterator[Result]:
@@ -145,12 +150,13 @@ def first_emphasis(emphasis: Floats, is_attention: bool) -> Floats:
     return np.ones_like(emphasis) if is_attention else emphasis
 
 
-def normed(x: Floats, config: Config) -> Floats:
+def normed(x: Floats, norm: RmsNorm) -> Floats:
     """A rotated model's norms have no weights left."""
-    return apply_step(rowwise.norm_step(np.ones(x.shape[1], np.float32), config.epsilon), x, x.shape[1])
+    return apply_step(partial(norm_kernel.step, np.ones(x.shape[1], np.float32), norm.epsilon), x, x.shape[1])
 
 
-def apply_step(step: Step, x: Floats, outputs: int) -> Floats:
+def apply_step(step: Callable[[Argument, Argument], Step], x: Floats, outputs: int) -> Floats:
     y = np.empty((len(x), outputs), np.float32)
-    Plan([(step, [Argument(0, 4 * x.shape[1]), Argument(1, 4 * outputs)])])(len(x), np.ascontiguousarray(x), y)
+    arguments = Argument(x.shape[1]), Argument(outputs)
+    Plan([step(*arguments)], *arguments)(len(x), np.ascontiguousarray(x), y)
     return y

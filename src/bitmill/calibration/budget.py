@@ -1,4 +1,4 @@
-"""Chooses each matrix's width and block size, for the least harm within a size."""
+"""Chooses each matrix's width and block size, for the least cost within a size."""
 
 import heapq
 import math
@@ -11,9 +11,9 @@ import numpy as np
 from bitmill.calibration.blocks import Key
 from bitmill.calibration.rounding import Encoding, Hessian
 from bitmill.calibration.windows import WINDOWS, window_length
-from bitmill.llm import recipe
-from bitmill.llm.checkpoint import Checkpoint, layer_of
-from bitmill.llm.config import Config
+from bitmill.checkpoints import recipe
+from bitmill.checkpoints.checkpoint import Checkpoint, layer_of
+from bitmill.graph.recording import Graph
 from bitmill.quant.floats import Floats
 
 WIDTHS = range(2, 9)
@@ -21,7 +21,7 @@ ENCODINGS = [Encoding(bits, block) for bits in WIDTHS for block in (128, 64, 32)
 TRIAL = Encoding(4, 64)
 _SAMPLED_ROWS = 64
 
-Harms = dict[Key, list[float]]  # What each of `ENCODINGS` would add to the KL divergence.
+KlCosts = dict[Key, list[float]]  # What each of `ENCODINGS` would add to the KL divergence.
 
 
 def relative_losses(weights: Floats, hessian: Hessian) -> list[float]:
@@ -38,9 +38,9 @@ class Inventory:
     weights: int  # All that the float model has.
 
     @staticmethod
-    def of(source: Checkpoint, config: Config) -> "Inventory":
+    def of(source: Checkpoint, graph: Graph) -> "Inventory":
         shapes: dict[Key, tuple[int, int]] = {}
-        other_bytes, weights = 2 * config.width**2 * source.is_tied, 0
+        other_bytes, weights = 2 * graph.hidden_size**2 * graph.is_tied, 0
         for name, read in sorted(source.tensors.items()):
             shape = np.shape(read())  # type: ignore[arg-type]
             weights += math.prod(shape)
@@ -53,13 +53,13 @@ class Inventory:
     def nbytes(self, encodings: Mapping[Key, Encoding]) -> int:
         return self.other_bytes + sum(encodings[key].nbytes(*shape) for key, shape in self.shapes.items())
 
-    def working_bytes(self, config: Config) -> int:
+    def working_bytes(self, graph: Graph) -> int:
         """About the most that calibration holds: copies of one layer or table, and the activations around a matrix."""
         layers: Counter[str] = Counter()
         for key, shape in self.shapes.items():
             layers[layer_of(key.name)] += math.prod(shape)
         widest = max((inputs for _, inputs in self.shapes.values()), default=0)
-        return 4 * (4 * max(layers.values(), default=0) + 6 * widest * (widest + WINDOWS * window_length(config)))
+        return 4 * (4 * max(layers.values(), default=0) + 6 * widest * (widest + WINDOWS * window_length(graph)))
 
     def spare_bytes(self, bits_per_weight: float) -> int:
         """What a budget leaves once every matrix has the smallest encoding."""
@@ -75,16 +75,16 @@ class Inventory:
         widths = {key: max(bits, recipe.fewest_bits(key.name) or 0) for key in self.shapes}
         return {key: Encoding(width, 64 if width < 4 else 32) for key, width in widths.items()}
 
-    def allocate(self, bits_per_weight: float, harms: Harms) -> dict[Key, Encoding]:
-        """Keeps making the change that spares most harm for each byte, while one fits."""
+    def allocate(self, bits_per_weight: float, costs: KlCosts) -> dict[Key, Encoding]:
+        """Keeps making the change that spares most cost for each byte, while one fits."""
         spare, keys = self.spare_bytes(bits_per_weight), list(self.shapes)
         sizes = [[encoding.nbytes(*self.shapes[key]) for encoding in ENCODINGS] for key in keys]
         chosen = [0] * len(keys)
 
         def best_change(index: int) -> list[tuple[float, int, int]]:
-            size, harm, now = sizes[index], harms[keys[index]], chosen[index]
-            affordable = [new for new in range(len(size)) if size[new] - size[now] <= spare and harm[new] < harm[now]]
-            ranked = (((harm[new] - harm[now]) / max(size[new] - size[now], 1), index, new) for new in affordable)
+            size, cost, now = sizes[index], costs[keys[index]], chosen[index]
+            affordable = [new for new in range(len(size)) if size[new] - size[now] <= spare and cost[new] < cost[now]]
+            ranked = (((cost[new] - cost[now]) / max(size[new] - size[now], 1), index, new) for new in affordable)
             return heapq.nsmallest(1, ranked)
 
         changes = sorted(change for index in range(len(keys)) for change in best_change(index))

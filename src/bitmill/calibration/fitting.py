@@ -16,8 +16,8 @@ from bitmill.calibration.layers import blocks_of
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import Encoding, Hessian
 from bitmill.calibration.windows import Sequences
+from bitmill.checkpoints.stored import Shard
 from bitmill.formats.lazy import Tensor
-from bitmill.llm.stored import Shard
 from bitmill.quant.floats import Floats
 
 # How far to move a matrix towards its fit, which is partly fitted to chance.
@@ -34,21 +34,22 @@ def fit(
     advance: Callable[[], None],
 ) -> Iterator[Shard]:
     """`table` is the embedding's Hessian. Calls `advance` after each block."""
-    config, floats = model.config, model.embedding()
+    graph, floats = model.graph, model.embedding()
     rounded = table.round(floats, encodings[Key("embedding")])
-    streams = _Streams(*(w[text.ids] * np.float32(config.embedding_scale) for w in (floats, rounded.floats)))
+    streams = _Streams(*(w[text.ids] * np.float32(graph.embedding.scale) for w in (floats, rounded.floats)))
     yield {"embedding": rounded.codes}
     del floats, rounded
-    for layer in range(config.layers):
+    for layer in range(len(graph.layer_stages)):
         own, fitted = model.layer(layer), Fitted()
         for block in blocks_of(model, layer, own, text.lengths):
             fitted |= _fit_block(block, streams, encodings)
             advance()
-        yield {f"{layer}.{name}": tensor for name, tensor in own.items()} | _gathered(fitted)
+        yield {**own, **_gathered(fitted)}
 
     output: dict[str, Tensor] = dict(last := model.output())
-    inputs = _Inputs(normed(streams.exact, config), normed(streams.rounded, config), np.ones(len(text.ids), np.float32))
-    if model.source.is_tied:
+    x = (normed(streams.exact, model.last_norm), normed(streams.rounded, model.last_norm))
+    inputs = _Inputs(*x, np.ones(len(text.ids), np.float32))
+    if graph.is_tied:
         output["before_head"] = _half(inputs.fitted(last["before_head"]))
     else:
         output["head"] = inputs.hessian.round(inputs.fitted(last["head"]), encodings[Key("head")]).codes
@@ -78,7 +79,7 @@ class _Inputs:
 
 def _fit_block(block: Block, streams: _Streams, encodings: Mapping[Key, Encoding]) -> Fitted:
     """Advances both streams. Both follow the float model's routing."""
-    x = _Streams(normed(streams.exact, block.config), normed(streams.rounded, block.config))
+    x = _Streams(normed(streams.exact, block.residual.norm), normed(streams.rounded, block.residual.norm))
     shares, drift = block.shares(x.exact), streams.exact - streams.rounded
     inners = block.forward(streams.exact, x.exact, shares)
     matters, all_gains = importance(streams.exact), np.full(len(drift), np.finfo(np.float32).tiny)

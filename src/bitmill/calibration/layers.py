@@ -1,68 +1,81 @@
-"""A rotated layer as `Block`s, whose steps between matrices are the decoder's own."""
+"""A rotated layer as `Block`s. What lies between their matrices is lowered from the graph, as for the decoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import accumulate
 
 import numpy as np
 
-from bitmill.calibration.blocks import Block, Branch, Key, Matrix, apply_step, normed
+from bitmill.calibration.blocks import Block, Branch, Key, Matrix, apply_step
 from bitmill.calibration.rotation import Rotated, Tensors
-from bitmill.kernels.attention import flash as attention
-from bitmill.kernels.attention import pages
-from bitmill.kernels.rowwise import norm as rowwise
-from bitmill.llm.config import Config
-from bitmill.llm.graph import Graph
-from bitmill.llm.kv_cache import KvCache, placed, require_within_range
-from bitmill.llm.parts import Parts
+from bitmill.calibration.structure import Residual
+from bitmill.engine.batch import Feed, KvCache, batches
+from bitmill.graph.lowering import Lowering
+from bitmill.graph.operations import Experts, Rows
+from bitmill.graph.recording import Graph
+from bitmill.graph.weights import Weights
+from bitmill.kernels.rowwise.activation import Activation
+from bitmill.kernels.rowwise.elementwise import glu_step
 from bitmill.quant.floats import Floats
-from bitmill.runtime.plan import Argument, Plan
+from bitmill.runtime.places import Argument, Columns, Place, split
+from bitmill.runtime.plan import Plan
 
 
 def blocks_of(model: Rotated, layer: int, own: Tensors, lengths: list[int]) -> list[Block]:
     """Attention takes sequences of these lengths end to end, or the first so many of their tokens."""
-    config = model.config
 
     def matrix(name: str, expert: int | None = None) -> Matrix:
-        bias, index = own.get(f"{name}_bias"), ... if expert is None else expert
-        return Matrix(Key(f"{layer}.{name}", expert), own[name][index], None if bias is None else bias[index])
+        bias = own.get(f"{name}_bias")
+        index = ... if expert is None else expert
+        return Matrix(Key(name, expert), own[name][index], None if bias is None else bias[index])
 
-    def with_sub_norm(mix: Callable[[Floats], Floats]) -> Callable[[Floats], Floats]:
-        return (lambda x: normed(mix(x), config)) if config.architecture.sub_norms else mix
+    def block(residual: Residual) -> Block:
+        readers = [matrix(reader.weights) for reader in residual.readers]
+        if not isinstance(residual.writer, Experts):
+            mix = _between(model.graph, residual, own, lengths)
+            return Block(residual, [Branch(readers, mix, matrix(residual.writer.weights))])
+        gate, up, down = residual.writer.projections
+        gated = partial(_gated, residual.writer.activation)
+        experts = [Branch([matrix(gate, e), matrix(up, e)], gated, matrix(down, e)) for e in range(len(own[gate]))]
+        return Block(residual, experts, *readers)
 
-    attend, gated = with_sub_norm(_attention(model, layer, lengths)), partial(_gated, config)
-    attending = Block(config, [Branch([matrix(name) for name in "qkv"], attend, matrix("o"))], is_attention=True)
-    if "router" not in own:
-        return [
-            attending,
-            Block(config, [Branch([matrix("gate"), matrix("up")], with_sub_norm(gated), matrix("down"))]),
-        ]
-    experts = [
-        Branch([matrix("experts.gate", e), matrix("experts.up", e)], gated, matrix("experts.down", e))
-        for e in range(len(own["router"]))
-    ]
-    return [attending, Block(config, experts, router=matrix("router"))]
+    return [block(residual) for residual in model.layers[layer]]
 
 
-def _attention(model: Rotated, layer: int, lengths: list[int]) -> Callable[[Floats], Floats]:
-    config = model.config
-    graph, cache = Graph(config, Parts(model.source, "auto")), KvCache(config)
-    heads, width = graph.heads(layer), config.projected["q"]
-    cached = [Argument(0, 4 * sum(config.projected.values())), graph.tokens, graph.pages]
-    plan = Plan([(pages.step(heads), cached), (attention.step(heads), [*cached, Argument(3, 4 * width)])])
-    tokens = placed(np.zeros(max(lengths), np.int64))
-    cache.reserve(max(lengths))
-
-    def attend(projected: Floats) -> Floats:
-        mixed = np.empty((len(projected), width), np.float32)
-        for first, length in zip(accumulate(lengths, initial=0), lengths, strict=False):
-            rows = slice(first, first + length)
-            plan(len(projected[rows]), projected[rows], tokens, cache.addresses, mixed[rows])
-        require_within_range(tokens)
-        return mixed
-
-    return attend
+def run_sequences(plan: Plan, cache: KvCache, sequences: Iterable[list[int]], *arrays: Floats) -> None:
+    """Each sequence starts afresh. The arrays have their rows end to end."""
+    first = 0
+    for batch in batches(cache, (Feed(cache.sequence(), ids) for ids in sequences)):
+        plan(batch.rows, batch.tokens, batch.rotations, *(array[first:] for array in arrays))
+        first += batch.rows
 
 
-def _gated(config: Config, both: Floats) -> Floats:
-    return apply_step(rowwise.gate_step(both.shape[1] // 2, config.activation), both, both.shape[1] // 2)
+def _between(graph: Graph, residual: Residual, own: Tensors, lengths: list[int]) -> Callable[[Floats], Floats]:
+    widths = [len(own[reader.weights]) for reader in residual.readers]
+    for reader, width in zip(residual.readers, widths, strict=True):
+        reader.output.width.settle(width)
+    (written,) = residual.writer.inputs
+    projected = Argument(sum(widths))
+    mixed = Argument(written.width.columns or 0)
+    places: dict[Rows, Place] = {written: mixed}
+    places |= zip((reader.output for reader in residual.readers), split(projected, widths), strict=True)
+    weights = Weights().load(graph, residual.between, {name: partial(own.__getitem__, name) for name in own}, "auto")
+    lowering = Lowering(graph)
+    plan = lowering.plan(lowering.steps(residual.between, weights, places), projected, mixed)
+    cache = KvCache(lowering, residual.between)
+
+    def mix(x: Floats) -> Floats:
+        y = np.empty((len(x), mixed.width), np.float32)
+        starts = zip(accumulate(lengths, initial=0), lengths, strict=False)
+        present = (min(length, len(x) - first) for first, length in starts if first < len(x))
+        run_sequences(plan, cache, ([0] * length for length in present), x, y)
+        return y
+
+    return mix
+
+
+def _gated(activation: Activation, both: Floats) -> Floats:
+    neurons = both.shape[1] // 2
+    return apply_step(
+        lambda x, y: glu_step(activation, Columns(x, 0, neurons), Columns(x, neurons, neurons), y), both, neurons
+    )

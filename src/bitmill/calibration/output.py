@@ -1,11 +1,11 @@
-"""The end of a survey: what probes do to the logits, and the harms of the embedding and the head."""
+"""What probes do to the logits, and the KL costs of rounding the embedding and the head."""
 
 import numpy as np
 
 from bitmill.calibration.blocks import Key, Matrix, normed
-from bitmill.calibration.budget import TRIAL, Harms, relative_losses
+from bitmill.calibration.budget import TRIAL, KlCosts, relative_losses
 from bitmill.calibration.rotation import Rotated
-from bitmill.calibration.rounding import Hessian, plain
+from bitmill.calibration.rounding import Hessian, uniform
 from bitmill.calibration.scores import divergences
 from bitmill.quant.floats import Floats
 
@@ -25,22 +25,22 @@ class Output:
     def divergence(self, hidden: Floats) -> float:
         return float(divergences(self._logits, self._head(self._inputs(hidden))).mean())
 
-    def tables(self, lookup_harm: float) -> tuple[Hessian, Harms]:
-        """The embedding's Hessian, and the harms of the embedding and the head, which may be one matrix."""
-        weights, evenly = self._head.weights, plain(self._x.shape[1])
+    def tables(self, lookup_cost: float) -> tuple[Hessian, KlCosts]:
+        """The embedding's Hessian, and the costs of the embedding and the head, which may be one matrix."""
+        weights, evenly = self._head.weights, uniform(self._x.shape[1])
         wrong = self._x[: self._probed] @ (evenly.round(weights, TRIAL).floats - weights).T
-        head_harm = float(divergences(self._logits, self._logits + wrong).mean())
+        head_cost = float(divergences(self._logits, self._logits + wrong).mean())
         moments = self._x.T @ self._x
-        moments *= head_harm / (moments.diagonal().mean() or 1)
+        moments *= head_cost / (moments.diagonal().mean() or 1)
         if self._before is not None:
-            moments.flat[:: len(moments) + 1] += lookup_harm
+            moments.flat[:: len(moments) + 1] += lookup_cost
         head = Hessian(moments, len(self._x))
-        head_harms = [float(head.variances.mean()) * r for r in relative_losses(weights, head)]
+        head_costs = [float(head.variances.mean()) * r for r in relative_losses(weights, head)]
         if self._before is not None:
-            return head, {Key("embedding"): head_harms}
-        lookup_harms = [lookup_harm * r for r in relative_losses(self._model.embedding(), evenly)]
-        return evenly, {Key("embedding"): lookup_harms, Key("head"): head_harms}
+            return head, {Key("embedding"): head_costs}
+        lookup_costs = [lookup_cost * r for r in relative_losses(self._model.embedding(), evenly)]
+        return evenly, {Key("embedding"): lookup_costs, Key("head"): head_costs}
 
     def _inputs(self, hidden: Floats) -> Floats:
-        x = normed(hidden, self._model.config) * np.float32(self._model.config.logit_scale)
+        x = normed(hidden, self._model.last_norm) * np.float32(self._model.last_norm.scale)
         return x if self._before is None else x @ self._before.T

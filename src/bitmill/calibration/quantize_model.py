@@ -13,15 +13,15 @@ from bitmill.calibration import scores, windows
 from bitmill.calibration.budget import WIDTHS, Inventory
 from bitmill.calibration.fitting import fit
 from bitmill.calibration.rotation import Rotated
-from bitmill.calibration.rounding import plain
-from bitmill.calibration.survey import survey
+from bitmill.calibration.rounding import uniform
+from bitmill.calibration.sensitivity import measure_sensitivity
+from bitmill.checkpoints import recipe, stored
+from bitmill.checkpoints.opening import find_checkpoint, open_checkpoint
 from bitmill.formats.stored.tensors import StoredTensors
-from bitmill.llm import recipe, stored
-from bitmill.llm.checkpoint import Progress
-from bitmill.llm.config import read_config
-from bitmill.llm.loading import at_width, find_checkpoint, open_checkpoint
+from bitmill.models import read_config
 from bitmill.runtime.memory import require_memory
 from bitmill.runtime.pool import get_num_threads
+from bitmill.runtime.progress import Progress, silently
 from bitmill.text.conventions import Conventions
 
 DEFAULT_BUDGET = 4.5
@@ -54,46 +54,51 @@ def quantize_model(
     """Saves a float model, quantized, as a folder that `load` opens.
 
     With `calibration`, the path of a text, weights are fitted to the model's activations on that text. With
-    `calibrate`, or `bits_per_weight` alone, the model writes the text itself. Otherwise they are plainly rounded.
+    `calibrate`, or `bits_per_weight` alone, the model writes the text itself. Otherwise they are rounded to nearest.
     `bits_per_weight` is a budget for the whole model, 4.5 by default, and `bits` one width in its place.
     `progress(what, done, total)` is called along the way.
     """
     calibrated = calibrate or calibration is not None or bits_per_weight is not None
     _check_choices(bits, bits_per_weight, calibration, calibrate, calibrated)
     seed, output = checks.integer("seed", seed, 0, 2**64), Path(output).expanduser()
-    progress = progress or (lambda *_: None)
+    progress = progress or silently
     stored.check_destination(output, overwrite=overwrite)
     source = find_checkpoint(hub_name_or_path)
     if source.is_quantized:
         raise ValueError(f"{hub_name_or_path} is quantized already. Run it as it is, or start from the float model.")
-    config, tokenizer = read_config(source.config), Conventions(source.text, source.config).tokenizer
-    weights, source = source.float_weights, source.without_copied_head()
+    read_config(source.config)
+    tokenizer = Conventions(source.text, source.config).tokenizer
+    weights = source.float_weights
+    source = source.without_copied_head()
+    graph = source.graph()
     if not calibrated:
-        stored.save(at_width(source, bits), output, progress, overwrite=overwrite)
+        stored.save(recipe.at_width(source, bits), output, progress, overwrite=overwrite)
         return Report(*_size(output, weights))
 
-    text = None if calibration is None else windows.from_file(Path(calibration).expanduser(), tokenizer, config)
-    inventory, budget = Inventory.of(source, config), DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
+    text = None if calibration is None else windows.from_file(Path(calibration).expanduser(), tokenizer, graph)
+    inventory, budget = Inventory.of(source, graph), DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
     if bits is None:
         inventory.spare_bytes(budget)
     writing = recipe.estimated_bytes(source, None) if text is None else 0
-    require_memory(f"Calibrating {hub_name_or_path}", max(inventory.working_bytes(config), writing), "Round it plainly")
+    require_memory(
+        f"Calibrating {hub_name_or_path}", max(inventory.working_bytes(graph), writing), "Do not calibrate it"
+    )
     output.resolve().parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=output.resolve().parent).close()  # Fails now, if the folder could not be written later.
-    text = text or windows.written_by(source, tokenizer, config, seed, progress)
+    text = text or windows.written_by(source, tokenizer, graph, seed, progress)
 
-    stages = _Stages(progress, config.layers, surveys=bits is None)
+    stages = _Stages(progress, len(graph.layer_stages), measures_sensitivity=bits is None)
     with threadpool_limits(get_num_threads()):
-        exact = scores.Run(source, config, text.held_out, stages.advancing("Running the float model"))
-        model = Rotated(source, config, seed)
+        exact = scores.Run(source, text.held_out, stages.advancing("Running the float model"))
+        model = Rotated(graph, source.tensors, seed)
         if bits is None:
-            findings = survey(model, text, stages.advancing("Measuring sensitivity"))
-            encodings, table = inventory.allocate(budget, findings.harms), findings.table
+            sensitivity = measure_sensitivity(model, text, stages.advancing("Measuring sensitivity"))
+            encodings, table = inventory.allocate(budget, sensitivity.costs), sensitivity.table
         else:
-            encodings, table = inventory.at_width(int(bits)), plain(config.width)
+            encodings, table = inventory.at_width(int(bits)), uniform(graph.hidden_size)
         shards = fit(model, text.calibration(), encodings, table, stages.advancing("Quantizing"))
         stored.save_shards(source, shards, output, overwrite=overwrite)
-    rounded = scores.Run(open_checkpoint(output), config, text.held_out, stages.advancing("Scoring"))
+    rounded = scores.Run(open_checkpoint(output), text.held_out, stages.advancing("Scoring"))
     float_perplexity, perplexity, divergence = scores.compare(exact, rounded)
     return Report(*_size(output, inventory.weights), perplexity, float_perplexity, divergence)
 
@@ -123,11 +128,11 @@ def _size(folder: Path, weights: int) -> tuple[int, float]:
 class _Stages:
     """One measure of progress for all the work, so that the time left is the whole job's."""
 
-    def __init__(self, progress: Progress, layers: int, *, surveys: bool) -> None:
+    def __init__(self, progress: Progress, layers: int, *, measures_sensitivity: bool) -> None:
         # How many steps each stage has, and about how long one takes.
         self._costs = {
             "Running the float model": (layers + 1, 2),
-            "Measuring sensitivity": (2 * layers * surveys, 8),
+            "Measuring sensitivity": (2 * layers * measures_sensitivity, 8),
             "Quantizing": (2 * layers, 18),
             "Scoring": (layers + 1, 1),
         }

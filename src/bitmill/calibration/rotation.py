@@ -5,10 +5,15 @@ the matrices after it, the residual stream can be h R throughout: matrices that 
 and those that write it R' W. Outliers are spread over all columns, and weights come out near Gaussian.
 """
 
+from itertools import chain
+
 import numpy as np
 
-from bitmill.llm.checkpoint import Checkpoint, layer_of
-from bitmill.llm.config import Config
+from bitmill.calibration.structure import Residual, last_norm, residuals
+from bitmill.checkpoints.checkpoint import layer_of
+from bitmill.formats.lazy import LazyTensors
+from bitmill.graph.operations import Attention, Experts, Glu, Linear, RmsNorm
+from bitmill.graph.recording import Graph
 from bitmill.quant.floats import Floats
 
 Tensors = dict[str, Floats]
@@ -19,63 +24,80 @@ _LARGEST_RESCALING = 16
 class Rotated:
     """A float checkpoint in the new basis. Each part is read when it is asked for."""
 
-    def __init__(self, source: Checkpoint, config: Config, seed: int) -> None:
-        self.source, self.config, random = source, config, np.random.default_rng(seed)
-        self._stream, self._values = (_orthogonal(random, size) for size in (config.width, config.head_size))
+    def __init__(self, graph: Graph, tensors: LazyTensors, seed: int) -> None:
+        self.graph = graph
+        self.layers = [list(residuals(graph, stage)) for stage in graph.layer_stages]
+        self.last_norm = last_norm(graph)
+        self._tensors = tensors
+        random = np.random.default_rng(seed)
+        self._stream = _orthogonal(random, graph.hidden_size)
+        head_sizes = sorted({attention.heads.size for attention in graph.all_of(Attention)})
+        self._values = {size: _orthogonal(random, size) for size in head_sizes}
 
     def embedding(self) -> Floats:
-        return self._read("embedding") @ self._stream
+        return self._read(self.graph.embedding.table) @ self._stream
 
     def output(self) -> Tensors:
         """A tied head cannot take the last norm's weights, so they become a matrix before it."""
-        last = self._read("norm")[:, None] * self._stream
-        tensors = {"norm": np.ones(len(last), np.float32)}
-        if "head_bias" in self.source.tensors and not self.source.is_tied:
-            tensors["head_bias"] = self._read("head_bias")
-        return tensors | (
-            {"before_head": self._stream.T @ last} if self.source.is_tied else {"head": self._read("head") @ last}
-        )
+        head = self.graph.head.weights
+        reading = self._read(self.last_norm.weights)[:, None] * self._stream
+        tensors = {self.last_norm.weights: np.ones(len(reading), np.float32)}
+        if f"{head}_bias" in self._tensors:
+            tensors[f"{head}_bias"] = self._read(f"{head}_bias")
+        if self.graph.is_tied:
+            return tensors | {"before_head": self._stream.T @ reading}
+        return tensors | {head: self._read(head) @ reading}
 
     def layer(self, layer: int) -> Tensors:
-        """Its tensors, without the layer's number in their names."""
-        own = {name.partition(".")[2]: self._read(name) for name in self.source.tensors if layer_of(name) == str(layer)}
-        gate, up, down = (f"{'experts.' * ('router' in own)}{name}" for name in ("gate", "up", "down"))
-        self._rotate_block(own, "attention", ["q", "k", "v"], "o")
-        self._rotate_block(own, "mlp", [gate, up, *(["router"] if "router" in own else [])], down)
-        architecture = self.config.architecture
-        if not self.config.clip:
-            self._rotate_values(own)
-        # These move a scale from one matrix to another, so all between them must be linear.
-        if not architecture.sub_norms and not self.config.clip:
-            by_head = own["o"].reshape(-1, self.config.kv_heads, self._queries_per_head, self.config.head_size)
-            _scale_rows(own, "v", _even_out(by_head, (0, 2)).ravel())
-        if not architecture.sub_norms and not architecture.clamped_swiglu:
-            _scale_rows(own, up, _even_out(own[down], (-2,)))
+        own = {name: self._read(name) for name in self._tensors if layer_of(name) == str(layer)}
+        for residual in self.layers[layer]:
+            match residual.writer:
+                case Experts(activation=activation) as experts:
+                    gate, up, down = experts.projections
+                    self._rotate_stream(own, residual, [gate, up], down)
+                    if activation.is_linear_in_up:
+                        _scale_rows(own, up, _even_out(own[down], (-2,)))
+                case Linear() as writer:
+                    self._rotate_dense(own, residual, writer)
         return own
 
-    def _rotate_block(self, own: Tensors, block: str, readers: list[str], writer: str) -> None:
-        reading = _take_norm(own, f"{block}_norm")[:, None] * self._stream
-        for name in readers:
+    def _rotate_dense(self, own: Tensors, residual: Residual, writer: Linear) -> None:
+        """Goes back from the writer, as far as the operations let a rotation or a scale through."""
+        name = writer.weights
+        mixer = residual.maker_of(writer.inputs[0])
+        passes_scales = True
+        if isinstance(mixer, RmsNorm) and mixer.group is None:
+            own[name] *= _take_norm(own, mixer.weights)
+            mixer = residual.maker_of(mixer.inputs[0])
+            passes_scales = False
+        self._rotate_stream(own, residual, [], name)
+        # Attention only averages each head's values, and a gate only multiplies its `up`.
+        source = residual.maker_of(mixer.inputs[-1]) if isinstance(mixer, Attention | Glu) else None
+        match mixer, source:
+            case Attention(heads=heads), Linear(weights=v):
+                self._rotate_values(own, v, name, heads.size)
+                if passes_scales:
+                    by_head = own[name].reshape(-1, heads.kv_heads, heads.queries // heads.kv_heads, heads.size)
+                    _scale_rows(own, v, _even_out(by_head, (0, 2)).ravel())
+            case Glu(activation=activation), Linear(weights=up) if passes_scales and activation.is_linear_in_up:
+                _scale_rows(own, up, _even_out(own[name], (-2,)))
+
+    def _rotate_stream(self, own: Tensors, residual: Residual, other_readers: list[str], writer: str) -> None:
+        reading = _take_norm(own, residual.norm.weights)[:, None] * self._stream
+        for name in chain((reader.weights for reader in residual.readers), other_readers):
             own[name] = own[name] @ reading
-        if f"{block}_sub_norm" in own:
-            own[writer] *= _take_norm(own, f"{block}_sub_norm")
         own[writer] = self._stream.T @ own[writer]
         if f"{writer}_bias" in own:
             own[f"{writer}_bias"] = own[f"{writer}_bias"] @ self._stream
 
-    def _rotate_values(self, own: Tensors) -> None:
-        """Attention only averages each head's values, so they may be in any basis."""
-        size, width = self.config.head_size, self.config.width
-        own["v"] = (self._values.T @ own["v"].reshape(-1, size, width)).reshape(-1, width)
-        for name in {"o", "v_bias"} & own.keys():
-            own[name] = (own[name].reshape(-1, size) @ self._values).reshape(own[name].shape)
-
-    @property
-    def _queries_per_head(self) -> int:
-        return self.config.heads // self.config.kv_heads
+    def _rotate_values(self, own: Tensors, v: str, writer: str, head_size: int) -> None:
+        rotation = self._values[head_size]
+        own[v] = (rotation.T @ own[v].reshape(-1, head_size, self.graph.hidden_size)).reshape(own[v].shape)
+        for name in {writer, f"{v}_bias"} & own.keys():
+            own[name] = (own[name].reshape(-1, head_size) @ rotation).reshape(own[name].shape)
 
     def _read(self, name: str) -> Floats:
-        return np.array(self.source.tensors[name](), np.float32, order="C")
+        return np.array(self._tensors[name](), np.float32, order="C")
 
 
 def _orthogonal(random: np.random.Generator, size: int) -> Floats:

@@ -18,7 +18,8 @@ from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import coding_for
 from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
-from bitmill.runtime.plan import Argument, Plan, Step
+from bitmill.runtime.places import Argument
+from bitmill.runtime.plan import Plan, Step
 
 # By width: a row's largest scale, as a share of the one that would cover its largest weight.
 _REACH = {2: 0.7, 3: 0.95}
@@ -80,8 +81,10 @@ class Hessian:
 
         within, variances = np.zeros((length, length), np.float32), np.zeros(length, np.float32)
         settings = feedback.Block.fill(length=length, highest=highest, feedback=within, variances=variances)
-        operands = [Argument(i, 4 * feedback.ROWS * floats) for i, floats in enumerate((length, 1, length, 1))]
-        plan = Plan([(Step(jit.native(feedback.round_blocks), settings), operands)])
+        widths = {"given": length, "units": 1, "levels": length, "multiples": 1}
+        arguments = {name: Argument(feedback.ROWS * width) for name, width in widths.items()}
+        step = Step(jit.native(feedback.round_blocks), settings, feedback.RoundCall.bind(**arguments))
+        plan = Plan([step], *arguments.values())
 
         given, levels = np.zeros((2, rows, length), np.float32)
         codes, multiples, loss = np.empty(errors.shape, np.uint8), np.empty((blocks, rows), np.float32), 0.0
@@ -107,6 +110,6 @@ class Hessian:
         return Rounded(quantized, weights - errors[:outputs, :inputs], loss)
 
 
-def plain(inputs: int) -> Hessian:
+def uniform(inputs: int) -> Hessian:
     """Counts every weight alike."""
     return Hessian(np.eye(inputs, dtype=np.float32), np.inf)

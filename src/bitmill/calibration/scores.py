@@ -5,43 +5,41 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.llm.checkpoint import Checkpoint
-from bitmill.llm.config import Config
-from bitmill.llm.graph import Graph
-from bitmill.llm.kv_cache import KvCache, placed, require_within_range
-from bitmill.llm.parts import Parts
-from bitmill.llm.perplexity import ROWS_AT_ONCE, log_softmax
+from bitmill.calibration.layers import run_sequences
+from bitmill.checkpoints.checkpoint import Checkpoint
+from bitmill.engine.batch import KvCache
+from bitmill.engine.perplexity import ROWS_AT_ONCE, log_softmax
+from bitmill.graph.lowering import Lowering
+from bitmill.graph.weights import Weights
 from bitmill.quant.floats import Floats
-from bitmill.runtime.plan import Plan
 
 
 class Run:
     """A model's last hidden states, where perplexity is scored: in the second half of each window."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, config: Config, windows: NDArray[np.int64], advance: Callable[[], None]
-    ) -> None:
-        parts, cache, length = Parts(checkpoint, "auto"), KvCache(config), windows.shape[1]
-        graph, hidden = Graph(config, parts), np.empty((*windows.shape, config.width), np.float32)
-        tokens = placed(windows)
-        cache.reserve(length)
-        for layer in range(-1, config.layers):
-            plan = Plan(graph.lookup() if layer < 0 else graph.layer(layer))
-            for states, window in zip(hidden, tokens, strict=True):
-                plan(length, states, window, cache.addresses)
-            require_within_range(tokens)
+    def __init__(self, checkpoint: Checkpoint, windows: NDArray[np.int64], advance: Callable[[], None]) -> None:
+        graph = checkpoint.graph()
+        lowering = Lowering(graph)
+        length = windows.shape[1]
+        hidden = np.empty((windows.size, graph.hidden_size), np.float32)
+        for stage in graph.stages[:-1]:
+            weights = Weights().load(graph, stage, checkpoint.tensors, "auto")
+            plan = lowering.plan(lowering.stage(stage, weights), lowering.hidden)
+            run_sequences(plan, KvCache(lowering, stage), windows.tolist(), hidden)
             advance()
-        self._output, self._vocabulary = Plan(graph.output()), config.vocabulary
-        parts.require_all_used()
+        weights = Weights().load(graph, graph.stages[-1], checkpoint.tensors, "auto")
+        self._output = lowering.output_plan(lowering.stage(graph.stages[-1], weights))
+        self._vocabulary = graph.vocabulary
         if not np.isfinite(hidden).all():
-            raise parts.refuse("its output is not finite, so its weights are damaged or overflow float32.")
-        self._hidden = np.concatenate(hidden[:, length // 2 : -1])
+            raise graph.refuse("its output is not finite, so its weights are damaged or overflow float32.")
+        self._hidden = np.concatenate(hidden.reshape(*windows.shape, -1)[:, length // 2 : -1])
         self.following = windows[:, length // 2 + 1 :].ravel()
 
     def logits(self) -> Iterator[Floats]:
         for first in range(0, len(self._hidden), ROWS_AT_ONCE):
             part = self._hidden[first : first + ROWS_AT_ONCE]
-            self._output(len(part), part, d=(logits := np.empty((len(part), self._vocabulary), np.float32)))
+            logits = np.empty((len(part), self._vocabulary), np.float32)
+            self._output(len(part), part, logits)
             yield logits
 
 

@@ -60,7 +60,7 @@ def bench(
         if not peer.is_installed():
             terminal.note("Install onnx and onnxruntime to compare with ONNX Runtime (ORT).")
     if max(result.quantization_error or 0 for result in results) > 0.12:
-        terminal.note("Plain rounding with this much quantization error ruins an ordinary model's answers.", "yellow")
+        terminal.note("Round-to-nearest with this much quantization error ruins an ordinary model's answers.", "yellow")
 
 
 def _row(result: Measurement) -> list[str]:

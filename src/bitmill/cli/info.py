@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 import bitmill
+from bitmill.checkpoints import model_cache
 from bitmill.cli import terminal
 from bitmill.formats.hub import locate
 from bitmill.formats.lazy import LazyWeights
 from bitmill.formats.weights import open_weights
 from bitmill.jit import cache
-from bitmill.llm import model_cache
 from bitmill.simd import host, targets
 
 

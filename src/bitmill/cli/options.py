@@ -6,7 +6,7 @@ import typer
 
 import bitmill
 from bitmill.cli import terminal
-from bitmill.llm import loading, model
+from bitmill.engine import loading, model
 
 Model = Annotated[
     str, typer.Argument(help="A Hugging Face name or address, a folder or a GGUF file.", show_default=False)

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from bitmill.cli import options, terminal
-from bitmill.llm import perplexity as scoring
+from bitmill.engine import perplexity as scoring
 from bitmill.text import reading
 
 

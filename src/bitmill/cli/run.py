@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from bitmill.cli import options, prompts, terminal
-from bitmill.llm.model import Model
+from bitmill.engine.model import Model
 from bitmill.text.limits import PromptTooLong
 
 _OWN = "the model's own"
@@ -71,7 +71,7 @@ def run(
 
 def _fitting(model: Model, chat: list[dict[str, str]], max_tokens: int) -> list[dict[str, str]]:
     """Without as many of its oldest exchanges as it takes to leave room for an answer."""
-    context, system = model._decoder.config.context, [message for message in chat if message["role"] == "system"]
+    context, system = model._decoder.graph.context, [message for message in chat if message["role"] == "system"]
     for first in range(len(system), len(chat), 2):
         kept = system + chat[first:]
         try:

@@ -11,6 +11,7 @@ from bitmill.formats.errors import FormatError
 from bitmill.quant.quantized import Quantized
 
 Tensor = Quantized | NDArray[Any]
+LazyTensors = dict[str, Callable[[], Tensor | list[Tensor]]]  # Experts may come as a list.
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from bitmill.checkpoints import gguf as gguf_model
+from bitmill.checkpoints import hugging_face
 from bitmill.formats.gguf.file import Gguf
 from bitmill.formats.lazy import LazyWeights
 from bitmill.formats.safetensors.packed_checkpoint import PackedCheckpoint
 from bitmill.formats.settings import Settings
-from bitmill.llm import gguf_model, hugging_face
+from bitmill.models import FAMILIES, family_named
 
 _NOT_LINEAR = ("embed", "embd", "wte", "wpe", "shared.weight", "bias", ".experts.")
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
@@ -32,15 +34,16 @@ def linear_layers(weights: LazyWeights) -> dict[tuple[Any, ...], list[str]]:
 def first_experts(weights: LazyWeights) -> tuple[dict[str, list[Any]], int] | None:
     """The first layer's experts, for each of gate, up and down; and how many of them a token takes."""
     if isinstance(weights, Gguf):
-        tensors, key = (
-            gguf_model.rename(weights, None),
-            f"{weights.metadata.get('general.architecture')}.expert_used_count",
-        )
         config = Settings(str(weights.path), weights.metadata)
+        key = f"{weights.metadata.get('general.architecture')}.expert_used_count"
+        tensors = gguf_model.rename(weights, family_named("llama"), None)
     else:
-        folder, key = weights.path if weights.path.is_dir() else weights.path.parent, "num_experts_per_tok"
+        folder = weights.path if weights.path.is_dir() else weights.path.parent
         config = Settings.read(folder / "config.json", optional=True)
-        tensors = hugging_face.rename(weights, interleaved=config.entries.get("model_type") == "gpt_oss")
+        key = "num_experts_per_tok"
+        # A layer can be timed even if its family is unknown.
+        model_type = str(config.entries.get("model_type"))
+        tensors = hugging_face.rename(weights, family_named(model_type if model_type in FAMILIES else "llama"))
     layers = sorted(int(name.partition(".")[0]) for name in tensors if name.endswith(".experts.gate"))
     if not layers:
         return None

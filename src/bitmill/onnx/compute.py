@@ -1,7 +1,8 @@
 """The native functions that ONNX Runtime calls to run a node, and to drop it."""
 
 from bitmill.onnx.c_api import INVALID_ARGUMENT, SLOTS
-from bitmill.runtime.calls import Call, Team
+from bitmill.runtime.calls import Team
+from bitmill.runtime.plan import Invocation
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Record
 from bitmill.simd.types import BYTES, I32, I64
@@ -62,7 +63,10 @@ def compute(b: Builder) -> None:
     team = Team.on_stack(
         b, parallel_for=node.api[SLOTS["KernelContext_ParallelFor"]], context=context, threads=node.threads
     )
-    call = Call.on_stack(b, settings=node.program, team=team.address)
+    call = Invocation.with_room(b)
+    call.program = node.program
+    call.team = team.address
+    call.first_row = 0
     shape, rank = b.stack(I64, MAX_RANK), b.stack(I64)
     with b.loop(0, node.input_count) as position:
         expected = Input(node.inputs, position)
@@ -77,12 +81,12 @@ def compute(b: Builder) -> None:
         with b.loop(0, rank[0] - 1) as axis:
             rows.value *= shape[axis]
         with b.when(position.eq(0)):
-            call.rows, shape[rank[0] - 1] = rows.value, node.outputs
-            call.operand0 = get("GetTensorMutableData", get("KernelContext_GetOutput", context, 0, shape, rank[0]))
-        fail_if(rows.value.ne(call.rows), expected.misshapen)
-        call.address_of("operand1")[position] = get("GetTensorMutableData", tensor)
+            call.stop_row, shape[rank[0] - 1] = rows.value, node.outputs
+            call.arguments[0] = get("GetTensorMutableData", get("KernelContext_GetOutput", context, 0, shape, rank[0]))
+        fail_if(rows.value.ne(call.stop_row), expected.misshapen)
+        call.arguments[position + 1] = get("GetTensorMutableData", tensor)
 
-    nbytes = node.fixed_scratch + node.scratch_per_row * call.rows.min(node.rows_at_once)
+    nbytes = node.fixed_scratch + node.scratch_per_row * call.stop_row.min(node.rows_at_once)
     memory = node.allocate(nbytes + CACHE_LINE, returns=BYTES)
     fail_if(memory.eq(0), node.out_of_memory)
     call.scratch = memory + (-memory.as_integer() & CACHE_LINE - 1)

@@ -8,7 +8,8 @@ from bitmill import checks
 from bitmill.formats.onnx.nbits import read_nbits
 from bitmill.kernels.matmul import linear
 from bitmill.ops.linear import Linear
-from bitmill.runtime.plan import Place, Steps
+from bitmill.runtime.places import Place
+from bitmill.runtime.plan import Step
 
 INT8_LEVEL = 4
 
@@ -52,5 +53,5 @@ class MatMulNBits:
     def __call__(self, A: ArrayLike) -> NDArray[Any]:
         return self._layer(A)
 
-    def _steps(self, y: Place, x: Place) -> Steps:
-        return [(linear.step(self._layer._packed), [x, y])]
+    def _steps(self, y: Place, x: Place) -> list[Step]:
+        return [linear.step([self._layer._packed], x, y)]

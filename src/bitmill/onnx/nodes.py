@@ -16,9 +16,11 @@ from bitmill.onnx.c_api import FLOAT16, Api, NodeInfo
 from bitmill.onnx.operators import Operator, Settings
 from bitmill.runtime import plan
 from bitmill.runtime.cores import usable_cores
-from bitmill.runtime.plan import Argument, Buffer, Plan
+from bitmill.runtime.places import Argument, Buffer
+from bitmill.runtime.plan import Plan
 from bitmill.runtime.pool import function_address, keep_forever
 from bitmill.simd.records import FieldValue, Memory
+from bitmill.simd.types import U16
 
 LUT_SETTING = "mlas.use_lut_gemm"
 
@@ -63,11 +65,13 @@ class _Node:
         built = self.variant.operator.build(weights | self._attributes, self.variant.kernel, self._uses_lut)
         widths = [built.outputs, *(built.widths[name] for name in self._activations)]
         if self.variant.element_type == FLOAT16:
-            places = [(Argument(index, 2 * width), Buffer(4 * width)) for index, width in enumerate(widths)]
-            output, *inputs = ((halves.step(widths[i], widen=i > 0), pair) for i, pair in enumerate(places))
-            steps = Plan([*inputs, *built.steps(*(floats for _, floats in places)), output])
+            arguments = [Argument(width, U16) for width in widths]
+            floats = list(map(Buffer, widths))
+            output, *inputs = (halves.step(arguments[i], floats[i], widen=i > 0) for i in range(len(widths)))
+            steps = Plan([*inputs, *built.steps(*floats), output], *arguments)
         else:
-            steps = Plan(built.steps(*(Argument(index, 4 * width) for index, width in enumerate(widths))))
+            arguments = list(map(Argument, widths))
+            steps = Plan(built.steps(*arguments), *arguments)
         expected = compute.Input.fill_array(
             {
                 "index": index,

@@ -10,14 +10,14 @@ from bitmill.formats.onnx.qmoe import coding_of, scales_of
 from bitmill.onnx.matmul_nbits import MatMulNBits
 from bitmill.onnx.qmoe import QMoE, check_attributes
 from bitmill.quant.coding import coding_for
-from bitmill.runtime.plan import Steps
+from bitmill.runtime.plan import Step
 
 Settings = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class Built:
-    steps: Callable[..., Steps]  # From the places of the output and of each activation.
+    steps: Callable[..., list[Step]]  # From the places of the output and of each activation.
     outputs: int
     widths: dict[str, int]  # Of each activation.
 

@@ -15,7 +15,9 @@ from bitmill.ops.moe import check_activation, kernel_names, make_mixture
 from bitmill.ops.route import check_k
 from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
-from bitmill.runtime.plan import Argument, Buffer, Place, Plan, Steps
+from bitmill.runtime.places import Argument, Buffer, Place
+from bitmill.runtime.plan import Plan, Step
+from bitmill.simd.types import I32
 
 _ACTIVATIONS = ("relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu")
 
@@ -120,21 +122,19 @@ class QMoE:
         checks.require_shape(name, array, (tokens, self._mixture.experts), "tokens by experts")
         return arrays.as_float32(array)
 
-    def _steps(self, y: Place, x: Place, logits: Place, given_weights: Place | None = None) -> Steps:
+    def _steps(self, y: Place, x: Place, logits: Place, given_weights: Place | None = None) -> list[Step]:
         if given_weights and self._sparse_mixer:
             raise ValueError("router_weights and use_sparse_mixer=1 both set the experts' weights. Use one.")
         scoring = "given" if given_weights else "sparsemixer" if self._sparse_mixer else "softmax"
         router = Router(self._mixture.experts, self._k, scoring, self._normalize)
-        chosen, weights = Buffer(4 * self._k), Buffer(4 * self._k)
-        return [
-            (router.step(), [logits, chosen, weights, given_weights or logits]),
-            (self._mixture.step(self._k), [x, chosen, weights, y]),
-        ]
+        chosen, weights = Buffer(self._k, I32), Buffer(self._k)
+        return [router.step(logits, chosen, weights, given_weights), self._mixture.step(x, chosen, weights, y)]
 
     def _plan(self, weighted: bool) -> Plan:
         if weighted not in self._plans:
             sizes = [self._mixture.hidden_size] * 2 + [self._mixture.experts] * (1 + weighted)
-            self._plans[weighted] = Plan(self._steps(*(Argument(index, 4 * size) for index, size in enumerate(sizes))))
+            arguments = list(map(Argument, sizes))
+            self._plans[weighted] = Plan(self._steps(*arguments), *arguments)
         return self._plans[weighted]
 
     def __getstate__(self) -> dict[str, object]:

@@ -11,7 +11,8 @@ from bitmill.kernels.matmul.packed import Packed, pack
 from bitmill.ops import arrays
 from bitmill.ops.choice import choose_kernel
 from bitmill.quant.quantized import Quantized
-from bitmill.runtime.plan import Argument, Plan
+from bitmill.runtime.places import Argument
+from bitmill.runtime.plan import Plan
 
 
 class Linear:
@@ -29,7 +30,8 @@ class Linear:
 
     def _bind(self, packed: Packed) -> None:
         self._packed = packed
-        self._plan = Plan([(linear.step(packed), [Argument(0, 4 * packed.inputs), Argument(1, 4 * packed.outputs)])])
+        x, y = Argument(packed.inputs), Argument(packed.outputs)
+        self._plan = Plan([linear.step([packed], x, y)], x, y)
 
     @property
     def kernel(self) -> str:

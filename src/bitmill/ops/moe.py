@@ -15,7 +15,9 @@ from bitmill.ops import arrays
 from bitmill.ops.choice import choose_kernel
 from bitmill.ops.route import check_k
 from bitmill.quant.quantized import Quantized
-from bitmill.runtime.plan import Argument, Plan
+from bitmill.runtime.places import Argument
+from bitmill.runtime.plan import Plan
+from bitmill.simd.types import I32
 
 # All experts as [E, N, K], or a list of [N, K], which may differ in width and block size.
 Projection = Quantized | NDArray[Any] | Sequence[Quantized | NDArray[Any]]
@@ -79,8 +81,9 @@ class MoE:
         return arrays.deliver(result, x.dtype)
 
     def _plan(self, k: int) -> Plan:
-        sizes = (self._mixture.hidden_size, k, k, self._mixture.hidden_size)
-        plan = Plan([(self._mixture.step(k), [Argument(index, 4 * size) for index, size in enumerate(sizes)])])
+        x, y = Argument(self._mixture.hidden_size), Argument(self._mixture.hidden_size)
+        experts, weights = Argument(k, I32), Argument(k)
+        plan = Plan([self._mixture.step(x, experts, weights, y)], x, experts, weights, y)
         return self._plans.setdefault(k, plan)
 
     def __getstate__(self) -> dict[str, object]:

@@ -15,7 +15,8 @@ from bitmill.quant.coding import TERNARY, Coding, coding_for
 from bitmill.quant.floats import Floats, small_float
 from bitmill.quant.fp4 import quantize_fp4
 from bitmill.quant.quantized import Quantized, from_stream
-from bitmill.runtime.plan import Argument, Plan, Step
+from bitmill.runtime.places import Argument
+from bitmill.runtime.plan import Plan, Step
 
 _WEIGHTS_AT_ONCE = 1 << 17
 # By width: how far the best scale of 32 weights may lie below the one that covers them.
@@ -102,8 +103,11 @@ def _search(rows: NDArray[Any], block: int, coding: Coding, symmetric: bool, sca
     shrink = min(_SHRINK[coding.width] * (1 + (block.bit_length() - 6) / 8), 0.85)
     shrinks = (1 + shrink / 11 * (np.arange(search.GUESSES) - 11)).astype(np.float32)
     settings = search.Search.fill(inputs=rows.shape[1], block=block, shrinks=shrinks)
-    step = Step(jit.native(search.search, coding, symmetric), settings)
-    plan = Plan([(step, [Argument(i, 4 * array.shape[1]) for i, array in enumerate((rows, scales, zeros))])])
+    arguments = {
+        name: Argument(array.shape[1]) for name, array in (("weights", rows), ("scales", scales), ("zeros", zeros))
+    }
+    step = Step(jit.native(search.search, coding, symmetric), settings, search.SearchCall.bind(**arguments))
+    plan = Plan([step], *arguments.values())
     for part, x in _in_parts(rows):
         plan(len(x), x, scales[part], zeros[part])
 

@@ -11,7 +11,9 @@ from bitmill import checks
 from bitmill.kernels.experts.routing import Router
 from bitmill.ops import arrays
 from bitmill.quant.floats import Floats
-from bitmill.runtime.plan import Argument, Plan
+from bitmill.runtime.places import Argument
+from bitmill.runtime.plan import Plan
+from bitmill.simd.types import I32
 
 SCORINGS = ("softmax", "sigmoid", "sparsemixer")
 
@@ -70,4 +72,5 @@ def _plan(
 ) -> Plan:
     floats = None if bias is None else np.frombuffer(bias, np.float32)
     router = Router(count, k, scoring, normalize, floats, groups, top_groups, scale)
-    return Plan([(router.step(), [Argument(0, 4 * count), Argument(1, 4 * k), Argument(2, 4 * k)])])
+    logits, experts, weights = Argument(count), Argument(k, I32), Argument(k)
+    return Plan([router.step(logits, experts, weights)], logits, experts, weights)

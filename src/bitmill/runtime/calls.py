@@ -1,14 +1,16 @@
 """What a step of a plan is given, and how it spreads its work over threads."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import ClassVar, TypeVar
 
+from bitmill.runtime.places import Place
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import BYTES, I64, U8
+from bitmill.simd.types import BYTES, I64, U8, Type
 from bitmill.simd.values import Operand, Value
-
-OPERANDS = 4
 
 # Handing work to another thread costs about as much as touching this many floats.
 _SMALLEST_SHARE = 8192
@@ -23,28 +25,71 @@ class Team(Record):
     threads = Field()
 
 
+class Strided(Record):
+    first = Field(BYTES)
+    row_bytes = Field()
+
+
+class Rows:
+    """An operand, in generated code. `rows[i]` points to the elements of row i."""
+
+    def __init__(self, strided: Strided, element: Type) -> None:
+        self._strided = strided
+        self._element = element
+
+    def __getitem__(self, row: Operand) -> Value:
+        return (self._strided.first + self._strided.row_bytes * row).view(self._element)
+
+    @property
+    def stride(self) -> Value:
+        """In elements."""
+        return self._strided.row_bytes // self._element.nbytes
+
+
+class RowsOf:
+    """Declares an operand of a `Call`."""
+
+    def __init__(self, element: Type) -> None:
+        self.element = element
+
+    def __set_name__(self, owner: type[Call], name: str) -> None:
+        self._index = len(owner.declared)
+        owner.declared = {**owner.declared, name: self}
+
+    def __get__(self, call: AnyCall, owner: type[Call]) -> Rows:
+        return Rows(Strided(call.operands, self._index), self.element)
+
+
 class Call(Record):
-    """The one argument of a step."""
+    """The one argument of a step. Each kind of step has a subclass that names its operands with `RowsOf`."""
+
+    declared: ClassVar[dict[str, RowsOf]] = {}
 
     settings = Field(BYTES)  # The step's own record, which no call changes.
     team = Field(BYTES)
     scratch = Field(BYTES)
     rows = Field()
-    operand0, operand1, operand2, operand3 = (Field(BYTES) for _ in range(OPERANDS))
+    operands = Field(BYTES)  # An array of `Strided`.
 
     @property
     def threads(self) -> Value:
         return Team(self.team).threads
 
-    def operand(self, index: Operand) -> Value:
-        return self.address_of("operand0")[index]
+    @classmethod
+    def bind(cls, **places: Place) -> list[Place]:
+        """A place of the right type for each operand, in the order in which the step will look for them."""
+        given = {name: place.element for name, place in places.items()}
+        if given != (declared := {name: operand.element for name, operand in cls.declared.items()}):
+            raise TypeError(f"{cls.__qualname__} takes {declared}, not {given}.")
+        return [places[name] for name in declared]
 
 
-Task = tuple[Builder, Call, Value, list[Value]]
+AnyCall = TypeVar("AnyCall", bound=Call)
+Task = tuple[Builder, AnyCall, Value, list[Value]]
 
 
 @contextmanager
-def parallel(b: Builder, call: Call, count: Value, *shared: Value) -> Iterator[Task]:
+def parallel(b: Builder, call: AnyCall, count: Value, *shared: Value) -> Iterator[Task[AnyCall]]:
     """The body becomes a task, run for each index below `count`, in any order and on any thread.
 
     It is a function of its own, so it gets its own builder, call, index and copies of `shared`.
@@ -57,7 +102,7 @@ def parallel(b: Builder, call: Call, count: Value, *shared: Value) -> Iterator[T
     inner, task = b.function()
     given, index = inner.parameter(I64.pointer), inner.parameter(I64)
     address, *copies = ((given + slot).view(value.type).load() for slot, value in enumerate(captured))
-    yield inner, Call(address), index, copies
+    yield inner, type(call)(address), index, copies
 
     team = Team(call.team)
     alone = (count <= 1) | team.threads.eq(1)
@@ -79,7 +124,9 @@ def tapering_share(total: Value, index: Value, parts: Value) -> tuple[Value, Val
 
 
 @contextmanager
-def parallel_rows(b: Builder, call: Call, rows: Value, floats_per_row: Operand, *shared: Value) -> Iterator[Task]:
+def parallel_rows(
+    b: Builder, call: AnyCall, rows: Value, floats_per_row: Operand, *shared: Value
+) -> Iterator[Task[AnyCall]]:
     """As `parallel`, for each of `rows`, on only as many threads as the work is worth."""
     parts = (rows * floats_per_row // _SMALLEST_SHARE).min(call.threads * 4).min(rows).max(1)
     with parallel(b, call, parts, rows, parts, *shared) as (b, call, index, (rows, parts, *copies)):
@@ -88,7 +135,7 @@ def parallel_rows(b: Builder, call: Call, rows: Value, floats_per_row: Operand, 
 
 
 def each_row(
-    b: Builder, call: Call, rows: Value, floats_per_row: Operand, body: Callable[[Builder, Call, Value], None]
+    b: Builder, call: AnyCall, rows: Value, floats_per_row: Operand, body: Callable[[Builder, AnyCall, Value], None]
 ) -> None:
     with parallel_rows(b, call, rows, floats_per_row) as (b, call, row, _):
         body(b, call, row)

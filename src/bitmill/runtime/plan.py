@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import jit
-from bitmill.runtime.calls import OPERANDS, Call
+from bitmill.runtime.calls import Call, Strided
+from bitmill.runtime.places import Argument, Buffer, Place, Region, as_columns
 from bitmill.runtime.pool import get_num_threads, team
 from bitmill.simd import targets
 from bitmill.simd.builder import Builder
@@ -18,6 +18,7 @@ from bitmill.simd.records import CACHE_LINE, Field, FieldValue, Memory, Record, 
 from bitmill.simd.types import BYTES, I64
 from bitmill.simd.values import Value
 
+MOST_OPERANDS = 8
 _MOST_ROWS = 512
 _SCRATCH_BUDGET = 32 << 20
 _SECONDS_PER_CALL = 0.5  # Then Python gets a turn, and so a chance to see Ctrl-C.
@@ -30,37 +31,20 @@ def whole_lines(nbytes: int) -> int:
 
 @dataclass(frozen=True)
 class Step:
-    """A compiled function of a `Call`, with its settings and its needs."""
+    """A compiled function of a `Call`, with its settings, its operands and its needs."""
 
     function: int
     settings: Memory | None = None
+    operands: Sequence[Place] = ()  # From `Call.bind`.
     scratch_per_row: int = 0
     fixed_scratch: int = 0
     work_per_row: int = 0
 
 
-@dataclass(frozen=True)
-class Argument:
-    """The plan's caller's array number `index`."""
-
-    index: int
-    row_bytes: int
-
-
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    """Rows in scratch memory, which pass from one step to another."""
-
-    row_bytes: int
-
-
-Place = Argument | Buffer
-Steps = list[tuple[Step, Sequence[Place]]]
-
-
 class _Program(Record):
     steps = Field(BYTES)
     step_count = Field()
+    argument_count = Field()
     rows_at_once = Field()
     buffer_bytes_per_row = Field()
 
@@ -74,96 +58,115 @@ class _Step(Record):
 
 class _Place(Record):
     argument = Field()  # Negative for a buffer.
-    bytes_per_row = Field()  # An argument's row, or the rows of all earlier buffers.
+    earlier_bytes = Field()  # A row of all the buffers before this one.
+    row_bytes = Field()
+    offset = Field()  # Of its first column.
 
 
-class _Request(Call):
-    """A call from Python. Its operands are array objects, whose data is slow to find from there."""
+class Invocation(Record):
+    """A call of a plan. The addresses of its arguments follow it."""
 
+    program = Field(BYTES)
+    team = Field(BYTES)
+    scratch = Field(BYTES)
     first_row = Field()
+    stop_row = Field()
+
+    @classmethod
+    def with_room(cls, b: Builder) -> "Invocation":
+        return cls(b.stack(I64, len(cls.fields) + MOST_OPERANDS))
+
+    @property
+    def arguments(self) -> Value:
+        return (self.address + self.size()).view(BYTES)
 
 
 def run_program(b: Builder) -> None:
-    """A plan as a step, for native callers."""
-    _run_rows(b, Call.parameter(b), b.constant(I64, 0))
+    """For native callers."""
+    invocation = Invocation.parameter(b)
+    _run_rows(b, invocation, invocation.arguments)
 
 
-def _run_request(b: Builder) -> None:
-    given = _Request.parameter(b)
-    call = Call.on_stack(b, settings=given.settings, team=given.team, scratch=given.scratch, rows=given.rows)
-    for index in range(OPERANDS):  # NumPy's ABI puts the data pointer right after the object's header.
-        call.address_of("operand0")[index] = (given.operand(index) + object.__basicsize__).view(BYTES).load()
-    _run_rows(b, call, given.first_row)
+def _run_from_python(b: Builder) -> None:
+    """The arguments are array objects, whose data is slow to find from Python."""
+    invocation = Invocation.parameter(b)
+    arguments = b.stack(BYTES, MOST_OPERANDS)
+    with b.loop(0, _Program(invocation.program).argument_count) as index:
+        # NumPy's ABI puts the data pointer right after the object's header.
+        arguments[index] = (invocation.arguments[index] + object.__basicsize__).view(BYTES).load()
+    _run_rows(b, invocation, arguments)
 
 
-def _run_rows(b: Builder, outer: Call, first_row: Value) -> None:
-    program = _Program(outer.settings)
-    with b.loop(first_row, outer.rows, program.rows_at_once) as first:
-        rows = (outer.rows - first).min(program.rows_at_once)
-        scratch = outer.scratch + rows * program.buffer_bytes_per_row
-        call = Call.on_stack(b, team=outer.team, scratch=scratch, rows=rows)
+def _run_rows(b: Builder, invocation: Invocation, arguments: Value) -> None:
+    program = _Program(invocation.program)
+    operands = b.stack(I64, len(Strided.fields) * MOST_OPERANDS)
+    with b.loop(invocation.first_row, invocation.stop_row, program.rows_at_once) as first:
+        rows = (invocation.stop_row - first).min(program.rows_at_once)
+        scratch = invocation.scratch + rows * program.buffer_bytes_per_row
+        call = Call.on_stack(b, team=invocation.team, scratch=scratch, rows=rows, operands=operands)
         with b.loop(0, program.step_count) as step_index:
             step = _Step(program.steps, step_index)
             with b.loop(0, step.place_count) as index:
                 place = _Place(step.places, index)
-                in_argument = outer.operand(place.argument.max(0)) + first * place.bytes_per_row
-                in_buffer = outer.scratch + rows * place.bytes_per_row
-                call.address_of("operand0")[index] = (place.argument < 0).select(in_buffer, in_argument)
+                in_argument = arguments[place.argument.max(0)] + first * place.row_bytes
+                in_buffer = invocation.scratch + rows * place.earlier_bytes
+                operand = Strided(operands, index)
+                operand.first = (place.argument < 0).select(in_buffer, in_argument) + place.offset
+                operand.row_bytes = place.row_bytes
             call.settings = step.settings
             step.function(call.address)
 
 
 # Scratch memory that no call is using, as (size, address, array). There is one per concurrent call.
 _spare_scratch: list[tuple[int, int, object]] = []
-_pack_request = struct.Struct(f"{len(_Request.fields)}q").pack
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
-_NOTHING = np.empty(0)
 
 
 class Plan:
-    def __init__(self, steps: Steps) -> None:
-        starts: dict[Buffer, int] = {}
+    def __init__(self, steps: Sequence[Step], *arguments: Argument) -> None:
+        """It is called with an array for each of `arguments`."""
+        assert max(len(arguments), *(len(step.operands) for step in steps)) <= MOST_OPERANDS
+        starts: dict[Region, int] = {}
         buffer_bytes = 0
-        for place in (place for _, places in steps for place in places):
-            if isinstance(place, Buffer) and place not in starts:
-                starts[place] = buffer_bytes
-                buffer_bytes += whole_lines(place.row_bytes)
+        for region in (as_columns(place).region for step in steps for place in step.operands):
+            if isinstance(region, Buffer) and region not in starts:
+                starts[region] = buffer_bytes
+                buffer_bytes += whole_lines(region.row_bytes)
 
         def describe(place: Place) -> dict[str, FieldValue]:
-            if isinstance(place, Argument):
-                return {"argument": place.index, "bytes_per_row": place.row_bytes}
-            return {"argument": -1, "bytes_per_row": starts[place]}
+            region = as_columns(place).region
+            return {
+                "argument": -1 if region in starts else arguments.index(region),
+                "earlier_bytes": starts.get(region, 0),
+                "row_bytes": region.row_bytes,
+                "offset": as_columns(place).first * place.element.nbytes,
+            }
 
-        per_row = buffer_bytes + max(step.scratch_per_row for step, _ in steps)
-        self.rows_at_once = max(1, min(_MOST_ROWS, _SCRATCH_BUDGET // max(per_row, 1)))
+        self.scratch_per_row = buffer_bytes + max(step.scratch_per_row for step in steps)
+        self.fixed_scratch = max(step.fixed_scratch for step in steps)
+        self.rows_at_once = max(1, min(_MOST_ROWS, _SCRATCH_BUDGET // max(self.scratch_per_row, 1)))
         records = _Step.fill_array(
             {
                 "function": step.function,
                 "settings": step.settings,
-                "places": _Place.fill_array(map(describe, places)),
-                "place_count": len(places),
+                "places": _Place.fill_array(map(describe, step.operands)),
+                "place_count": len(step.operands),
             }
-            for step, places in steps
+            for step in steps
         )
         self.program = _Program.fill(
             steps=records,
             step_count=len(steps),
+            argument_count=len(arguments),
             rows_at_once=self.rows_at_once,
             buffer_bytes_per_row=buffer_bytes,
         )
-        self.scratch_per_row, self.fixed_scratch = per_row, max(step.fixed_scratch for step, _ in steps)
-        seconds_per_row = max(1, sum(step.work_per_row for step, _ in steps)) / targets.current().products_per_second
+        seconds_per_row = max(1, sum(step.work_per_row for step in steps)) / targets.current().products_per_second
         self._rows_per_thread = max(_FEWEST_ROWS_PER_THREAD, int(_SECONDS_PER_CALL / seconds_per_row))
-        self._entry = _Entry(jit.native(_run_request))
+        self._invocation = struct.Struct(f"{len(Invocation.fields) + len(arguments)}q")
+        self._entry = _Entry(jit.native(_run_from_python))
 
-    def __call__(
-        self,
-        rows: int,
-        a: NDArray[Any] = _NOTHING,
-        b: NDArray[Any] = _NOTHING,
-        c: NDArray[Any] = _NOTHING,
-        d: NDArray[Any] = _NOTHING,
-    ) -> None:
+    def __call__(self, rows: int, *arrays: NDArray[Any]) -> None:
         """The arrays must be contiguous, and hold `rows` rows of the sizes that the plan was made for."""
         needed = self.fixed_scratch + self.scratch_per_row * (rows if rows < self.rows_at_once else self.rows_at_once)
         try:
@@ -179,8 +182,6 @@ class Plan:
             stop = (
                 rows if rows < self._rows_per_thread else min(rows, first + self._rows_per_thread * get_num_threads())
             )
-            self._entry(
-                _pack_request(self.program.address, team(), scratch[1], stop, id(a), id(b), id(c), id(d), first)
-            )
+            self._entry(self._invocation.pack(self.program.address, team(), scratch[1], first, stop, *map(id, arrays)))
             first = stop
         _spare_scratch.append(scratch)

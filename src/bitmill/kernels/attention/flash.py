@@ -2,50 +2,100 @@
 
     out = sum over visible positions p of  softmax(query . key[p]) * value[p]
 
-The softmax is carried from page to page as a maximum and a total, so memory does not grow with the
-context. Pages start at fixed positions and hidden positions add exact zeros, so a query's result
-does not depend on which others it is computed with.
+As in FlashAttention, the softmax is carried from page to page as a maximum and a total, so memory does
+not grow with the context. Pages start at fixed positions and hidden positions add exact zeros, so a
+query's result does not depend on which others it is computed with.
 """
 
 import math
 
 from bitmill import jit
-from bitmill.kernels.attention.pages import LARGEST_HEAD, PAGE, STRIP, Heads
+from bitmill.kernels.attention.pages import LARGEST_HEAD, PAGE, STRIP, Heads, Paged
 from bitmill.kernels.matmul.accumulators import strip_vectors
-from bitmill.kernels.rowwise.embedding import Token
+from bitmill.kernels.tokens import TokensCall
 from bitmill.kernels.vectors import LANES, each_vector
-from bitmill.runtime.calls import Call, parallel
+from bitmill.quant.floats import Floats
+from bitmill.runtime.calls import RowsOf, parallel
+from bitmill.runtime.places import Place
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
 from bitmill.simd.numerics import exp
-from bitmill.simd.records import Memory
-from bitmill.simd.types import BYTES, F32, FLOATS, I32, I64, U16
+from bitmill.simd.records import Field
+from bitmill.simd.types import F32, FLOATS, I32, I64, U16
 from bitmill.simd.values import Value
 
 _LOWEST_MAXIMUM = -1e30  # Finite, so that a page with nothing visible makes no NaN.
+_NO_WINDOW = 1 << 30
 _AHEAD = 1024  # Elements between a read and its prefetch.
 
 
-def step(heads: Memory) -> Step:
-    """Operands: those of `pages.step`, and the output."""
-    return Step(jit.native(attend), heads)
+class _Call(TokensCall):
+    q = RowsOf(F32)
+    y = RowsOf(F32)
+
+
+class _Attention(Paged):
+    group = Field()  # Query heads for each KV head.
+    window = Field()
+    scale = Field(F32)
+    sinks = Field(FLOATS)  # For each query head, the score of a position that has no value.
+
+
+def step(
+    heads: Heads,
+    layer: int,
+    layers: int,
+    *,
+    scale: float,
+    window: int | None,
+    sinks: Floats | None,
+    tokens: Place,
+    q: Place,
+    y: Place,
+) -> Step:
+    """The tokens' own keys and values must be in their pages."""
+    assert q.width == y.width == heads.queries * heads.size
+    group = heads.queries // heads.kv_heads
+    paged = Paged.fields_for(heads, layer, layers)
+    settings = _Attention.fill(**paged, group=group, window=window or _NO_WINDOW, scale=scale, sinks=sinks)
+    operands = _Call.bind(tokens=tokens, q=q, y=y)
+    return Step(jit.native(attend), settings, operands, scratch_per_row=group * I64.nbytes, fixed_scratch=I64.nbytes)
 
 
 def attend(b: Builder) -> None:
-    """A task is a few queries that share a KV head. They are numbered by row, and then by head."""
-    call = Call.parameter(b)
-    job = Heads(call.settings)
-    sharing = call.rows * job.queries // job.kv_heads
-    batches = sharing.ceil_div(b.target.float_tile.rows).max(call.threads // job.kv_heads).min(sharing)
-    with parallel(b, call, batches * job.kv_heads, sharing, batches) as (b, call, index, (sharing, batches)):
-        batch = batches - 1 - index % batches  # The longest first.
-        first = sharing * batch // batches
-        _attend_together(b, call, index // batches, first, sharing * (batch + 1) // batches - first)
+    """A task is a few queries of one sequence that share a KV head. They are numbered by row, and then by head."""
+    call = _Call.parameter(b)
+    tiles = _cut_into_tiles(b, call)
+    with parallel(b, call, tiles * _Attention(call.settings).kv_heads, tiles) as (b, call, index, (tiles,)):
+        tile = tiles - 1 - index % tiles  # The longest first.
+        starts = call.scratch.view(I64)
+        _attend_together(b, call, index // tiles, starts[tile], starts[tile + 1] - starts[tile])
 
 
-def _attend_together(b: Builder, call: Call, kv_head: Value, first: Value, count: Value) -> None:
-    job, most = Heads(call.settings), b.target.float_tile.rows
-    size, window, group = job.head_size, job.window, job.queries // job.kv_heads
+def _cut_into_tiles(b: Builder, call: _Call) -> Value:
+    """Leaves the first query of each tile, and the end of the last, in scratch memory. Returns how many there are."""
+    job = _Attention(call.settings)
+    starts = call.scratch.view(I64)
+    count, first_row = b.variable(0), b.variable(0)
+    with b.loop(1, call.rows + 1) as stop_row:
+        following = call.token(stop_row.min(call.rows - 1))
+        with b.when(stop_row.eq(call.rows) | following.page_table.ne(call.token(stop_row - 1).page_table)):
+            rows = stop_row - first_row.value
+            queries = rows * job.group
+            for_all_threads = call.threads * rows // (job.kv_heads * call.rows)
+            tiles = queries.ceil_div(b.target.float_tile.rows).max(for_all_threads).min(queries)
+            with b.loop(0, tiles) as tile:
+                starts[count.value + tile] = first_row.value * job.group + queries * tile // tiles
+            count.value += tiles
+            first_row.value = stop_row
+    starts[count.value] = call.rows * job.group
+    return count.value
+
+
+def _attend_together(b: Builder, call: _Call, kv_head: Value, first: Value, count: Value) -> None:
+    job = _Attention(call.settings)
+    most = b.target.float_tile.rows
+    size, window, group = job.head_size, job.window, job.group
     padded = size.ceil_div(STRIP) * STRIP
     queries, sums = b.stack(F32, most * LARGEST_HEAD), b.stack(F32, most * LARGEST_HEAD)
     scores, totals = b.stack(F32, most * PAGE), b.stack(F32, most * LANES)
@@ -57,19 +107,19 @@ def _attend_together(b: Builder, call: Call, kv_head: Value, first: Value, count
 
     with b.loop(0, count) as query:
         row, head = place(query)
-        positions[query], maxima[query] = Token(call.operand(1), row).position, _LOWEST_MAXIMUM
+        positions[query], maxima[query] = call.token(row).position, _LOWEST_MAXIMUM
         totals[query * LANES] = b.constant(F32[LANES], 0)
         with b.when(job.sinks.ne(0)):
             maxima[query], totals[query * LANES] = job.sinks[head], 1
-        source = job.row(call, row) + head * size
+        source, scale = call.q[row] + head * size, job.scale
         for i, lanes in each_vector(b, size):
-            queries[query * size + i] = (source + i).load(lanes)
+            queries[query * size + i] = (source + i).load(lanes) * scale
     with b.loop(0, count * padded, LANES) as i:
         sums[i] = b.constant(F32[LANES], 0)
 
     last = positions[count - 1]
     with b.loop((positions[0] - window + 1).max(0) // PAGE, last // PAGE + 1) as page:
-        keys, values = job.keys_and_values(call.operand(2).view(BYTES)[page], kv_head)
+        keys, values = job.keys_and_values(call.token(first // group), page, kv_head)
         filled = (last + 1 - page * PAGE).min(PAGE)
         with b.loop(0, count) as query:
             scores[query * PAGE] = b.constant(F32[PAGE], 0)
@@ -85,7 +135,7 @@ def _attend_together(b: Builder, call: Call, kv_head: Value, first: Value, count
 
     with b.loop(0, count) as query:
         row, head = place(query)
-        out = call.operand(3).view(F32) + (row * job.queries + head) * size
+        out = call.y[row] + head * size
         total = (totals + query * LANES).load(LANES).sum()
         for i, lanes in each_vector(b, size):
             out[i] = (sums + query * padded + i).load(lanes) * (1 / total)

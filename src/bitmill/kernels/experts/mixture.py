@@ -14,10 +14,11 @@ from bitmill import jit
 from bitmill.kernels.matmul.linear import column_parts
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import Matrix, Product
-from bitmill.kernels.matmul.shared_input import SharedInput, pack_x_rows, shared_input
+from bitmill.kernels.matmul.shared_input import InputCall, SharedInput, pack_x_rows, shared_input
 from bitmill.kernels.rowwise.activation import Activation, Swiglu, activate
 from bitmill.kernels.vectors import each_vector
-from bitmill.runtime.calls import Call, each_row, parallel, share
+from bitmill.runtime.calls import RowsOf, each_row, parallel, share
+from bitmill.runtime.places import Place, Region
 from bitmill.runtime.plan import Step, whole_lines
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Record
@@ -46,8 +47,9 @@ class Mixture:
     def stacks(self) -> list[Packed]:
         return [*self.gate, *self.up, *self.down]
 
-    def step(self, k: int) -> Step:
-        """Operands: x, each token's k experts as int32, their weights, and y."""
+    def step(self, x: Place, experts: Region, weights: Place, y: Place) -> Step:
+        """`experts` and `weights` have a column for each slot."""
+        k = experts.width
         first, packed_x_bytes = shared_input([*self.gate, *self.up])
         projections, intermediate = 2 if self.gate else 1, self.up[0].outputs
         sizes = {
@@ -66,10 +68,17 @@ class Mixture:
         return Step(
             jit.native(mix, self.activation.name, bool(self.gate)),
             settings,
+            _Call.bind(x=x, experts=experts, weights=weights, y=y),
             scratch_per_row=packed_x_bytes + k * (sum(sizes.values()) + 3 * I32.nbytes),
             fixed_scratch=(3 * self.experts + 1) * I32.nbytes,
             work_per_row=k * (projections + 1) * intermediate * self.hidden_size,
         )
+
+
+class _Call(InputCall):
+    experts = RowsOf(I32)
+    weights = RowsOf(F32)
+    y = RowsOf(F32)
 
 
 class _Settings(Record):
@@ -86,7 +95,7 @@ class _Settings(Record):
 class _Work:
     """The settings, and the parts of scratch memory. A "place" is a pair's index once sorted."""
 
-    def __init__(self, call: Call) -> None:
+    def __init__(self, call: _Call) -> None:
         self.job = job = _Settings(call.settings)
         self.first, self.pairs = SharedInput(job.first), call.rows * job.k
         self.packed_x = call.scratch
@@ -108,17 +117,17 @@ class _Work:
 
 
 def mix(b: Builder, activation: str, gated: bool) -> None:
-    def activate_pair(b: Builder, call: Call, place: Value) -> None:
+    def activate_pair(b: Builder, call: _Call, place: Value) -> None:
         work = _Work(call)
         down, intermediate = Matrix(work.job.down, work.expert_at[place].to(I64)), work.intermediate(place)
         gate, up = (intermediate, intermediate + down.inputs) if gated else (None, intermediate)
         activate(b, activation, Swiglu(work.job.activation), gate, up, intermediate, down.inputs)
         down.pack_x(down.address, intermediate, work.packed_intermediate + place * work.job.packed_intermediate_bytes)
 
-    call = Call.parameter(b)
+    call = _Call.parameter(b)
     work = _Work(call)
     down = Matrix(work.job.down)
-    busy = _sort_pairs(b, work, call.operand(1).view(I32))
+    busy = _sort_pairs(b, work, call.experts[0])
     pack_x_rows(b, call, work.first)
     _project(b, call, busy, 2 if gated else 1, is_down=False)
     each_row(b, call, work.pairs, down.inputs * 4, activate_pair)
@@ -147,7 +156,7 @@ def _sort_pairs(b: Builder, work: _Work, chosen: Value) -> Value:
     return busy.value
 
 
-def _project(b: Builder, call: Call, busy: Value, projections: int, *, is_down: bool) -> None:
+def _project(b: Builder, call: _Call, busy: Value, projections: int, *, is_down: bool) -> None:
     """Multiplies each busy expert's matrices by its rows."""
     work, jobs = _Work(call), busy * projections
     typical = Matrix(work.job.down if is_down else work.first.matrices)
@@ -174,14 +183,14 @@ def _project(b: Builder, call: Call, busy: Value, projections: int, *, is_down: 
         matrix.multiply(product.address)
 
 
-def _sum_experts(b: Builder, call: Call, token: Value) -> None:
+def _sum_experts(b: Builder, call: _Call, token: Value) -> None:
     """In the order of the token's slots, whoever shares its batch."""
     work = _Work(call)
     k, hidden_size = work.job.k, Matrix(work.job.down).outputs
-    y = call.operand(3).view(F32) + token * hidden_size
+    y = call.y[token]
     for i, lanes in each_vector(b, hidden_size):
         y[i] = b.constant(F32[lanes], 0)
     with b.loop(token * k, token * k + k) as pair:
-        result, weight = work.result(work.place_of[pair].to(I64)), call.operand(2).view(F32)[pair]
+        result, weight = work.result(work.place_of[pair].to(I64)), call.weights[token][pair - token * k]
         for i, lanes in each_vector(b, hidden_size):
             y[i] = b.target.fma((result + i).load(lanes), weight, (y + i).load(lanes))

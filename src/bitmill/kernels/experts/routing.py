@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from bitmill import jit
 from bitmill.quant.floats import Floats
-from bitmill.runtime.calls import Call, each_row
+from bitmill.runtime.calls import Call, RowsOf, each_row
+from bitmill.runtime.places import Place
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
 from bitmill.simd.numerics import exp, sigmoid
@@ -35,8 +36,8 @@ class Router:
     top_groups: int = 1
     scale: float = 1.0
 
-    def step(self) -> Step:
-        """Operands: logits, the chosen experts as int32, their weights, and any given weights."""
+    def step(self, logits: Place, experts: Place, weights: Place, given_weights: Place | None = None) -> Step:
+        operands = _Call.bind(logits=logits, experts=experts, weights=weights, given_weights=given_weights or logits)
         settings = _Routing.fill(
             experts=self.experts,
             k=self.k,
@@ -46,7 +47,16 @@ class Router:
             scale=self.scale,
         )
         function = jit.native(route, self.scoring, self.normalize, self.bias is not None, self.top_groups < self.groups)
-        return Step(function, settings, _SCRATCH_PER_EXPERT * self.experts, work_per_row=16 * self.experts * self.k)
+        return Step(
+            function, settings, operands, _SCRATCH_PER_EXPERT * self.experts, work_per_row=16 * self.experts * self.k
+        )
+
+
+class _Call(Call):
+    logits = RowsOf(F32)
+    experts = RowsOf(I32)
+    weights = RowsOf(F32)
+    given_weights = RowsOf(F32)
 
 
 class _Routing(Record):
@@ -59,11 +69,11 @@ class _Routing(Record):
 
 
 def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool) -> None:
-    def route_token(b: Builder, call: Call, token: Value) -> None:
+    def route_token(b: Builder, call: _Call, token: Value) -> None:
         job = _Routing(call.settings)
         count, k = job.experts, job.k
-        logits = call.operand(0).view(F32) + token * count
-        chosen, weights = call.operand(1).view(I32) + token * k, call.operand(2).view(F32) + token * k
+        logits = call.logits[token]
+        chosen, weights = call.experts[token], call.weights[token]
         ranks = (call.scratch + token * count * _SCRATCH_PER_EXPERT).view(I64)
 
         maximum, poison = b.variable(logits[0]), b.variable(b.constant(F32, 0))
@@ -77,7 +87,7 @@ def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool
 
         def score(e: Value) -> Value:
             if scoring == "given":
-                return call.operand(3).view(F32)[token * count + e]
+                return call.given_weights[token][e]
             return sigmoid(logits[e]) if scoring == "sigmoid" else exp(logits[e] - maximum.value) / everyone.value
 
         def merit(e: Value) -> Value:
@@ -125,7 +135,7 @@ def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool
                 weight = total.value.ne(0).select(weight / total.value, 0)
             weights[slot] = weight * job.scale + poison.value
 
-    call = Call.parameter(b)
+    call = _Call.parameter(b)
     job = _Routing(call.settings)
     each_row(b, call, call.rows, job.experts * job.k, route_token)
 

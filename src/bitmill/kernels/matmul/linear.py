@@ -3,12 +3,15 @@
 A task is some tiles times some rows. K is never split, so no result depends on the split.
 """
 
+from collections.abc import Sequence
+
 from bitmill import jit
 from bitmill.kernels.matmul.layout import TILE
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import Matrix, Product
-from bitmill.kernels.matmul.shared_input import SharedInput, pack_x_rows, shared_input
-from bitmill.runtime.calls import Call, parallel, share, tapering_share
+from bitmill.kernels.matmul.shared_input import InputCall, SharedInput, pack_x_rows, shared_input
+from bitmill.runtime.calls import RowsOf, parallel, share, tapering_share
+from bitmill.runtime.places import Place
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32
@@ -23,11 +26,15 @@ _SMALLEST_TASK = 24 << 10  # Bytes of weights times rows. Less is not worth anot
 _FEWEST_ROWS = 48
 
 
-def step(*matrices: Packed) -> Step:
-    """Operands: x and y, as float32. The outputs of several matrices lie side by side in y."""
+class _Call(InputCall):
+    y = RowsOf(F32)
+
+
+def step(matrices: Sequence[Packed], x: Place, y: Place) -> Step:
+    """The outputs of several matrices lie side by side in y."""
     settings, packed_x_bytes = shared_input(matrices)
     work = sum((matrix.outputs + TILE) * (matrix.inputs + TILE) for matrix in matrices)
-    return Step(jit.native(project), settings, scratch_per_row=packed_x_bytes, work_per_row=work)
+    return Step(jit.native(project), settings, _Call.bind(x=x, y=y), scratch_per_row=packed_x_bytes, work_per_row=work)
 
 
 def column_parts(tiles: Value, nbytes: Value, rows: Value, threads: Value) -> Value:
@@ -38,31 +45,30 @@ def column_parts(tiles: Value, nbytes: Value, rows: Value, threads: Value) -> Va
 
 
 def project(b: Builder) -> None:
-    call = Call.parameter(b)
+    call = _Call.parameter(b)
     shared = SharedInput(call.settings)
     pack_x_rows(b, call, shared)
 
-    tiles, nbytes, outputs = (b.variable(0) for _ in range(3))
+    tiles, nbytes = b.variable(0), b.variable(0)
     with b.loop(0, shared.count) as index:
         matrix = Matrix(shared.matrices, index)
         tiles.value += matrix.tiles
         nbytes.value += matrix.tiles * matrix.tile_bytes
-        outputs.value += matrix.outputs
     across = column_parts(tiles.value, nbytes.value, call.rows, call.threads)
     tapers = (call.rows <= _FEW_ROWS) & (call.threads > 1) & (nbytes.value >= call.threads * _TAPERED_BYTES)
     across = tapers.select(across.max(call.threads * 3), across)
     down = ((call.threads - 1) * 8).ceil_div(across).min(call.rows // _FEWEST_ROWS).max(1)
-    with parallel(b, call, across * down, across, down, tapers, tiles.value, outputs.value) as (b, call, index, known):
-        across, down, tapers, all_tiles, all_outputs = known
+    with parallel(b, call, across * down, across, down, tapers, tiles.value) as (b, call, index, known):
+        across, down, tapers, all_tiles = known
         tapering, even = (cut(all_tiles, index % across, across) for cut in (tapering_share, share))
         first, stop = map(tapers.select, tapering, even)
-        _multiply(b, call, (first, stop), share(call.rows, index // across, down), all_outputs)
+        _multiply(b, call, (first, stop), share(call.rows, index // across, down))
 
 
-def _multiply(b: Builder, call: Call, tiles: tuple[Value, Value], rows: tuple[Value, Value], stride: Value) -> None:
+def _multiply(b: Builder, call: _Call, tiles: tuple[Value, Value], rows: tuple[Value, Value]) -> None:
     """Tiles are counted through all the matrices."""
     shared, earlier_tiles = SharedInput(call.settings), b.variable(0)
-    output = b.variable(call.operand(1).view(F32) + rows[0] * stride)
+    output = b.variable(call.y[rows[0]])
     with b.loop(0, shared.count) as index:
         matrix = Matrix(shared.matrices, index)
         first, stop = (tiles[0] - earlier_tiles.value).max(0), (tiles[1] - earlier_tiles.value).min(matrix.tiles)
@@ -77,7 +83,7 @@ def _multiply(b: Builder, call: Call, tiles: tuple[Value, Value], rows: tuple[Va
                 row_list=0,
                 rows=rows[1] - rows[0],
                 output=output.value,
-                output_stride=stride,
+                output_stride=call.y.stride,
             )
             matrix.multiply(product.address)
         earlier_tiles.value += matrix.tiles

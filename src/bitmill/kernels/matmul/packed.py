@@ -132,7 +132,7 @@ def _pack_codes(weights: Quantized, layout: Layout, shape: tuple[int, int, int])
         tile_count=shape[0] * shape[1],
     )
     family = "lut" if layout.kernel == "lut" else "dot"
-    Plan([(Step(jit.native(packer.pack_codes, family, layout.coding), settings), [])])(1)
+    Plan([Step(jit.native(packer.pack_codes, family, layout.coding), settings)])(1)
     return tiles
 
 

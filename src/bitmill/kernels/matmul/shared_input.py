@@ -4,7 +4,7 @@ from collections.abc import Hashable, Sequence
 
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import Matrix
-from bitmill.runtime.calls import Call, parallel_rows
+from bitmill.runtime.calls import Call, RowsOf, parallel_rows
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, FieldValue, Memory, Record
 from bitmill.simd.types import BYTES, F32
@@ -16,6 +16,10 @@ class SharedInput(Record):
     forms = Field(BYTES)  # One of the matrices for each form.
     form_count = Field()
     packed_x_bytes = Field()  # A row in all forms.
+
+
+class InputCall(Call):
+    x = RowsOf(F32)
 
 
 def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
@@ -42,11 +46,11 @@ def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
     return record, nbytes
 
 
-def pack_x_rows(b: Builder, call: Call, shared: SharedInput) -> None:
-    """From the call's first operand to the start of its scratch memory."""
+def pack_x_rows(b: Builder, call: InputCall, shared: SharedInput) -> None:
+    """From x to the start of its scratch memory."""
     with parallel_rows(b, call, call.rows, Matrix(shared.forms).inputs, shared.address) as (b, call, row, (address,)):
         shared = SharedInput(address)
         with b.loop(0, shared.form_count) as form:
             matrix = Matrix(shared.forms, form)
             packed_x = call.scratch + (row * shared.packed_x_bytes + matrix.packed_x_offset)
-            matrix.pack_x(matrix.address, call.operand(0).view(F32) + row * matrix.inputs, packed_x)
+            matrix.pack_x(matrix.address, call.x[row], packed_x)

@@ -7,7 +7,7 @@ A scale is a multiple of the row's unit, from 0 to 15. Each lane tries one, and 
 Levels lie half-way between whole numbers, so there is none at zero.
 """
 
-from bitmill.runtime.calls import Call, each_row
+from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
@@ -26,17 +26,25 @@ class Block(Record):
     variances = Field(FLOATS)
 
 
+class RoundCall(Call):
+    """Each of its rows holds `ROWS` rows of the matrix."""
+
+    given = RowsOf(F32)
+    units = RowsOf(F32)
+    levels = RowsOf(F32)  # These two are found.
+    multiples = RowsOf(F32)
+
+
 def round_blocks(b: Builder) -> None:
-    """Operands, for `ROWS` rows at a time: what is given, the units, the levels found, and the multiples found."""
-    call = Call.parameter(b)
+    call = RoundCall.parameter(b)
     each_row(b, call, call.rows, Block(call.settings).length * ROWS * MULTIPLES, _round_rows)
 
 
-def _round_rows(b: Builder, call: Call, index: Value) -> None:
+def _round_rows(b: Builder, call: RoundCall, index: Value) -> None:
     block, lanes, fma = Block(call.settings), ROWS * MULTIPLES, b.target.fma
     length, highest = block.length, block.highest
-    given, levels = (call.operand(i).view(F32) + index * ROWS * length for i in (0, 2))
-    units, multiples = (call.operand(i).view(F32) + index * ROWS for i in (1, 3))
+    given, levels = call.given[index], call.levels[index]
+    units, multiples = call.units[index], call.multiples[index]
 
     def in_each_lane(address: Value, stride: Value | int) -> Value:
         return concatenate([address[stride * row].splat(MULTIPLES) for row in range(ROWS)])

@@ -6,7 +6,7 @@ Nothing here is fused, so every CPU gives the same answer.
 """
 
 from bitmill.quant.coding import Coding
-from bitmill.runtime.calls import Call, each_row
+from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
@@ -22,20 +22,25 @@ class Search(Record):
     shrinks = Field(FLOATS)  # Each guess, as a share of the scale that just covers the block.
 
 
-def search(b: Builder, coding: Coding, symmetric: bool) -> None:
-    """Operands: weights, and the scales and zero points found. A block that is not finite gets NaN."""
+class SearchCall(Call):
+    weights = RowsOf(F32)
+    scales = RowsOf(F32)
+    zeros = RowsOf(F32)
 
-    def search_row(b: Builder, call: Call, row: Value) -> None:
+
+def search(b: Builder, coding: Coding, symmetric: bool) -> None:
+    """A block that is not finite gets a scale of NaN."""
+
+    def search_row(b: Builder, call: SearchCall, row: Value) -> None:
         job = Search(call.settings)
         blocks = job.inputs.ceil_div(job.block)
         with b.loop(0, blocks) as block:
             first = block * job.block
-            x = call.operand(0).view(F32) + (row * job.inputs + first)
+            x = call.weights[row] + first
             found = _search_block(b, x, (job.inputs - first).min(job.block), job.shrinks, coding, symmetric)
-            for operand, value in enumerate(found, 1):
-                call.operand(operand).view(F32)[row * blocks + block] = value
+            call.scales[row][block], call.zeros[row][block] = found
 
-    call = Call.parameter(b)
+    call = SearchCall.parameter(b)
     each_row(b, call, call.rows, Search(call.settings).inputs * GUESSES, search_row)
 
 

@@ -38,6 +38,11 @@ class Activation:
     beta: float = 0.0
     limit: float = math.inf
 
+    @property
+    def is_linear_in_up(self) -> bool:
+        """When gated."""
+        return self.beta == 0 and self.limit == math.inf
+
     def record(self) -> Memory:
         return Swiglu.fill(alpha=self.alpha, beta=self.beta, limit=self.limit)
 

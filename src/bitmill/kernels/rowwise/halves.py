@@ -2,7 +2,8 @@
 
 from bitmill import jit
 from bitmill.kernels.vectors import each_vector
-from bitmill.runtime.calls import Call, each_row
+from bitmill.runtime.calls import Call, RowsOf, each_row
+from bitmill.runtime.places import Place
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
@@ -14,20 +15,24 @@ class _Row(Record):
     length = Field()
 
 
-def step(length: int, *, widen: bool) -> Step:
-    """Operands: the float16 rows, and the float32 rows."""
-    return Step(jit.native(convert, widen), _Row.fill(length=length))
+class _Call(Call):
+    halves = RowsOf(U16)
+    floats = RowsOf(F32)
+
+
+def step(halves: Place, floats: Place, *, widen: bool) -> Step:
+    return Step(jit.native(convert, widen), _Row.fill(length=floats.width), _Call.bind(halves=halves, floats=floats))
 
 
 def convert(b: Builder, widen: bool) -> None:
-    def convert_row(b: Builder, call: Call, row: Value) -> None:
+    def convert_row(b: Builder, call: _Call, row: Value) -> None:
         length = _Row(call.settings).length
-        halves, floats = call.operand(0).view(U16) + row * length, call.operand(1).view(F32) + row * length
+        halves, floats = call.halves[row], call.floats[row]
         for i, lanes in each_vector(b, length):
             if widen:
                 floats[i] = b.target.from_half((halves + i).load(lanes))
             else:
                 halves[i] = b.target.to_half((floats + i).load(lanes))
 
-    call = Call.parameter(b)
+    call = _Call.parameter(b)
     each_row(b, call, call.rows, _Row(call.settings).length // 4, convert_row)

@@ -1,21 +1,32 @@
-"""How fast each pair of a head's dimensions turns with position."""
+"""How fast each pair of a head's dimensions turns with position, by a model's settings.
 
+Powers and logarithms are taken in decimal arithmetic, whose bits do not depend on the CPU or the C library.
+"""
+
+import decimal
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.formats.settings import Settings
+from bitmill.graph.operations import Rope
 
 Angles = NDArray[np.float64]
+_DECIMAL = decimal.Context(prec=25, rounding=decimal.ROUND_HALF_EVEN)
 
 
-@dataclass(frozen=True, eq=False)
-class Rope:
-    frequencies: Angles  # Radians per position.
-    amplitude: float = 1.0
+def _log(x: float) -> float:
+    return float(_DECIMAL.ln(_DECIMAL.create_decimal_from_float(x)))
+
+
+def _exp(x: float) -> float:
+    return float(_DECIMAL.exp(_DECIMAL.create_decimal_from_float(x)))
+
+
+def _rope(frequencies: Angles, amplitude: float = 1) -> Rope:
+    return Rope(tuple(frequencies.tolist()), amplitude)
 
 
 def read_rope(config: Settings, head_size: int, context: int) -> Rope:
@@ -34,7 +45,8 @@ def read_rope(config: Settings, head_size: int, context: int) -> Rope:
         )
     if rope.number("partial_rotary_factor") != 1:
         raise rope.refuse("RoPE on only a part of each head (partial_rotary_factor) is not supported.")
-    plain = rope.number("rope_theta", least=2) ** (np.arange(0, head_size, 2) / -head_size)
+    log_base = _log(rope.number("rope_theta", least=2))
+    plain = np.array([_exp(-log_base * dimension / head_size) for dimension in range(0, head_size, 2)])
     divisors = rope.get("frequency_divisors", list, [1.0] * len(plain))  # GGUF's rope_freqs.
     if len(divisors) != len(plain) or not all(isinstance(d, float) and 1e-6 < d < 1e30 for d in divisors):
         raise rope.refuse(f"rope_freqs must hold {len(plain)} positive numbers.")
@@ -42,12 +54,7 @@ def read_rope(config: Settings, head_size: int, context: int) -> Rope:
     amplitude = scaled.amplitude * rope.number("amplitude_factor", 1)  # GGUF's attn_factor.
     rope.allow("factor original_max_position_embeddings truncate finetuned")  # In the scalings that do not read them.
     rope.finish()
-    config.require("position_embedding_type", "rope", "nope")
-    return (
-        Rope(0 * plain)
-        if config.entries.get("position_embedding_type") == "nope"
-        else Rope(scaled.frequencies, amplitude)
-    )
+    return Rope(scaled.frequencies, amplitude)
 
 
 def _blend(plain: Angles, factor: float, slowed_share: Angles) -> Angles:
@@ -59,14 +66,14 @@ def _llama3(rope: Settings, plain: Angles) -> Rope:
     """Pairs that turn only a few times within the trained context are slowed."""
     turns = plain * rope.count("original_max_position_embeddings") / math.tau
     few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-    return Rope(_blend(plain, rope.number("factor"), (many - turns) / max(many - few, 1e-9)))
+    return _rope(_blend(plain, rope.number("factor"), (many - turns) / max(many - few, 1e-9)))
 
 
 def _yarn(rope: Settings, plain: Angles) -> Rope:
     """As `_llama3`, but the blend is linear in the pair's index, and attention is sharpened."""
     factor, trained = rope.number("factor"), rope.count("original_max_position_embeddings")
     fast, slow = (
-        len(plain) * math.log(trained / rope.number(key, turns) / math.tau, rope.number("rope_theta"))
+        len(plain) * _log(trained / rope.number(key, turns) / math.tau) / _log(rope.number("rope_theta"))
         for key, turns in (("beta_fast", 32), ("beta_slow", 1))
     )
     if rope.get("truncate", bool, True):
@@ -74,18 +81,18 @@ def _yarn(rope: Settings, plain: Angles) -> Rope:
     fast, slow = max(fast, 0), min(slow, 2 * len(plain) - 1)
 
     def sharpening(weight: float) -> float:
-        return 1 + weight * math.log(max(factor, 1)) / 10
+        return 1 + weight * _log(max(factor, 1)) / 10
 
     weights = [rope.number(key, 0, least=0) for key in ("mscale", "mscale_all_dim")]
     amplitude = sharpening(weights[0]) / sharpening(weights[1]) if all(weights) else sharpening(1)
     slowed = (np.arange(len(plain), dtype=np.float64) - fast) / (slow - fast or 0.001)
-    return Rope(_blend(plain, factor, slowed), rope.number("attention_factor", amplitude))
+    return _rope(_blend(plain, factor, slowed), rope.number("attention_factor", amplitude))
 
 
 _SCALINGS: dict[str, Callable[[Settings, Angles], Rope]] = {
-    "default": lambda rope, plain: Rope(plain),
-    "linear": lambda rope, plain: Rope(plain / rope.number("factor")),
-    "dynamic": lambda rope, plain: Rope(plain),  # It changes nothing within the context, which is as far as we go.
+    "default": lambda rope, plain: _rope(plain),
+    "linear": lambda rope, plain: _rope(plain / rope.number("factor")),
+    "dynamic": lambda rope, plain: _rope(plain),  # It changes nothing within the context, which is as far as we go.
     "llama3": _llama3,
     "yarn": _yarn,
 }

@@ -1,4 +1,4 @@
-"""Float models after plain rounding, kept for their next start.
+"""Float models after round-to-nearest, kept for their next start.
 
 Rounding gives the same bytes every time, so the cache needs no lock: whatever cannot be read from it, because
 another process is replacing or dropping it, is rounded again.
@@ -11,12 +11,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from bitmill.checkpoints import stored
+from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.formats.errors import FormatError
-from bitmill.formats.lazy import Tensor
+from bitmill.formats.lazy import LazyTensors, Tensor
 from bitmill.formats.stored.tensors import StoredTensors
 from bitmill.jit import cache, housekeeping
-from bitmill.llm import stored
-from bitmill.llm.checkpoint import Checkpoint, LazyTensors, Progress
+from bitmill.runtime.progress import Progress
 
 _DEFAULT_GIGABYTES = 50
 _NAMES = r"\w+-bit-(?:[0-9a-f]{12}-?){2}"

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from bitmill import checks
-from bitmill.llm.decoder import Decoder
-from bitmill.llm.kv_cache import KvCache
-from bitmill.llm.sampling import Sampler, check_stops, until
+from bitmill.engine.batch import Feed
+from bitmill.engine.decoder import Decoder
+from bitmill.engine.prefixes import LastChat
+from bitmill.engine.sampling import Sampler, check_stops, until
 from bitmill.quant.floats import Floats
 from bitmill.text import limits
 from bitmill.text.conventions import Conventions
@@ -33,9 +34,11 @@ class Model:
     """Made by `bitmill.load`. Several threads may use it at once. It pickles with its weights."""
 
     def __init__(self, conventions: Conventions, decoder: Decoder) -> None:
-        self._conventions, self._decoder = conventions, decoder
-        self._tokenizer, self._template = conventions.tokenizer, conventions.template
-        self._spare_cache: list[KvCache] = []  # The last call's, which the next turn of a chat continues.
+        self._conventions = conventions
+        self._decoder = decoder
+        self._tokenizer = conventions.tokenizer
+        self._template = conventions.template
+        self._last_chat = LastChat(decoder)
         self._timing = Timing()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,7 +47,7 @@ class Model:
     @property
     def bits_per_weight(self) -> float:
         """What the matrices really take, scales and zero points included."""
-        return self._decoder.bits_per_weight
+        return self._decoder.weights.bits_per_weight
 
     def generate(
         self,
@@ -107,11 +110,11 @@ class Model:
     def logits(self, ids: ArrayLike) -> Floats:
         """[len(ids), vocabulary]: after each token, the logits of the next. It adds no tokens, and keeps no state."""
         decoder = self._decoder
-        checked = limits.require_few_tokens(self._ids(ids), decoder.config.context)
-        return decoder.logits(decoder.hidden_states(checked, KvCache(decoder.config)))
+        checked = limits.require_few_tokens(self._ids(ids), decoder.graph.context)
+        return decoder.step([Feed(decoder.sequence(), checked, outputs=len(checked))])
 
     def _encode_prompt(self, prompt: str | Messages, as_raw_text: bool) -> list[int]:
-        context = self._decoder.config.context
+        context = self._decoder.graph.context
         if not as_raw_text:
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
             ids = self._template.encode(messages, context)
@@ -125,7 +128,7 @@ class Model:
         return limits.require_few_tokens(self._ids(ids), context)
 
     def _ids(self, ids: ArrayLike) -> list[int]:
-        array, count = np.asarray(ids), self._decoder.config.vocabulary
+        array, count = np.asarray(ids), self._decoder.graph.vocabulary
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise TypeError(f"ids must be a list of integers, not {array.dtype} of shape {list(array.shape)}.")
         if len(outside := array[(array < 0) | (array >= count)]):
@@ -134,22 +137,21 @@ class Model:
 
     def _tokens(self, prompt: list[int], max_tokens: int, sampler: Sampler) -> Iterator[int]:
         ends = self._conventions.ends
-        try:
-            cache = self._spare_cache.pop()
-        except IndexError:
-            cache = KvCache(self._decoder.config)
-        cache.keep_common_start(prompt)
-        fresh = prompt[len(cache.ids) :]
+        sequence = self._last_chat.take(prompt)
+        worth_keeping = [sequence]
+        fresh = prompt[len(sequence.ids) :]
         self._timing = timing = Timing(len(fresh))
         try:
-            for step in range(min(max_tokens, self._decoder.config.context - len(prompt) + 1)):
+            for step in range(min(max_tokens, self._decoder.graph.context - len(prompt) + 1)):
                 start = time.perf_counter()
-                fresh = [sampler(self._decoder.next_logits(fresh, cache))]
+                fresh = [sampler(self._decoder.step([Feed(sequence, fresh)])[0])]
                 if step:
                     timing.steps = step
                     timing.step_seconds += time.perf_counter() - start
                 else:
                     timing.prompt_seconds = time.perf_counter() - start
+                    if sequence.forgets:  # The next turn may rewrite this answer, which can outlast the window.
+                        worth_keeping.append(sequence.fork())
                 if fresh[0] in ends:
                     timing.finished = True
                     return
@@ -157,4 +159,4 @@ class Model:
                 yield fresh[0]
             timing.filled_context = timing.new_tokens < max_tokens
         finally:
-            self._spare_cache[:] = [cache]
+            self._last_chat.keep(worth_keeping)

@@ -3,9 +3,7 @@
 from typing import Any
 
 from bitmill.formats.settings import Settings
-from bitmill.llm.architectures import ARCHITECTURES
-
-_MODEL_TYPES = {name: model_type for model_type, each in ARCHITECTURES.items() for name in each.gguf_names}
+from bitmill.models import FAMILIES, family_named
 
 _DESCRIPTIONS = """
     name author version organization finetune basename description quantized_by size_label license* url doi uuid
@@ -16,7 +14,7 @@ _BOOKKEEPING = "split.* quantize.* training.* mradermacher.* nicoboss.* unsloth.
 # The tensors' shapes show these, or nothing that bitmill runs has a use for them.
 _HARMLESS = """
     vocab_size feed_forward_length expert_feed_forward_length expert_shared_feed_forward_length expert_count
-    expert_group_used_count attention.layer_norm_epsilon
+    expert_group_used_count attention.layer_norm_epsilon rope.scaling.finetuned
 """
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "attention.causal": (True,),
@@ -36,30 +34,25 @@ _YARN = {
     "yarn_attn_factor": "attention_factor",
     "yarn_log_multiplier": "mscale_all_dim",
 }
-_MULTIPLIERS = {
-    "embedding_scale": "embedding_multiplier",
-    "residual_scale": "residual_multiplier",
-    "logit_scale": "logits_scaling",
-}
 _NUMBER = (int, float)
 
 
 def model_type_of(metadata: Settings) -> str:
-    if (name := metadata.get("general.architecture", str)) not in _MODEL_TYPES:
-        raise metadata.refuse(
-            f"the architecture {name!r} is unknown. From GGUF, bitmill runs {', '.join(_MODEL_TYPES)}."
-        )
-    return _MODEL_TYPES[name]
+    known = {name: model_type for model_type in FAMILIES for name in family_named(model_type).gguf_architectures}
+    if (name := metadata.get("general.architecture", str)) not in known:
+        raise metadata.refuse(f"the architecture {name!r} is unknown. From GGUF, bitmill runs {', '.join(known)}.")
+    return known[name]
 
 
 def config_of(metadata: Settings) -> dict[str, Any]:
     model_type = model_type_of(metadata)
-    architecture, own = ARCHITECTURES[model_type], metadata.within(f"{metadata.get('general.architecture', str)}.")
-    width, heads = own.count("embedding_length"), _in_every_layer(own, "attention.head_count")
-    head_size = own.count("attention.key_length", width // (heads or 1))
+    own = metadata.within(f"{metadata.get('general.architecture', str)}.")
+    hidden_size = own.count("embedding_length")
+    heads = _in_every_layer(own, "attention.head_count")
+    head_size = own.count("attention.key_length", hidden_size // (heads or 1))
     config = {
         "model_type": model_type,
-        "hidden_size": width,
+        "hidden_size": hidden_size,
         "num_hidden_layers": own.count("block_count"),
         "max_position_embeddings": own.get("context_length", int),
         "num_attention_heads": heads,
@@ -72,17 +65,10 @@ def config_of(metadata: Settings) -> dict[str, Any]:
         "sliding_window": own.get("attention.sliding_window", int) or None,
         "rope_theta": own.get("rope.freq_base", _NUMBER),
         "partial_rotary_factor": own.count("rope.dimension_count", head_size) / head_size,
-        "rope_scaling": _rope_scaling(own, truncates=model_type != "gpt_oss"),
+        "rope_scaling": _rope_scaling(own),
     }
-    if model_type == "llama" and config["sliding_window"]:
-        config["model_type"] = "mistral"
-    if architecture.clips:
-        config["clip_qkv"] = own.get("attention.clamp_kqv", _NUMBER)
-    if architecture.multipliers:  # To llama.cpp, 0 means that there is no such factor.
-        config |= {name: own.get(key, _NUMBER) or 1 for key, name in _MULTIPLIERS.items()}
-        config["attention_multiplier"] = own.get("attention.scale", _NUMBER) or head_size**-0.5
-    if not own.get("rope.scaling.finetuned", bool, True) and model_type == "granite":
-        config["position_embedding_type"] = "nope"
+    config = _stated(config)
+    config |= _stated(family_named(model_type).from_gguf(own, config))
 
     own.allow(_HARMLESS)
     own.require("attention.value_length", head_size)
@@ -91,7 +77,11 @@ def config_of(metadata: Settings) -> dict[str, Any]:
     metadata.within("general.").allow(_DESCRIPTIONS)
     metadata.require("general.type", "model")
     metadata.allow(_BOOKKEEPING)
-    return architecture.gguf_config | {key: value for key, value in config.items() if value is not None}
+    return config
+
+
+def _stated(entries: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in entries.items() if value is not None}
 
 
 def _in_every_layer(own: Settings, key: str) -> int | None:
@@ -101,12 +91,12 @@ def _in_every_layer(own: Settings, key: str) -> int | None:
     return min(counts, default=None)
 
 
-def _rope_scaling(own: Settings, *, truncates: bool) -> dict[str, Any]:
+def _rope_scaling(own: Settings) -> dict[str, Any]:
     scaling = own.within("rope.scaling.")
     factor = scaling.get("factor", _NUMBER, own.get("rope.scale_linear", _NUMBER))
     kind = scaling.get("type", str, "linear")
     entries = {"rope_type": "default" if kind == "none" else kind, "factor": factor or 1}
     entries["amplitude_factor"] = scaling.get("attn_factor", _NUMBER)
     yarn = {name: scaling.get(key, _NUMBER) or None for key, name in _YARN.items()}
-    yarn |= {"mscale": 1, "truncate": scaling.get("yarn_truncate", bool, truncates)}
-    return {key: value for key, value in (entries | (yarn if kind == "yarn" else {})).items() if value is not None}
+    yarn |= {"mscale": 1, "truncate": scaling.get("yarn_truncate", bool)}
+    return _stated(entries | (yarn if kind == "yarn" else {}))

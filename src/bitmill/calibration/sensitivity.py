@@ -1,29 +1,30 @@
-"""Measures how much each matrix's rounding harms the model.
+"""Measures what each matrix's rounding costs the model, in KL divergence.
 
 Each matrix gets a trial rounding, which shows the error that it alone causes in its block's output.
 What such an error does to the logits is measured by probes: copies of the hidden states that pass
 through rounded matrices of one kind, or in one band of layers, and through float ones elsewhere.
 
-    harm = error in the block * the kind's factor * the band's factor * the encoding's relative error
+    cost = error in the block * the kind's factor * the band's factor * the encoding's relative error
 """
 
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 
 from bitmill.calibration.blocks import Block, Branch, Key, Share, first_emphasis, importance, normed
-from bitmill.calibration.budget import TRIAL, Harms, relative_losses
+from bitmill.calibration.budget import TRIAL, KlCosts, relative_losses
 from bitmill.calibration.layers import blocks_of
 from bitmill.calibration.output import Output
 from bitmill.calibration.rotation import Rotated
-from bitmill.calibration.rounding import Hessian, plain
+from bitmill.calibration.rounding import Hessian, uniform
 from bitmill.calibration.windows import Windows
+from bitmill.graph.operations import Experts
 from bitmill.quant.floats import Floats
 
 _WINDOWS, _PROBED_WINDOWS = 16, 2  # Of half the usual length, for more variety.
-_KINDS = ("q", "k", "v", "o", "gate", "up", "down")
 _BANDS = 8
 # Other text will use other experts, so each counts as if it had this much more of an average one's use.
 _LEAST_USE = 0.15
@@ -32,18 +33,21 @@ Probe = str | int  # A kind of matrix, or a band.
 
 
 @dataclass(frozen=True)
-class Findings:
-    harms: Harms
+class Sensitivity:
+    costs: KlCosts
     table: Hessian  # The embedding's.
 
 
-def survey(model: Rotated, windows: Windows, advance: Callable[[], None]) -> Findings:
+def measure_sensitivity(model: Rotated, windows: Windows, advance: Callable[[], None]) -> Sensitivity:
     """Calls `advance` after each block."""
-    config, window = model.config, windows.ids.shape[1] // 2
+    graph, window = model.graph, windows.ids.shape[1] // 2
     text = windows.calibration(every=max(len(windows.ids) // _WINDOWS, 1), length=window)
-    hidden = model.embedding()[text.ids] * np.float32(config.embedding_scale)
-    walk = _Walk(hidden, _PROBED_WINDOWS * window)
-    bands = {str(layer): layer * min(_BANDS, config.layers) // config.layers for layer in range(config.layers)}
+    hidden = model.embedding()[text.ids] * np.float32(graph.embedding.scale)
+    walk = _Walk(hidden, _PROBED_WINDOWS * window, _kinds(model))
+    bands = {
+        str(layer): layer * min(_BANDS, len(graph.layer_stages)) // len(graph.layer_stages)
+        for layer in range(len(graph.layer_stages))
+    }
     for layer, band in enumerate(bands.values()):
         walk.probes.setdefault(band, hidden[: walk.probed].copy())
         for block in blocks_of(model, layer, model.layer(layer), text.lengths):
@@ -53,28 +57,38 @@ def survey(model: Rotated, windows: Windows, advance: Callable[[], None]) -> Fin
     output = Output(model, hidden, walk.probed)
     measured = {probe: output.divergence(states) for probe, states in walk.probes.items()}
     places = {key: (key.kind, bands[key.name.partition(".")[0]]) for key in walk.errors}
-    harms = _explain(measured, walk.errors, places)
-    table, table_harms = output.tables(measured["embedding"])
-    return Findings(
-        {key: [harm * r for r in walk.curves[key.name]] for key, harm in harms.items()} | table_harms, table
+    costs = _explain(measured, walk.errors, places)
+    table, table_costs = output.tables(measured["embedding"])
+    return Sensitivity(
+        {key: [cost * r for r in walk.curves[key.name]] for key, cost in costs.items()} | table_costs, table
     )
+
+
+def _kinds(model: Rotated) -> list[str]:
+    names = []
+    for residual in chain.from_iterable(model.layers):
+        if isinstance(residual.writer, Experts):
+            names += residual.writer.projections
+        else:
+            names += [linear.weights for linear in (*residual.readers, residual.writer)]
+    return list(dict.fromkeys(Key(name).kind for name in names))
 
 
 class _Walk:
     """The float stream and the probes, on their way through the layers."""
 
-    def __init__(self, hidden: Floats, probed: int) -> None:
+    def __init__(self, hidden: Floats, probed: int, kinds: list[str]) -> None:
         self._hidden, self.probed = hidden, probed
-        self.probes: dict[Probe, Floats] = {kind: hidden[:probed].copy() for kind in _KINDS}
-        self.probes["embedding"] = plain(hidden.shape[1]).round(hidden[:probed], TRIAL).floats
+        self.probes: dict[Probe, Floats] = {kind: hidden[:probed].copy() for kind in kinds}
+        self.probes["embedding"] = uniform(hidden.shape[1]).round(hidden[:probed], TRIAL).floats
         self.errors: dict[Key, float] = {}
         self.curves: dict[str, list[float]] = {}
 
     def through(self, block: Block, band: int) -> None:
-        x = normed(self._hidden, block.config)
+        x = normed(self._hidden, block.residual.norm)
         shares = block.shares(x)
         inners, matters = block.forward(self._hidden, x, shares), importance(self._hidden)
-        probes = {probe: normed(states, block.config) for probe, states in self.probes.items()}
+        probes = {probe: normed(states, block.residual.norm) for probe, states in self.probes.items()}
         uses = np.array([share.gains**2 @ matters[share.rows] for share in shares])
         typical = block.branches[int(np.argsort(uses)[len(uses) // 2])]
 
@@ -119,11 +133,11 @@ def _explain(
     measured: dict[Probe, float], errors: dict[Key, float], places: dict[Key, tuple[str, int]]
 ) -> dict[Key, float]:
     """Scales the errors by kind and by band in turn, until each probe's matrices add up to what it measured."""
-    harms = dict(errors)
+    costs = dict(errors)
     for axis in (1, 0) * 4:
-        totals: dict[Probe, float] = defaultdict(float)
-        for key, harm in harms.items():
-            totals[places[key][axis]] += harm
-        factors = {probe: measured[probe] / (total or 1) for probe, total in totals.items()}
-        harms = {key: harm * factors[places[key][axis]] for key, harm in harms.items()}
-    return harms
+        sums: dict[Probe, float] = defaultdict(float)
+        for key, cost in costs.items():
+            sums[places[key][axis]] += cost
+        factors = {probe: measured[probe] / (total or 1) for probe, total in sums.items()}
+        costs = {key: cost * factors[places[key][axis]] for key, cost in costs.items()}
+    return costs

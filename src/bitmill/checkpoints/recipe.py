@@ -1,14 +1,15 @@
 """Which tensors of a float checkpoint get how many bits."""
 
 import re
+import warnings
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
+from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.formats.errors import FormatError
-from bitmill.formats.lazy import Tensor
-from bitmill.llm.checkpoint import Checkpoint, LazyTensors
+from bitmill.formats.lazy import LazyTensors, Tensor
 from bitmill.ops.quantize import quantize
 from bitmill.quant.coding import coding_for
 
@@ -36,13 +37,24 @@ def check_bits(bits: int | str | None) -> None:
 
 
 def ruins_models(bits: int | str) -> bool:
-    """Whether plain rounding is known to leave an ordinary model talking nonsense, or far worse."""
+    """Whether round-to-nearest is known to leave an ordinary model talking nonsense, or far worse."""
     return bits != UNQUANTIZED and coding_for(bits).width < RUINOUS_BELOW
 
 
 def fewest_bits(name: str) -> int | None:
     """None for a tensor that stays in floats."""
     return next((bits for pattern, (bits, _) in _KINDS.items() if re.fullmatch(pattern, name)), None)
+
+
+def at_width(checkpoint: Checkpoint, bits: int | str | None) -> Checkpoint:
+    if checkpoint.is_quantized and bits is not None:
+        raise ValueError(f"{checkpoint.source} is quantized already, and runs as it is stored. Leave bits out.")
+    if checkpoint.is_quantized or bits == UNQUANTIZED:
+        return checkpoint
+    if bits is not None and ruins_models(bits):
+        advice = "Use 4 or more, or `bitmill quantize --calibrate`."
+        warnings.warn(f"Round-to-nearest at bits={bits} ruins an ordinary model's answers. {advice}", stacklevel=4)
+    return quantized(checkpoint, bits or DEFAULT_BITS)
 
 
 def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:

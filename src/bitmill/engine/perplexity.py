@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from bitmill.llm.checkpoint import Progress
-from bitmill.llm.kv_cache import KvCache
-from bitmill.llm.model import Model
+from bitmill.engine.batch import Feed
+from bitmill.engine.model import Model
 from bitmill.quant.floats import Floats
+from bitmill.runtime.progress import Progress
 
 WINDOW = 512
 ROWS_AT_ONCE = 64  # Logits are large.
@@ -17,15 +17,16 @@ def perplexity(model: Model, text: str, most_windows: int | None, progress: Prog
     ids = model._ids(model._tokenizer.encode(text, add_start=True, parse_specials=False))
     if len(ids) < WINDOW:
         raise ValueError(f"Perplexity needs {WINDOW} tokens, and the text has {len(ids)}. Use a longer text.")
-    if decoder.config.context < WINDOW:
-        raise ValueError(f"Perplexity needs a context of {WINDOW}, and this model's is {decoder.config.context}.")
+    if decoder.graph.context < WINDOW:
+        raise ValueError(f"Perplexity needs a context of {WINDOW}, and this model's is {decoder.graph.context}.")
     windows, losses = min(len(ids) // WINDOW, most_windows or len(ids)), []
     for index in range(windows):
         window = start + ids[index * WINDOW + len(start) : (index + 1) * WINDOW]
-        hidden = decoder.hidden_states(window, KvCache(decoder.config))[:-1]
-        for first in range(WINDOW // 2, WINDOW - 1, ROWS_AT_ONCE):
+        scored = window[WINDOW // 2 + 1 :]
+        hidden = decoder.hidden_states([Feed(decoder.sequence(), window[:-1], outputs=len(scored))])
+        for first in range(0, len(scored), ROWS_AT_ONCE):
             chances = log_softmax(decoder.logits(hidden[first : first + ROWS_AT_ONCE]))
-            losses.append(-chances[np.arange(len(chances)), window[first + 1 : first + 1 + len(chances)]])
+            losses.append(-chances[np.arange(len(chances)), scored[first : first + ROWS_AT_ONCE]])
         progress("Scoring", index + 1, windows)
     return float(np.exp(np.concatenate(losses).mean(dtype=np.float64))), windows
 

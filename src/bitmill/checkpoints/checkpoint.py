@@ -1,14 +1,7 @@
-"""A model as its files describe it, whatever their format.
-
-Tensors go by bitmill's own names: `embedding`, `norm`, `before_head`, `head`, and for layer 0, `0.` followed by
-
-    attention_norm  q  k  v  q_norm  k_norm  sinks  attention_sub_norm  o
-    mlp_norm  gate  up  mlp_sub_norm  down       or       router  experts.gate  experts.up  experts.down
-
-A projection's bias adds `_bias` to its name.
-"""
+"""A model as its files describe it, whatever their format. Its tensors go by bitmill's own names."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -19,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.lazy import LazyWeights, Tensor
+from bitmill.formats.lazy import LazyTensors, LazyWeights, Tensor
 from bitmill.formats.settings import Settings
+from bitmill.graph.recording import Graph
+from bitmill.models import read_config
 from bitmill.quant.quantized import Quantized
 from bitmill.text.files import TextFiles
-
-Progress = Callable[[str, int, int], None]  # What is being done, and how many parts of how many are finished.
-LazyTensors = dict[str, Callable[[], Tensor | list[Tensor]]]  # Experts may come as a list.
 
 
 @dataclass(frozen=True)
@@ -41,9 +33,9 @@ class Checkpoint:
     def float_weights(self) -> int:
         return sum(math.prod(entry.shape or ()) for entry in self.stored.entries.values())
 
-    @property
-    def is_tied(self) -> bool:
-        return "head" not in self.tensors
+    def graph(self) -> Graph:
+        """Refuses a setting or a tensor that the family has no place for."""
+        return read_config(self.config).graph(self.tensors)
 
     def without_copied_head(self) -> "Checkpoint":
         """A tied model may store its head again. One that differs from the embedding is used, as in transformers."""
@@ -68,6 +60,15 @@ def _are_equal(first: Any, second: Any) -> bool:
 def layer_of(name: str) -> str:
     """The number of a tensor's layer, or the name of a tensor outside the layers."""
     return name.partition(".")[0]
+
+
+def name_in_layer(names: Mapping[str, str], layer: str, module: str, *, is_bias: bool) -> str | None:
+    """By a family's patterns. One expert's tensor ends in `#` and its number."""
+    for pattern, own in names.items():
+        if found := re.fullmatch(pattern, module):
+            stem, mark, expert = found.expand(own).partition("#")
+            return f"{layer}.{stem}{'_bias' if is_bias else ''}{mark}{expert}"
+    return None
 
 
 def rows_of(tensor: Tensor, index: Any) -> Tensor:

@@ -1,0 +1,1 @@
+"""A model's files as settings and named tensors, whatever their format; rounded, saved and cached."""

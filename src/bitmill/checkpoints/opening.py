@@ -1,0 +1,36 @@
+"""From a name or a path to a `Checkpoint`."""
+
+import os
+from pathlib import Path
+
+from bitmill.checkpoints import stored
+from bitmill.checkpoints.checkpoint import Checkpoint
+from bitmill.checkpoints.gguf import from_gguf
+from bitmill.checkpoints.gguf_settings import model_type_of
+from bitmill.checkpoints.hugging_face import from_hugging_face
+from bitmill.formats.errors import FormatError
+from bitmill.formats.gguf.file import Gguf
+from bitmill.formats.hub import locate
+from bitmill.formats.safetensors.packed_checkpoint import PackedCheckpoint
+from bitmill.formats.settings import Settings
+from bitmill.formats.stored.tensors import StoredTensors
+from bitmill.formats.weights import open_weights
+from bitmill.models import read_config
+
+
+def find_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
+    def vet(settings: Settings) -> object:
+        return model_type_of(settings) if "general.architecture" in settings else read_config(settings)
+
+    return open_checkpoint(locate(name, revision, vet))
+
+
+def open_checkpoint(path: Path) -> Checkpoint:
+    match open_weights(path):
+        case StoredTensors() as weights:
+            return stored.from_stored(weights)
+        case PackedCheckpoint() as weights:
+            return from_hugging_face(weights)
+        case Gguf() as weights:
+            return from_gguf(weights)
+    raise FormatError(f"{path} is an ONNX model. Run it in ONNX Runtime, after bitmill.onnx.register.")

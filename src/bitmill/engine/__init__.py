@@ -1,0 +1,1 @@
+"""Runs a model: batches of sequences, their pages, sampling, and `Model`."""

@@ -1,0 +1,97 @@
+"""Runs a model's graph on tokens. Generation, perplexity and the benchmarks all go through here."""
+
+import numpy as np
+
+from bitmill.engine.batch import Batch, Feed, KvCache, batches
+from bitmill.engine.sequence import Sequence
+from bitmill.formats.lazy import LazyTensors
+from bitmill.graph.lowering import Lowering
+from bitmill.graph.recording import Graph
+from bitmill.graph.weights import Weights
+from bitmill.kernels.matmul import arena
+from bitmill.quant.floats import Floats
+from bitmill.runtime.progress import Progress, silently
+
+# So few rows take one native call. More go a layer at a time, which leaves room for Ctrl-C.
+_FEW_ROWS = 16
+
+
+class Decoder:
+    """A row's bits depend only on its sequence's tokens: not on the other rows, nor on how it was cut into steps."""
+
+    def __init__(self, graph: Graph, weights: Weights) -> None:
+        self.graph = graph
+        self.weights = weights
+        lowering = Lowering(graph)
+        self.cache = KvCache(lowering)
+        *stages, last_layer, output = (lowering.stage(stage, weights) for stage in graph.stages)
+        self._stages = [lowering.plan(stage, lowering.hidden) for stage in stages]
+        self._last_layer = lowering.plan(last_layer, lowering.hidden)
+        self._last_keys_and_values = lowering.plan(lowering.until_cached(last_layer), lowering.hidden)
+        self._output = lowering.output_plan(output)
+        steps = [step for stage in (*stages, last_layer, output) for step in stage]
+        self._whole = lowering.plan(steps, lowering.hidden, lowering.logits)
+
+    @staticmethod
+    def load(graph: Graph, tensors: LazyTensors, kernel: str = "auto", progress: Progress = silently) -> "Decoder":
+        weights = Weights()
+        with arena.together():
+            for done, stage in enumerate(graph.stages, 1):
+                weights.load(graph, stage, tensors, kernel)
+                progress("Loading", done, len(graph.stages))
+        return Decoder(graph, weights)
+
+    def __reduce__(self) -> tuple[type["Decoder"], tuple[Graph, Weights]]:
+        return Decoder, (self.graph, self.weights)
+
+    def sequence(self) -> Sequence:
+        return self.cache.sequence()
+
+    def step(self, feeds: list[Feed]) -> Floats:
+        """Appends each feed to its sequence. For each wanted row in turn, returns the logits of the next token."""
+        rows = sum(len(feed.ids) for feed in feeds)
+        if not 0 < rows <= _FEW_ROWS or any(feed.outputs != len(feed.ids) for feed in feeds):
+            return self.logits(self.hidden_states(feeds))
+        self._check(feeds)
+        batch = Batch(self.cache, feeds)
+        hidden = np.empty((rows, self.graph.hidden_size), np.float32)
+        logits = np.empty((rows, self.graph.vocabulary), np.float32)
+        self._whole(rows, batch.tokens, batch.rotations, hidden, logits)
+        batch.commit()
+        return logits
+
+    def hidden_states(self, feeds: list[Feed]) -> Floats:
+        """As `step`, but stops after the last layer."""
+        self._check(feeds)
+        results = [np.empty((0, self.graph.hidden_size), np.float32)]
+        for batch in batches(self.cache, feeds):
+            tokens, rotations = batch.tokens, batch.rotations
+            hidden = np.empty((batch.rows, self.graph.hidden_size), np.float32)
+            for stage in self._stages:
+                stage(batch.rows, tokens, rotations, hidden)
+            wanted = batch.wanted_rows
+            if len(wanted) < batch.rows:  # Of the others, later tokens need only keys and values.
+                self._last_keys_and_values(batch.rows, tokens, rotations, hidden)
+                tokens, rotations, hidden = tokens[wanted], rotations[wanted], hidden[wanted]
+            self._last_layer(len(hidden), tokens, rotations, hidden)
+            results.append(hidden)
+        return np.concatenate(results)
+
+    def logits(self, hidden: Floats) -> Floats:
+        logits = np.empty((len(hidden), self.graph.vocabulary), np.float32)
+        self._output(len(hidden), np.ascontiguousarray(hidden), logits)
+        return logits
+
+    def _check(self, feeds: list[Feed]) -> None:
+        """The kernels would read or write out of bounds."""
+        if len({feed.sequence for feed in feeds}) < len(feeds):
+            raise ValueError("A sequence may be fed once in a step. Join its tokens.")
+        for sequence, ids, outputs in feeds:
+            if sequence.pool is not self.cache.pool:
+                raise ValueError("This sequence belongs to another model.")
+            if ids and not 0 <= min(ids) <= max(ids) < self.graph.vocabulary:
+                raise ValueError(f"Token ids must be from 0 to {self.graph.vocabulary - 1}.")
+            if len(sequence.ids) + len(ids) > self.graph.context:
+                raise ValueError(f"A sequence can hold {self.graph.context} tokens.")
+            if not 0 <= outputs <= len(ids):
+                raise ValueError(f"{len(ids)} tokens cannot give {outputs} outputs.")

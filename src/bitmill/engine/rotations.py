@@ -1,0 +1,48 @@
+"""The cosines and sines of RoPE's angles.
+
+They are summed from their series, because the bits of NumPy's own depend on the CPU.
+"""
+
+import math
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.graph.operations import Rope
+from bitmill.quant.floats import Floats
+
+_POSITIONS_AT_ONCE = 256
+_TERMS = 12  # Within half a turn, the next is under 2e-12.
+
+
+class Rotations:
+    def __init__(self, ropes: Sequence[Rope]) -> None:
+        self._ropes = ropes
+        self._table: Floats = np.empty((0, sum(rope.head_size for rope in ropes)), np.float32)
+        self._filled = 0
+        self._lock = threading.Lock()
+
+    def up_to(self, length: int) -> Floats:
+        """[position][rope][cosines, then sines], for at least so many positions."""
+        with self._lock:
+            for first in range(self._filled, length, _POSITIONS_AT_ONCE):
+                stop = first + _POSITIONS_AT_ONCE
+                if stop > len(self._table):
+                    self._table = np.pad(self._table, [(0, stop), (0, 0)])
+                if self._ropes:
+                    self._table[first:stop] = np.hstack([_rows(rope, first, stop) for rope in self._ropes])
+                self._filled = stop
+            return self._table
+
+
+def _rows(rope: Rope, first: int, stop: int) -> NDArray[np.float64]:
+    turns = np.outer(np.arange(first, stop), np.array(rope.frequencies) / math.tau)
+    angles = (turns - np.rint(turns)) * math.tau
+    squares = angles * angles
+    cosines = sines = np.ones_like(angles)
+    for n in range(2 * _TERMS, 0, -2):
+        cosines = 1 - cosines * squares / (n * (n - 1))
+        sines = 1 - sines * squares / (n * (n + 1))
+    return np.hstack([cosines * rope.amplitude, sines * angles * rope.amplitude])

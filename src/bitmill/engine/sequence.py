@@ -1,0 +1,108 @@
+"""A sequence of tokens, and the pages in which each layer keeps what it needs of them."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from bitmill.engine.page_pool import PagePool
+from bitmill.kernels.attention.pages import PAGE
+
+
+class LayerMemory(NamedTuple):
+    """What a page holds is its layer's own affair. Recurrent state fits as a page with a window of 1."""
+
+    page_bytes: int
+    window: int | None  # How far back the layer looks. None is all the way.
+
+
+class Sequence:
+    """One thread at a time may use it. Its pages go back to the pool when it is dropped."""
+
+    def __init__(self, pool: PagePool, layers: Mapping[int, LayerMemory], columns: int) -> None:
+        """`layers` go by their column of the page table."""
+        self.ids: list[int] = []
+        self.table_address = 0
+        self.pool = pool
+        self._layers = layers
+        self._table = np.zeros((0, columns), np.int64)  # [page][layer], and 0 where there is none.
+        self._pages = 0  # The rows of the table that are in use.
+        self._shared_pages = 0  # Only pages before this one can have other holders.
+        self._first_kept = {layer.window: 0 for layer in layers.values() if layer.window}
+
+    def __del__(self) -> None:
+        self._give_back(self._table)
+
+    def __reduce__(self) -> str:
+        raise TypeError("A sequence holds pages of this process. To copy it, use fork.")
+
+    @property
+    def forgets(self) -> bool:
+        """Whether a layer slides, so that only its recent past can be returned to."""
+        return bool(self._first_kept)
+
+    def fork(self) -> "Sequence":
+        """The same tokens so far. A page is copied only when one of the two writes to it."""
+        twin = Sequence(self.pool, self._layers, self._table.shape[1])
+        self.pool.share(self._table[self._table != 0].tolist())
+        twin._set_table(self._table.copy())
+        twin.ids = self.ids.copy()
+        twin._first_kept = self._first_kept.copy()
+        twin._pages = twin._shared_pages = self._shared_pages = self._pages
+        return twin
+
+    def reusable(self, ids: list[int]) -> int:
+        """How many of these tokens it starts with and can be rewound to."""
+        pairs = enumerate(zip(self.ids, ids, strict=False))
+        common = next((index for index, (held, new) in pairs if held != new), min(len(self.ids), len(ids)))
+        return common if self._remembers(common) else 0
+
+    def rewind(self, length: int) -> None:
+        if not 0 <= length <= len(self.ids) or (length and not self._remembers(length)):
+            raise ValueError(f"This sequence of {len(self.ids)} tokens cannot go back to {length}.")
+        del self.ids[length:]
+        self._pages = min(self._pages, -(-length // PAGE))
+        self._give_back(self._table[self._pages :])
+        if not length:
+            self._first_kept = dict.fromkeys(self._first_kept, 0)
+
+    def make_room(self, count: int) -> None:
+        """Gives it pages of its own for so many more tokens."""
+        first = len(self.ids) // PAGE
+        stop = -(-(len(self.ids) + count) // PAGE)
+        for page in range(first, min(self._shared_pages, self._pages)):
+            for column in self._layers:
+                self._table[page, column] = self.pool.for_writing(int(self._table[page, column]))
+        self._shared_pages = min(self._shared_pages, first)
+        if stop > len(self._table):
+            self._set_table(np.pad(self._table, [(0, stop), (0, 0)]))
+        for page in range(self._pages, stop):
+            for column, layer in self._layers.items():
+                self._table[page, column] = self._table[page, column] or self.pool.take(layer.page_bytes)
+            self._pages = page + 1
+
+    def extend(self, ids: Iterable[int]) -> None:
+        """Once every layer has written them. Sliding layers keep one page more than they need, to step back into."""
+        self.ids += ids
+        for window, first in self._first_kept.items():
+            if (needed := _first_seen(len(self.ids), window) - 1) > first:
+                self._first_kept[window] = needed
+                for column in (column for column, layer in self._layers.items() if layer.window == window):
+                    self._give_back(self._table[first:needed, column])
+
+    def _remembers(self, length: int) -> bool:
+        return all(_first_seen(length, window) >= first for window, first in self._first_kept.items())
+
+    def _set_table(self, table: NDArray[np.int64]) -> None:
+        self._table, self.table_address = table, table.ctypes.data
+
+    def _give_back(self, entries: NDArray[np.int64]) -> None:
+        pages = entries[entries != 0].tolist()
+        entries[...] = 0
+        self.pool.give_back(pages)
+
+
+def _first_seen(position: int, window: int) -> int:
+    """The first page that a token looks at."""
+    return max(position - window + 1, 0) // PAGE

@@ -1,0 +1,22 @@
+"""What a model's steps know of each row of a batch."""
+
+from bitmill.runtime.calls import Call, RowsOf
+from bitmill.simd.records import Field, Record
+from bitmill.simd.types import BYTES, I64
+from bitmill.simd.values import Operand
+
+
+class Token(Record):
+    """The rows of one sequence follow each other, in the order of their positions."""
+
+    id = Field()
+    position = Field()
+    page_table = Field(BYTES.pointer)  # Its sequence's: [page][layer].
+    overflowed = Field()  # Set if one of its keys or values is beyond float16.
+
+
+class TokensCall(Call):
+    tokens = RowsOf(I64)
+
+    def token(self, row: Operand) -> Token:
+        return Token(self.tokens[row])

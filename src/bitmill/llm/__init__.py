@@ -1,1 +1,0 @@
-"""Language models: loading, the decoder, and generating text."""

@@ -1,0 +1,16 @@
+"""Mistral and Mixtral: Llama's block, with a sliding window in every layer. In GGUF they go as Llama."""
+
+from bitmill.formats.settings import Settings
+from bitmill.models.llama import Llama
+
+
+class Mistral(Llama):
+    defaults = {"sliding_window": 4096}
+    gguf_architectures = ()
+
+    def slides(self, config: Settings, layer: int) -> bool:
+        return True
+
+
+class Mixtral(Mistral):
+    defaults = {"rope_theta": 1e6, "rms_norm_eps": 1e-5}

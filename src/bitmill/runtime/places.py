@@ -1,0 +1,50 @@
+"""Where the rows lie that a plan's steps read and write."""
+
+from dataclasses import dataclass
+
+from bitmill.simd.types import F32, Type
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Rows of `width` elements, end to end."""
+
+    width: int
+    element: Type = F32
+
+    @property
+    def row_bytes(self) -> int:
+        return self.width * self.element.nbytes
+
+
+class Argument(Region):
+    """One of the arrays that the plan is called with."""
+
+
+class Buffer(Region):
+    """Scratch memory, which passes rows from one step to another."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A part of each row."""
+
+    region: Region
+    first: int
+    width: int
+
+    @property
+    def element(self) -> Type:
+        return self.region.element
+
+
+Place = Region | Columns
+
+
+def as_columns(place: Place) -> Columns:
+    return place if isinstance(place, Columns) else Columns(place, 0, place.width)
+
+
+def split(place: Place, widths: list[int]) -> list[Columns]:
+    whole = as_columns(place)
+    return [Columns(whole.region, whole.first + sum(widths[:index]), width) for index, width in enumerate(widths)]
