@@ -10,6 +10,7 @@ FAMILIES = {
     "llama": "llama:Llama",
     "mistral": "mistral:Mistral",
     "mixtral": "mistral:Mixtral",
+    "smollm3": "smollm3:SmolLm3",
     "qwen2": "qwen2:Qwen2",
     "qwen3": "qwen3:Qwen3",
     "qwen3_moe": "qwen3:Qwen3Moe",
