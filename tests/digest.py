@@ -1,4 +1,4 @@
-"""One digest of many layers' outputs. Run as a program, it prints that of each target with fused multiply-add."""
+"""One digest of layers and whole models. Run as a program, it prints that of each target with fused multiply-add."""
 
 import hashlib
 import os
@@ -6,6 +6,10 @@ import os
 import numpy as np
 
 import bitmill
+from bitmill.engine.batch import Feed
+from bitmill.engine.decoder import Decoder
+from bitmill.formats.settings import Settings
+from bitmill.models import read_config
 from bitmill.simd import targets
 
 ENCODINGS = {
@@ -13,25 +17,55 @@ ENCODINGS = {
     "dot": [(2, 64), (4, 32), (6, 16), (8, 64), ("nvfp4", 16)],
     "float": [(4, 32), ("mxfp4", 32)],
 }
+CONFIG = {"vocab_size": 70, "hidden_size": 96, "num_hidden_layers": 2, "head_dim": 24, "tie_word_embeddings": True}
+CONFIG |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2, "sliding_window": 37}
+ATTENTION = {"attention_norm": (96,), "q": (96, 96), "k": (48, 96), "v": (48, 96), "o": (96, 96), "mlp_norm": (96,)}
+EXPERTS = {"router": (4, 96), "experts.gate": (4, 64, 96), "experts.up": (4, 64, 96), "experts.down": (4, 96, 64)}
+LAYERS = {
+    "qwen3": ATTENTION | {"q_norm": (24,), "k_norm": (24,), "gate": (64, 96), "up": (64, 96), "down": (96, 64)},
+    "gpt_oss": ATTENTION | EXPERTS | {"sinks": (4,)},
+}
+
+
+def floats(rng, *shape):
+    """From integers, because NumPy's own normal numbers may depend on the CPU."""
+    return (rng.integers(-9999, 10000, (*shape, 3)).sum(-1) / 9973).astype(np.float32)
+
+
+def layer_outputs(rng):
+    x = floats(rng, 31, 200)
+    for kernel, encodings in ENCODINGS.items():
+        for bits, block in encodings:
+            weights = bitmill.quantize(floats(rng, 70, 200), bits=bits, block_size=block)
+            layer = bitmill.Linear(weights, floats(rng, 70), kernel=kernel)
+            yield layer(x)
+            yield layer(x[:1])
+        gate, up, down = (bitmill.quantize(floats(rng, 4, *s) / 8, bits=4) for s in ((50, 200), (50, 200), (200, 50)))
+        moe = bitmill.MoE(gate=gate, up=up, down=down, down_bias=floats(rng, 4, 200), kernel=kernel)
+        yield moe(x, *bitmill.route(floats(rng, 31, 4), k=2))
+    yield bitmill.Linear(floats(rng, 70, 200).astype(np.float16))(x)
+
+
+def model_outputs(rng):
+    """Embeddings, norms, RoPE, attention and routing as well."""
+    for family, layer in LAYERS.items():
+        shapes = {f"{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
+        tensors = {}
+        for name, shape in (shapes | {"embedding": (70, 96), "norm": (96,)}).items():
+            tensor = bitmill.quantize(floats(rng, *shape) / 8, bits=4) if shape[1:] else floats(rng, *shape)
+            tensors[name] = lambda tensor=tensor: tensor
+        graph = read_config(Settings(family, CONFIG | {"model_type": family})).graph(tensors)
+        decoder = Decoder.load(graph, tensors, "dot")
+        sequence = decoder.sequence()
+        for count in (290, 1):
+            yield decoder.step([Feed(sequence, rng.integers(0, 70, count).tolist(), count)])
 
 
 def digest():
-    rng, found = np.random.default_rng(0), hashlib.sha256()
-
-    def floats(*shape):  # From integers, because NumPy's own normal numbers may depend on the CPU.
-        return (rng.integers(-9999, 10000, (*shape, 3)).sum(-1) / 9973).astype(np.float32)
-
-    x = floats(31, 200)
-    for kernel, encodings in ENCODINGS.items():
-        for bits, block in encodings:
-            weights = bitmill.quantize(floats(70, 200), bits=bits, block_size=block)
-            layer = bitmill.Linear(weights, floats(70), kernel=kernel)
-            found.update(layer(x).tobytes() + layer(x[:1]).tobytes())
-        gate, up, down = (bitmill.quantize(floats(4, *s) / 8, bits=4) for s in ((50, 200), (50, 200), (200, 50)))
-        moe = bitmill.MoE(gate=gate, up=up, down=down, down_bias=floats(4, 200), kernel=kernel)
-        found.update(moe(x, *bitmill.route(floats(31, 4), k=2)).tobytes())
-    found.update(bitmill.Linear(floats(70, 200).astype(np.float16))(x).tobytes())
-    return found.hexdigest()
+    rng = np.random.default_rng(0)
+    outputs = [*layer_outputs(rng), *model_outputs(rng)]
+    assert all(np.isfinite(output).all() for output in outputs)
+    return hashlib.sha256(b"".join(map(np.ndarray.tobytes, outputs))).hexdigest()
 
 
 if __name__ == "__main__":

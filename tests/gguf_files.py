@@ -35,7 +35,7 @@ def random_blocks(rng, type, shape):
 
 def write_llama(path, tensors, type=Type.F32, metadata=None, extra=None, architecture="llama"):
     """The tiny model, as llama.cpp's converter would lay it out."""
-    names, converted = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 2), {}
+    names, converted = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, 4), {}
     size = len(tensors["model.norm.weight"]) // 4
     for name, array in tensors.items():
         if "q_proj" in name or "k_proj" in name:
