@@ -33,7 +33,8 @@ def slowdown(layers, x, threads):
     for _ in range(ROUNDS):
         for count, seconds in samples.items():
             bitmill.set_num_threads(count)
-            start, passes = time.perf_counter(), 0
+            start = time.perf_counter()
+            passes = 0
             while time.perf_counter() - start < 0.2:
                 run_all(layers, x)
                 passes += 1

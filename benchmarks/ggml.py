@@ -22,7 +22,8 @@ def _function(name, result, *arguments):
     return ctypes.CFUNCTYPE(result, *arguments)((f"ggml_{name}", library))
 
 
-_init, _free = _function("init", c_void_p, _Memory), _function("free", None, c_void_p)
+_init = _function("init", c_void_p, _Memory)
+_free = _function("free", None, c_void_p)
 _new_matrix = _function("new_tensor_2d", c_void_p, c_void_p, c_int, c_int64, c_int64)
 _data = _function("get_data", c_void_p, c_void_p)
 _mul_mat = _function("mul_mat", c_void_p, c_void_p, c_void_p, c_void_p)
@@ -45,11 +46,13 @@ class Products:
     """x times each of the matrices, as one graph."""
 
     def __init__(self, matrices, type_number, x, threads):
-        self._shape, self._threads = (len(x), len(matrices[0])), threads
+        self._shape = (len(x), len(matrices[0]))
+        self._threads = threads
         nbytes = x.nbytes + sum(matrix.nbytes + 4 * np.prod(self._shape) for matrix in matrices)
         self._memory = np.empty(nbytes + (8 << 20), np.uint8)  # NumPy's, so that it has the same pages as bitmill.
         self._context = _init(_Memory(self._memory.nbytes - 64, (self._memory.ctypes.data | 63) + 1, False))
-        self._graph, inputs = _new_graph(self._context), self._tensor(x, F32, x.shape[1])
+        self._graph = _new_graph(self._context)
+        inputs = self._tensor(x, F32, x.shape[1])
         for matrix in matrices:
             self._last = _mul_mat(self._context, self._tensor(matrix, type_number, x.shape[1]), inputs)
             _add_to_graph(self._graph, self._last)

@@ -12,7 +12,8 @@ from bitmill.simd.types import BYTES, I32, U8, U32
 
 STREAMS = 4
 LINE = 64
-SUMS, STEPS = 8, 32
+SUMS = 8
+STEPS = 32
 
 
 class Region(Record):
@@ -30,7 +31,8 @@ def read(b):
     """Each thread reads its part of every region, and waits for no other."""
     call = Call.parameter(b)
     with parallel(b, call, call.threads) as (b, call, thread, _):
-        regions, seen = Regions(call.settings), b.variable(b.constant(U32[LINE // 4], 0))
+        regions = Regions(call.settings)
+        seen = b.variable(b.constant(U32[LINE // 4], 0))
         with b.loop(0, regions.count) as index:
             region = Region(regions.first, index)
             length = region.lines // (call.threads * STREAMS) * LINE
@@ -57,8 +59,11 @@ def multiply(b):
     """The target's quickest sum of byte products, on registers alone. On AVX2 it stays in 16 bits."""
     call = Call.parameter(b)
     with parallel(b, call, call.threads) as (b, call, _, _):
-        job, target, size = Products(call.settings), b.target, b.target.vector_bytes
-        codes, activations = job.sink.view(U8).load(size), (job.sink + size).view(U8).load(size)
+        job = Products(call.settings)
+        target = b.target
+        size = b.target.vector_bytes
+        codes = job.sink.view(U8).load(size)
+        activations = (job.sink + size).view(U8).load(size)
         seen = b.variable(codes.view(I32))
         with b.loop(0, job.count // call.threads, SUMS * STEPS * size):
             sums = [target.dot4(1) for _ in range(SUMS // target.dot4(1).registers)]

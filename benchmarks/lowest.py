@@ -59,12 +59,14 @@ def layers():
 
 def random_bitnet(config, table_bits):
     def ternary(outputs, inputs):
-        codes, scales = rng.integers(0, 3, (256, inputs), np.uint8), np.full((256, 1), inputs**-0.5, np.float16)
+        codes = rng.integers(0, 3, (256, inputs), np.uint8)
+        scales = np.full((256, 1), inputs**-0.5, np.float16)
         rows = bitmill.Quantized.from_codes(codes, scales, bits="ternary", block_size=None)
         return rows.take(rng.integers(0, 256, outputs))
 
     def table():
-        rows, picks = rng.standard_normal((256, width), np.float32), rng.integers(0, 256, config.vocabulary)
+        rows = rng.standard_normal((256, width), np.float32)
+        picks = rng.integers(0, 256, config.vocabulary)
         if table_bits == 16:
             return rows.astype(np.float16)[picks]
         return bitmill.quantize(rows, bits=table_bits, symmetric=True).take(picks)

@@ -29,7 +29,8 @@ rng = np.random.default_rng(0)
 
 
 def random_weights(shape, bits, block, zero_points=False):
-    top, blocks = coding_for(bits).top, (shape[0], shape[1] // block)
+    top = coding_for(bits).top
+    blocks = (shape[0], shape[1] // block)
     codes = rng.integers(0, top + 1, shape, np.uint8)
     scales = rng.uniform(0.005, 0.02, blocks).astype(np.float16)
     zeros = rng.integers(0, top + 1, blocks) if zero_points else None
@@ -50,7 +51,8 @@ def run_all(layers, x):
 
 def compare(shape, bits, block, batch_sizes, *, zero_points=False, kernel="auto", hooked=False):
     """A row for each thread count and batch size."""
-    (n, k), weights = shape, enough_weights(shape, bits, block, zero_points)
+    (n, k) = shape
+    weights = enough_weights(shape, bits, block, zero_points)
     for threads, m in itertools.product((1, 2), batch_sizes):
         bitmill.set_num_threads(threads)
         used = weights if m <= 4 else weights[:2]
@@ -129,7 +131,8 @@ def exact():
 def kernels():
     bitmill.set_num_threads(1)
     for bits, block in itertools.product((1, "ternary", 2, 3, 4), (32, 64)):
-        weights, row = enough_weights(SQUARE, bits, block), {"Bits": bits, "Block": block}
+        weights = enough_weights(SQUARE, bits, block)
+        row = {"Bits": bits, "Block": block}
         for m, used in ((1, weights), (128, weights[:1])):
             x = rng.standard_normal((m, SQUARE[1]), np.float32)
             both = {
@@ -142,13 +145,15 @@ def kernels():
 
 
 def overheads():
-    weights, x = random_weights((256, 256), 2, 64), rng.standard_normal((1, 256), np.float32)
+    weights = random_weights((256, 256), 2, 64)
+    x = rng.standard_normal((1, 256), np.float32)
     for threads in (1, 2):
         bitmill.set_num_threads(threads)
         sessions = peer.matmul_sessions([write_nbits(weights)], threads, K=256, N=256, bits=2, block_size=64)
         contenders = {name: partial(session.run, None, {"A": x}) for name, session in sessions.items()}
         seconds = interleave(contenders | {"bitmill": partial(bitmill.Linear(weights), x)}, 3 * ROUNDS)
-        ours, theirs = seconds.pop("bitmill"), min(seconds.values())
+        ours = seconds.pop("bitmill")
+        theirs = min(seconds.values())
         figure = f"{ours * 1e6:.1f} µs, {ours / theirs:.2f} of ONNX Runtime's time"
         yield {"What": f"A call at M=1, 256 x 256, 2 bits, {threads} thread(s)", "Figure": figure}
     bitmill.set_num_threads(1)
@@ -166,7 +171,8 @@ def compile_seconds():
     for name, bits, block in itertools.product(KERNELS, (1, 2, 3, 4, 8), (16, 32, 64)):
         if name != "lut" or bits <= 4:
             layout = Layout.of(random_weights((32, 128), bits, block, zero_points=True), name)
-            start, target = time.perf_counter(), targets.current()
+            start = time.perf_counter()
+            target = targets.current()
             compiler.to_object(generate(target, KERNELS[name].multiply, layout), target)
             yield time.perf_counter() - start
 

@@ -19,7 +19,10 @@ from bitmill.engine.loading import load_decoder
 from bitmill.graph.operations import Experts
 from bitmill.measure.timing import wait_for_quiet
 
-PROMPT, ANSWER, DEEP, ROUNDS = 256, 32, 2048, 5
+PROMPT = 256
+ANSWER = 32
+DEEP = 2048
+ROUNDS = 5
 IDS = np.random.default_rng(0).integers(100, 30000, DEEP + PROMPT).tolist()
 
 
@@ -51,7 +54,8 @@ class Limit:
     """One token only reads its weights, and a prompt only does its int8 products. Attention is left out."""
 
     def __init__(self, decoder):
-        graph, packed = decoder.graph, decoder.weights
+        graph = decoder.graph
+        packed = decoder.weights
         used = [(matrix, 1) for matrix in packed.matrices.values()]
         used += [(stack, each.k) for each in graph.all_of(Experts) for stack in packed.mixtures[each.stem].stacks]
         weights = sum(count * s.outputs * s.inputs for s, count in used if s.outputs != graph.vocabulary)
@@ -90,7 +94,8 @@ def compare(model, file):
             "Depth": depth,
         }
         for phase, (name, bound) in enumerate((("Prefill", "int8"), ("Decode", "read"))):
-            mine, best = ours[phase], min(times[phase] for times in theirs)
+            mine = ours[phase]
+            best = min(times[phase] for times in theirs)
             row |= {
                 f"{name}, tokens/s": f"{1 / mine:.0f} against {1 / best:.0f}",
                 f"{name} speed-up": f"{best / mine:.2f}x",

@@ -59,7 +59,8 @@ def compare(name, bits, block, token_counts=(1, 16, 128)):
 def contenders(mixtures, sessions, shape, tokens):
     """Each call takes the next of the same routes."""
     experts, k, width, hidden = shape
-    x, routes = rng.standard_normal((tokens, width), np.float32), rng.standard_normal((32, tokens, experts), np.float32)
+    x = rng.standard_normal((tokens, width), np.float32)
+    routes = rng.standard_normal((32, tokens, experts), np.float32)
 
     def cycling(run, inputs=routes):
         upcoming = itertools.cycle(inputs)

@@ -31,7 +31,10 @@ from bitmill.measure import peer
 from bitmill.measure.timing import interleave, wait_for_quiet
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-THREADS, PROMPT, ANSWER, ROUNDS = 2, 256, 48, 11
+THREADS = 2
+PROMPT = 256
+ANSWER = 48
+ROUNDS = 11
 IDS = np.random.default_rng(0).integers(100, 40000, PROMPT + ANSWER).astype(np.int32)
 
 
@@ -93,13 +96,15 @@ def feed(session, tokens, past):
 
 def share_of_other_operators(folder, tokens, past):
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.enable_profiling = THREADS, True
+    options.intra_op_num_threads = THREADS
+    options.enable_profiling = True
     options.profile_file_prefix = str(folder / "profile")
     bitmill.onnx.register(options)
     session = onnxruntime.InferenceSession(folder / "model.onnx", options)
     for _ in range(5):
         session.run(None, feed(session, tokens, past))
-    profile, times = Path(session.end_profiling()), defaultdict(list)
+    profile = Path(session.end_profiling())
+    times = defaultdict(list)
     for event in json.loads(profile.read_text()):
         if event["name"].endswith("kernel_time"):
             times[event["name"], event["args"]["op_name"]].append(event["dur"])

@@ -16,13 +16,16 @@ from bitmill.engine.loading import load_decoder
 from bitmill.engine.perplexity import WINDOW, perplexity
 from bitmill.runtime.progress import silently
 
-WINDOWS_FOR_A_RECIPE, WINDOWS_FOR_ONE_FILE = 16, 4
+WINDOWS_FOR_A_RECIPE = 16
+WINDOWS_FOR_ONE_FILE = 4
 
 
 def theirs(file, text, windows):
     """llama.cpp's perplexity, and its token ids."""
     model = llama_cpp.Llama(file, n_ctx=WINDOW, logits_all=True, n_threads=1, n_threads_batch=1, verbose=False)
-    ids, start, losses = model.tokenize(text.encode()), model.tokenize(b""), []
+    ids = model.tokenize(text.encode())
+    start = model.tokenize(b"")
+    losses = []
     for first in range(0, windows * WINDOW, WINDOW):
         window = start + ids[first + len(start) : first + WINDOW]
         model.reset()

@@ -52,7 +52,8 @@ def deliver(name, rows, peer, write):
 
 def run(description, prefix, sections, peer, charts=None):
     """The command line of a script whose sections each yield the rows of one table."""
-    by_name, command = {section.__name__: section for section in sections}, parser(description)
+    by_name = {section.__name__: section for section in sections}
+    command = parser(description)
     command.add_argument("sections", nargs="*", help=", ".join(by_name))
     arguments = command.parse_args()
     for name in arguments.sections or by_name:

@@ -31,8 +31,11 @@ PEER_TYPES = {"wide": ["Q2_K", "Q3_K_S", "Q4_K_M"], "narrow": ["Q2_K", "Q4_0", "
 BUDGETS = {"wide": [3.0, 3.5, 4.5], "narrow": [4.0, 5.2]}
 OWN_BUDGETS = {"wide": [], "narrow": [4.0]}
 
-FITTED, OWN_TEXT, PLAIN = "bitmill, calibrated", "bitmill, --calibrate", "bitmill, plain"
-PEER_FITTED, PEER_PLAIN = "llama.cpp, importance matrix", "llama.cpp, plain"
+FITTED = "bitmill, calibrated"
+OWN_TEXT = "bitmill, --calibrate"
+PLAIN = "bitmill, plain"
+PEER_FITTED = "llama.cpp, importance matrix"
+PEER_PLAIN = "llama.cpp, plain"
 STYLES = {
     FITTED: ("o-", "C0"),
     OWN_TEXT: ("D", "C0"),
@@ -48,7 +51,8 @@ def output_of(*command):
 
 
 def peer_point(arguments, floats, kind, with_matrix):
-    matrix, file = arguments.work / f"{floats.stem}-imatrix.gguf", arguments.work / "quantized.gguf"
+    matrix = arguments.work / f"{floats.stem}-imatrix.gguf"
+    file = arguments.work / "quantized.gguf"
     threads = psutil.cpu_count(logical=False)
     if with_matrix and not matrix.exists():
         reading = ("-f", arguments.calibration, "-c", 512, "--chunks", CALIBRATION_WINDOWS, "-t", threads, "--no-ppl")
@@ -64,7 +68,8 @@ def peer_point(arguments, floats, kind, with_matrix):
 
 def our_point(arguments, model, folder, flags):
     command = [sys.executable, "-m", "bitmill"]
-    start, peak = time.perf_counter(), 0
+    start = time.perf_counter()
+    peak = 0
     quantizing = psutil.Popen([*command, "quantize", model, "-o", folder, "--overwrite", *map(str, flags)])
     while quantizing.poll() is None:
         with contextlib.suppress(psutil.NoSuchProcess):
@@ -89,7 +94,8 @@ def remembered(work, name, measure):
 def points_of(arguments, model, floats):
     """(series, setting, point) for one model."""
     shape = "narrow" if open_checkpoint(floats).config.get("hidden_size", int) % 256 else "wide"
-    budgets, calibration = BUDGETS[shape], ["--calibration", arguments.calibration]
+    budgets = BUDGETS[shape]
+    calibration = ["--calibration", arguments.calibration]
     ours = [(FITTED, f"{budget} bits", ["--bits-per-weight", budget, *calibration]) for budget in budgets]
     ours += [
         (OWN_TEXT, f"{budget} bits", ["--bits-per-weight", budget, "--calibrate"]) for budget in OWN_BUDGETS[shape]

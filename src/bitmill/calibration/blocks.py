@@ -63,7 +63,8 @@ class Branch:
     last: Matrix
 
     def inner(self, x: Floats) -> Floats:
-        projected, start = np.empty((len(x), sum(len(matrix.weights) for matrix in self.first)), np.float32), 0
+        projected = np.empty((len(x), sum(len(matrix.weights) for matrix in self.first)), np.float32)
+        start = 0
         for matrix in self.first:
             matrix(x, projected[:, start : start + len(matrix.weights)])
             start += len(matrix.weights)
@@ -109,7 +110,8 @@ class Block:
         experts, weights = route(self.router(x), k=mixture.k, normalize=mixture.normalize)
         gains = np.zeros((len(self.branches), len(x)), np.float32)
         gains[experts, np.arange(len(x))[:, None]] = weights * scale
-        emphasis, unrouted = gains**2, np.linspace(0, len(x) - 1, min(_UNROUTED, len(x) // 32), dtype=np.intp)
+        emphasis = gains**2
+        unrouted = np.linspace(0, len(x) - 1, min(_UNROUTED, len(x) // 32), dtype=np.intp)
         emphasis[:, unrouted] = emphasis[:, unrouted].clip(np.median(weights * scale) ** 2)
         return [Share(rows := np.flatnonzero(e), g[rows], e[rows]) for g, e in zip(gains, emphasis, strict=True)]
 

@@ -40,7 +40,8 @@ class Inventory:
     @staticmethod
     def of(source: Checkpoint, graph: Graph) -> "Inventory":
         shapes: dict[Key, tuple[int, int]] = {}
-        other_bytes, weights = 2 * graph.hidden_size**2 * graph.is_tied, 0
+        other_bytes = 2 * graph.hidden_size**2 * graph.is_tied
+        weights = 0
         for name, read in sorted(source.tensors.items()):
             shape = np.shape(read())  # type: ignore[arg-type]
             weights += math.prod(shape)
@@ -77,12 +78,15 @@ class Inventory:
 
     def allocate(self, bits_per_weight: float, costs: KlCosts) -> dict[Key, Encoding]:
         """Keeps making the change that spares most cost for each byte, while one fits."""
-        spare, keys = self.spare_bytes(bits_per_weight), list(self.shapes)
+        spare = self.spare_bytes(bits_per_weight)
+        keys = list(self.shapes)
         sizes = [[encoding.nbytes(*self.shapes[key]) for encoding in ENCODINGS] for key in keys]
         chosen = [0] * len(keys)
 
         def best_change(index: int) -> list[tuple[float, int, int]]:
-            size, cost, now = sizes[index], costs[keys[index]], chosen[index]
+            size = sizes[index]
+            cost = costs[keys[index]]
+            now = chosen[index]
             affordable = [new for new in range(len(size)) if size[new] - size[now] <= spare and cost[new] < cost[now]]
             ranked = (((cost[new] - cost[now]) / max(size[new] - size[now], 1), index, new) for new in affordable)
             return heapq.nsmallest(1, ranked)
@@ -91,7 +95,8 @@ class Inventory:
         while changes:
             _, index, new = heapq.heappop(changes)
             if (cost := sizes[index][new] - sizes[index][chosen[index]]) <= spare:
-                spare, chosen[index] = spare - cost, new
+                spare = spare - cost
+                chosen[index] = new
             for change in best_change(index):
                 heapq.heappush(changes, change)
         return {key: ENCODINGS[choice] for key, choice in zip(keys, chosen, strict=True)}

@@ -34,13 +34,15 @@ def fit(
     advance: Callable[[], None],
 ) -> Iterator[Shard]:
     """`table` is the embedding's Hessian. Calls `advance` after each block."""
-    graph, floats = model.graph, model.embedding()
+    graph = model.graph
+    floats = model.embedding()
     rounded = table.round(floats, encodings[Key("embedding")])
     streams = _Streams(*(w[text.ids] * np.float32(graph.embedding.scale) for w in (floats, rounded.floats)))
     yield {"embedding": rounded.codes}
     del floats, rounded
     for layer in range(len(graph.layer_stages)):
-        own, fitted = model.layer(layer), Fitted()
+        own = model.layer(layer)
+        fitted = Fitted()
         for block in blocks_of(model, layer, own, text.lengths):
             fitted |= _fit_block(block, streams, encodings)
             advance()
@@ -66,7 +68,8 @@ class _Inputs:
     """What a matrix gets in the two streams."""
 
     def __init__(self, exact: Floats, rounded: Floats, emphasis: Floats) -> None:
-        self.hessian, self._weighted = Hessian.of(rounded, emphasis), rounded * emphasis[:, None]
+        self.hessian = Hessian.of(rounded, emphasis)
+        self._weighted = rounded * emphasis[:, None]
         self._errors = (exact - rounded).T @ self._weighted
 
     def fitted(self, weights: Floats, owed: Floats | None = None) -> Floats:
@@ -80,9 +83,11 @@ class _Inputs:
 def _fit_block(block: Block, streams: _Streams, encodings: Mapping[Key, Encoding]) -> Fitted:
     """Advances both streams. Both follow the float model's routing."""
     x = _Streams(normed(streams.exact, block.residual.norm), normed(streams.rounded, block.residual.norm))
-    shares, drift = block.shares(x.exact), streams.exact - streams.rounded
+    shares = block.shares(x.exact)
+    drift = streams.exact - streams.rounded
     inners = block.forward(streams.exact, x.exact, shares)
-    matters, all_gains = importance(streams.exact), np.full(len(drift), np.finfo(np.float32).tiny)
+    matters = importance(streams.exact)
+    all_gains = np.full(len(drift), np.finfo(np.float32).tiny)
     for share in shares:
         all_gains[share.rows] += share.gains**2
 
@@ -119,7 +124,8 @@ def _fit_branch(
     emphasis = emphasis / emphasis.mean()
     if not is_attention:  # The most active neurons are rounded first, while many others can still make up for them.
         order = np.argsort(-emphasis @ np.square(exact_inner), kind="stable")
-        branch, exact_inner = branch.in_order(order), exact_inner.take(order, axis=1)
+        branch = branch.in_order(order)
+        exact_inner = exact_inner.take(order, axis=1)
     inputs = _Inputs(x.exact, x.rounded, first_emphasis(emphasis, is_attention))
     first = {m.key: inputs.hessian.round(inputs.fitted(m.weights), encodings[m.key]) for m in branch.first}
     inner = branch.with_weights({key: rounded.floats for key, rounded in first.items()}).inner(x.rounded)

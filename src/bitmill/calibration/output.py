@@ -14,12 +14,14 @@ class Output:
     """From the last hidden states to logits."""
 
     def __init__(self, model: Rotated, hidden: Floats, probed: int) -> None:
-        self._model, tensors = model, model.output()
+        self._model = model
+        tensors = model.output()
         self._before = tensors.get("before_head")
         self._head = Matrix(
             Key("head"), tensors["head"] if self._before is None else model.embedding(), tensors.get("head_bias")
         )
-        self._x, self._probed = self._inputs(hidden), probed
+        self._x = self._inputs(hidden)
+        self._probed = probed
         self._logits = self._head(self._x[:probed])
 
     def divergence(self, hidden: Floats) -> float:
@@ -27,7 +29,8 @@ class Output:
 
     def tables(self, lookup_cost: float) -> tuple[Hessian, KlCosts]:
         """The embedding's Hessian, and the costs of the embedding and the head, which may be one matrix."""
-        weights, evenly = self._head.weights, uniform(self._x.shape[1])
+        weights = self._head.weights
+        evenly = uniform(self._x.shape[1])
         wrong = self._x[: self._probed] @ (evenly.round(weights, TRIAL).floats - weights).T
         head_cost = float(divergences(self._logits, self._logits + wrong).mean())
         moments = self._x.T @ self._x

@@ -60,7 +60,8 @@ def quantize_model(
     """
     calibrated = calibrate or calibration is not None or bits_per_weight is not None
     _check_choices(bits, bits_per_weight, calibration, calibrate, calibrated)
-    seed, output = checks.integer("seed", seed, 0, 2**64), Path(output).expanduser()
+    seed = checks.integer("seed", seed, 0, 2**64)
+    output = Path(output).expanduser()
     progress = progress or silently
     stored.check_destination(output, overwrite=overwrite)
     source = find_checkpoint(hub_name_or_path)
@@ -76,7 +77,8 @@ def quantize_model(
         return Report(*_size(output, weights))
 
     text = None if calibration is None else windows.from_file(Path(calibration).expanduser(), tokenizer, graph)
-    inventory, budget = Inventory.of(source, graph), DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
+    inventory = Inventory.of(source, graph)
+    budget = DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
     if bits is None:
         inventory.spare_bytes(budget)
     writing = recipe.estimated_bytes(source, None) if text is None else 0
@@ -93,9 +95,11 @@ def quantize_model(
         model = Rotated(graph, source.tensors, seed)
         if bits is None:
             sensitivity = measure_sensitivity(model, text, stages.advancing("Measuring sensitivity"))
-            encodings, table = inventory.allocate(budget, sensitivity.costs), sensitivity.table
+            encodings = inventory.allocate(budget, sensitivity.costs)
+            table = sensitivity.table
         else:
-            encodings, table = inventory.at_width(int(bits)), uniform(graph.hidden_size)
+            encodings = inventory.at_width(int(bits))
+            table = uniform(graph.hidden_size)
         shards = fit(model, text.calibration(), encodings, table, stages.advancing("Quantizing"))
         stored.save_shards(source, shards, output, overwrite=overwrite)
     rounded = scores.Run(open_checkpoint(output), text.held_out, stages.advancing("Scoring"))
@@ -136,7 +140,9 @@ class _Stages:
             "Quantizing": (2 * layers, 18),
             "Scoring": (layers + 1, 1),
         }
-        self._progress, self._done, self._total = progress, 0, sum(n * cost for n, cost in self._costs.values())
+        self._progress = progress
+        self._done = 0
+        self._total = sum(n * cost for n, cost in self._costs.values())
 
     def advancing(self, what: str) -> Callable[[], None]:
         def advance() -> None:

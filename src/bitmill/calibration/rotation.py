@@ -105,7 +105,8 @@ def _orthogonal(random: np.random.Generator, size: int) -> Floats:
 
 
 def _take_norm(own: Tensors, name: str) -> Floats:
-    weights, own[name] = own[name], np.ones_like(own[name])
+    weights = own[name]
+    own[name] = np.ones_like(own[name])
     return weights
 
 

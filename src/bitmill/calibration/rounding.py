@@ -70,8 +70,10 @@ class Hessian:
         return solved[::-1].T
 
     def round(self, weights: Floats, encoding: Encoding) -> Rounded:
-        (outputs, inputs), (bits, length) = weights.shape, encoding
-        rows, blocks = -(-outputs // feedback.ROWS) * feedback.ROWS, block_count(inputs, length)
+        (outputs, inputs) = weights.shape
+        (bits, length) = encoding
+        rows = -(-outputs // feedback.ROWS) * feedback.ROWS
+        blocks = block_count(inputs, length)
         highest = (2**bits - 1) / 2
         errors = np.zeros((rows, blocks * length), np.float32)  # The weights, until they are rounded.
         errors[:outputs, :inputs] = weights
@@ -79,7 +81,8 @@ class Hessian:
         unit_bits = (reach.view(np.uint32) >> 16).astype(np.uint16)
         units = Blockwise(unit_bits, None, "bfloat16").floats()
 
-        within, variances = np.zeros((length, length), np.float32), np.zeros(length, np.float32)
+        within = np.zeros((length, length), np.float32)
+        variances = np.zeros(length, np.float32)
         settings = feedback.Block.fill(length=length, highest=highest, feedback=within, variances=variances)
         widths = {"given": length, "units": 1, "levels": length, "multiples": 1}
         arguments = {name: Argument(feedback.ROWS * width) for name, width in widths.items()}
@@ -87,7 +90,9 @@ class Hessian:
         plan = Plan([step], *arguments.values())
 
         given, levels = np.zeros((2, rows, length), np.float32)
-        codes, multiples, loss = np.empty(errors.shape, np.uint8), np.empty((blocks, rows), np.float32), 0.0
+        codes = np.empty(errors.shape, np.uint8)
+        multiples = np.empty((blocks, rows), np.float32)
+        loss = 0.0
         for block, start in enumerate(range(0, inputs, length)):
             stop = min(start + length, inputs)
             if (count := stop - start) < length:

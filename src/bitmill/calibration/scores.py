@@ -45,7 +45,8 @@ class Run:
 
 def compare(exact: Run, rounded: Run) -> tuple[float, float, float]:
     """Both perplexities, and the mean KL divergence."""
-    rows, first = [], 0
+    rows = []
+    first = 0
     for pair in zip(exact.logits(), rounded.logits(), strict=True):
         right = np.arange(len(pair[0])), exact.following[first : first + len(pair[0])]
         rows.append([*(-log_softmax(logits)[right] for logits in pair), divergences(*pair)])

@@ -24,7 +24,8 @@ from bitmill.calibration.windows import Windows
 from bitmill.graph.operations import Experts
 from bitmill.quant.floats import Floats
 
-_WINDOWS, _PROBED_WINDOWS = 16, 2  # Of half the usual length, for more variety.
+_WINDOWS = 16  # Of half the usual length, for more variety.
+_PROBED_WINDOWS = 2
 _BANDS = 8
 # Other text will use other experts, so each counts as if it had this much more of an average one's use.
 _LEAST_USE = 0.15
@@ -40,7 +41,8 @@ class Sensitivity:
 
 def measure_sensitivity(model: Rotated, windows: Windows, advance: Callable[[], None]) -> Sensitivity:
     """Calls `advance` after each block."""
-    graph, window = model.graph, windows.ids.shape[1] // 2
+    graph = model.graph
+    window = windows.ids.shape[1] // 2
     text = windows.calibration(every=max(len(windows.ids) // _WINDOWS, 1), length=window)
     hidden = model.embedding()[text.ids] * np.float32(graph.embedding.scale)
     walk = _Walk(hidden, _PROBED_WINDOWS * window, _kinds(model))
@@ -78,7 +80,8 @@ class _Walk:
     """The float stream and the probes, on their way through the layers."""
 
     def __init__(self, hidden: Floats, probed: int, kinds: list[str]) -> None:
-        self._hidden, self.probed = hidden, probed
+        self._hidden = hidden
+        self.probed = probed
         self.probes: dict[Probe, Floats] = {kind: hidden[:probed].copy() for kind in kinds}
         self.probes["embedding"] = uniform(hidden.shape[1]).round(hidden[:probed], TRIAL).floats
         self.errors: dict[Key, float] = {}
@@ -87,15 +90,18 @@ class _Walk:
     def through(self, block: Block, band: int) -> None:
         x = normed(self._hidden, block.residual.norm)
         shares = block.shares(x)
-        inners, matters = block.forward(self._hidden, x, shares), importance(self._hidden)
+        inners = block.forward(self._hidden, x, shares)
+        matters = importance(self._hidden)
         probes = {probe: normed(states, block.residual.norm) for probe, states in self.probes.items()}
         uses = np.array([share.gains**2 @ matters[share.rows] for share in shares])
         typical = block.branches[int(np.argsort(uses)[len(uses) // 2])]
 
         def try_branch(branch: Branch, share: Share, inner: Floats) -> tuple[dict[Key, float], list[Floats]]:
             # The first rows are kept out of the Hessians, because errors are smaller on rows that shaped them.
-            rows, emphasis = share.rows, share.emphasis * matters[share.rows]
-            emphasis, count = emphasis / emphasis.mean(), int(np.searchsorted(rows, self.probed))
+            rows = share.rows
+            emphasis = share.emphasis * matters[share.rows]
+            emphasis = emphasis / emphasis.mean()
+            count = int(np.searchsorted(rows, self.probed))
             first = Hessian.of(x[rows[count:]], first_emphasis(emphasis[count:], block.is_attention))
             last = Hessian.of(inner[count:], emphasis[count:])
             matrices = [*((matrix, first) for matrix in branch.first), (branch.last, last)]

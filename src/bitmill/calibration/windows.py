@@ -21,10 +21,13 @@ from bitmill.text import reading
 from bitmill.text.generation import Generation
 from bitmill.text.tokenizer import Tokenizer
 
-WINDOWS, FEWEST_WINDOWS = 36, 9
+WINDOWS = 36
+FEWEST_WINDOWS = 9
 _HELD_OUT = np.s_[4::9]
 _FIRST_TOKENS = 1024
-_PASSAGES, _PASSAGE_LETTERS = 64, 1 << 14  # Of a long text, only so much is tokenized.
+# Of a long text, only so much is tokenized.
+_PASSAGES = 64
+_PASSAGE_LETTERS = 1 << 14
 _TOP_K = 100
 _WRITTEN_TOGETHER = 6
 
@@ -73,7 +76,9 @@ def window_length(graph: Graph) -> int:
 
 def from_file(file: Path, tokenizer: Tokenizer, graph: Graph) -> Windows:
     """Spread evenly over the text."""
-    text, length, start = reading.read(file), window_length(graph), tokenizer.start
+    text = reading.read(file)
+    length = window_length(graph)
+    start = tokenizer.start
     if not text.strip():
         raise ValueError(f"{file} is empty. Give a text like those that the model will see, or use --calibrate.")
     stride = max(len(text) // _PASSAGES, _PASSAGE_LETTERS)

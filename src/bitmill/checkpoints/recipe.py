@@ -13,7 +13,8 @@ from bitmill.formats.lazy import LazyTensors, Tensor
 from bitmill.ops.quantize import quantize
 from bitmill.quant.coding import coding_for
 
-DEFAULT_BITS, UNQUANTIZED = 4, 16
+DEFAULT_BITS = 4
+UNQUANTIZED = 16
 RUINOUS_BELOW = 4
 
 # For each kind of matrix: the fewest bits it gets, and whether it goes without zero points.

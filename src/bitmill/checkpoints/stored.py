@@ -91,9 +91,11 @@ def by_layer(checkpoint: Checkpoint, progress: Progress) -> Iterator[Shard]:
     done = 0
     with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
         for _, group in groupby(sorted(checkpoint.tensors, key=layer_of), key=layer_of):
-            names, shard = sorted(group), {}
+            names = sorted(group)
+            shard = {}
             for name, tensor in zip(names, pool.map(lambda name: checkpoint.tensors[name](), names), strict=True):
-                shard[name], done = tensor, done + 1
+                shard[name] = tensor
+                done = done + 1
                 progress("Quantizing", done, len(checkpoint.tensors))
             yield shard
 

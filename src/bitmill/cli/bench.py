@@ -36,7 +36,8 @@ def bench(
     as_json: options.Json = False,
 ) -> None:
     """Time a model's layers, quantized if they are floats, beside NumPy and ONNX Runtime."""
-    threads, width = options.use_threads(threads), coding_for(options.parse_bits(bits)).name
+    threads = options.use_threads(threads)
+    width = coding_for(options.parse_bits(bits)).name
     block_size = coding_for(width).block if block_size is None else block_size
     quantize = partial(bitmill.quantize, bits=width, block_size=block_size)
     choose_kernel(quantize([[1.0]]), kernel)  # Refuses bad settings before a download.

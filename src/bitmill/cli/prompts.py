@@ -27,7 +27,8 @@ def given_prompt(argument: str | None, reads_pipe: bool | None) -> str | None:
 
 
 def _read_pipe(patience: float | None) -> str:
-    content, has_begun = bytearray(), threading.Event()
+    content = bytearray()
+    has_begun = threading.Event()
 
     def read() -> None:
         with contextlib.suppress(OSError):  # It may be closed, or open only for writing, as nohup leaves it.

@@ -71,7 +71,8 @@ def run(
 
 def _fitting(model: Model, chat: list[dict[str, str]], max_tokens: int) -> list[dict[str, str]]:
     """Without as many of its oldest exchanges as it takes to leave room for an answer."""
-    context, system = model._decoder.graph.context, [message for message in chat if message["role"] == "system"]
+    context = model._decoder.graph.context
+    system = [message for message in chat if message["role"] == "system"]
     for first in range(len(system), len(chat), 2):
         kept = system + chat[first:]
         try:

@@ -65,14 +65,17 @@ class Decoder:
         self._check(feeds)
         results = [np.empty((0, self.graph.hidden_size), np.float32)]
         for batch in batches(self.cache, feeds):
-            tokens, rotations = batch.tokens, batch.rotations
+            tokens = batch.tokens
+            rotations = batch.rotations
             hidden = np.empty((batch.rows, self.graph.hidden_size), np.float32)
             for stage in self._stages:
                 stage(batch.rows, tokens, rotations, hidden)
             wanted = batch.wanted_rows
             if len(wanted) < batch.rows:  # Of the others, later tokens need only keys and values.
                 self._last_keys_and_values(batch.rows, tokens, rotations, hidden)
-                tokens, rotations, hidden = tokens[wanted], rotations[wanted], hidden[wanted]
+                tokens = tokens[wanted]
+                rotations = rotations[wanted]
+                hidden = hidden[wanted]
             self._last_layer(len(hidden), tokens, rotations, hidden)
             results.append(hidden)
         return np.concatenate(results)

@@ -128,7 +128,8 @@ class Model:
         return limits.require_few_tokens(self._ids(ids), context)
 
     def _ids(self, ids: ArrayLike) -> list[int]:
-        array, count = np.asarray(ids), self._decoder.graph.vocabulary
+        array = np.asarray(ids)
+        count = self._decoder.graph.vocabulary
         if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
             raise TypeError(f"ids must be a list of integers, not {array.dtype} of shape {list(array.shape)}.")
         if len(outside := array[(array < 0) | (array >= count)]):

@@ -13,13 +13,15 @@ ROWS_AT_ONCE = 64  # Logits are large.
 
 def perplexity(model: Model, text: str, most_windows: int | None, progress: Progress) -> tuple[float, int]:
     """Also returns how many windows were scored."""
-    decoder, start = model._decoder, model._tokenizer.start
+    decoder = model._decoder
+    start = model._tokenizer.start
     ids = model._ids(model._tokenizer.encode(text, add_start=True, parse_specials=False))
     if len(ids) < WINDOW:
         raise ValueError(f"Perplexity needs {WINDOW} tokens, and the text has {len(ids)}. Use a longer text.")
     if decoder.graph.context < WINDOW:
         raise ValueError(f"Perplexity needs a context of {WINDOW}, and this model's is {decoder.graph.context}.")
-    windows, losses = min(len(ids) // WINDOW, most_windows or len(ids)), []
+    windows = min(len(ids) // WINDOW, most_windows or len(ids))
+    losses = []
     for index in range(windows):
         window = start + ids[index * WINDOW + len(start) : (index + 1) * WINDOW]
         scored = window[WINDOW // 2 + 1 :]

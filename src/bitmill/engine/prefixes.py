@@ -15,7 +15,8 @@ class LastChat:
     def take(self, prompt: list[int]) -> Sequence:
         """The longest start of the prompt that is at hand, but never its last token, whose logits are wanted."""
         with self._lock:
-            kept, self._kept = self._kept, []
+            kept = self._kept
+            self._kept = []
         sequence = max(kept, key=lambda each: each.reusable(prompt[:-1])) if kept else self._decoder.sequence()
         sequence.rewind(sequence.reusable(prompt[:-1]))
         return sequence

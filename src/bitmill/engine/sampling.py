@@ -13,7 +13,9 @@ class Sampler:
     """Draws the tokens that follow one prompt, with the steps in transformers' order."""
 
     def __init__(self, settings: Generation, seed: int | None, prompt: Sequence[int] = ()) -> None:
-        self._settings, self._prompt_length, self._seen = settings, len(prompt), list(prompt)
+        self._settings = settings
+        self._prompt_length = len(prompt)
+        self._seen = list(prompt)
         self._random = np.random.default_rng(None if seed is None else checks.integer("seed", seed, 0, 2**64))
 
     def __call__(self, logits: Floats) -> int:
@@ -37,7 +39,8 @@ class Sampler:
             logits[[id for id in settings.suppressed if 0 <= id < len(logits)]] = -np.inf
 
     def _draw(self, logits: Floats, best: int) -> int:
-        top_k, top_p = self._settings.top_k, self._settings.top_p
+        top_k = self._settings.top_k
+        top_p = self._settings.top_p
         cutoff = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
         candidates = np.flatnonzero(logits >= cutoff)
         if top_p < 1 or self._settings.min_p:

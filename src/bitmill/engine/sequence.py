@@ -95,7 +95,8 @@ class Sequence:
         return all(_first_seen(length, window) >= first for window, first in self._first_kept.items())
 
     def _set_table(self, table: NDArray[np.int64]) -> None:
-        self._table, self.table_address = table, table.ctypes.data
+        self._table = table
+        self.table_address = table.ctypes.data
 
     def _give_back(self, entries: NDArray[np.int64]) -> None:
         pages = entries[entries != 0].tolist()

@@ -24,7 +24,9 @@ class Entry:
 
 class LazyWeights(Mapping[str, Tensor]):
     def __init__(self, path: Path, files: list[Path], entries: dict[str, Entry]) -> None:
-        self.path, self.files, self.entries = path, files, entries
+        self.path = path
+        self.files = files
+        self.entries = entries
 
     @property
     def nbytes(self) -> int:

@@ -25,7 +25,8 @@ class Settings:
 
     def __init__(self, source: str, entries: Mapping[str, Any], *, lenient: bool = False) -> None:
         ignored = os.environ.get(_IGNORED, "").replace(",", " ").split()
-        self.source, self.lenient = source, lenient
+        self.source = source
+        self.lenient = lenient
         self.entries = _without(entries, ignored) if ignored else entries
         self._accounted: set[str] = set()
         self._prefix = ""

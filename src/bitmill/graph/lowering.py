@@ -89,7 +89,8 @@ class _Pass:
         return linear.step(matrices, self._places[operations[0].inputs[0]], y)
 
     def _lower(self, operation: Operation) -> list[Step]:
-        lowering, weights = self._lowering, self._weights
+        lowering = self._lowering
+        weights = self._weights
         inputs = [self._places[rows] for rows in operation.inputs]
         y = self._output(operation)
         match operation, inputs:
@@ -112,7 +113,8 @@ class _Pass:
         raise NotImplementedError(operation)
 
     def _attention(self, operation: Attention, q: Place, k: Place, v: Place, y: Place) -> list[Step]:
-        tokens, attentions = self._lowering.tokens, self._lowering.attentions
+        tokens = self._lowering.tokens
+        attentions = self._lowering.attentions
         paged = (operation.heads, attentions.index(operation), len(attentions))
         sinks = self._weights.vectors[operation.sinks] if operation.sinks else None
         return [

@@ -33,7 +33,8 @@ def read(key: str) -> bytes | None:
         entry = (folder() / key).read_bytes()
     except OSError:
         return None
-    checksum, code = entry[:_CHECKSUM_BYTES], entry[_CHECKSUM_BYTES:]
+    checksum = entry[:_CHECKSUM_BYTES]
+    code = entry[_CHECKSUM_BYTES:]
     if checksum != _checksum(key, code):
         return None
     housekeeping.mark_used(folder() / key)

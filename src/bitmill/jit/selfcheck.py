@@ -32,7 +32,8 @@ def with_portable_primitives(target: Target, triple: str, features: tuple[str, .
 
 def _dot(largest: int) -> Callable[[Target, Value], Value]:
     def dot(target: Target, data: Value) -> Value:
-        total, size = target.dot4(largest), target.vector_bytes
+        total = target.dot4(largest)
+        size = target.vector_bytes
         for step in range(_STEPS):
             activations = (data + (2 * step + 1) * size).view(I8).load(size).max(-127)
             total.add((data + 2 * step * size).load(size) & largest, activations)
@@ -58,7 +59,8 @@ _PRIMITIVES: dict[str, Callable[[Target, Value], Value]] = {
 
 
 def _probe(b: Builder) -> None:
-    data, results = b.parameter(), b.parameter()
+    data = b.parameter()
+    results = b.parameter()
     for index, primitive in enumerate(_PRIMITIVES.values()):
         result = primitive(b.target, data)
         (results + index * _SLOT).view(result.type[1]).store(result)

@@ -91,9 +91,12 @@ def measure_linear(
 def measure_experts(projections: dict[str, list[Tensor]], k: int, quantize: Quantizer, kernel: str) -> Measurement:
     """`projections` are a layer's gate, up and down."""
     made = {name: _floats_and_weights(experts, quantize) for name, experts in projections.items()}
-    floats, weights = {name: parts[0] for name, parts in made.items()}, {name: parts[1] for name, parts in made.items()}
+    floats = {name: parts[0] for name, parts in made.items()}
+    weights = {name: parts[1] for name, parts in made.items()}
     moe = MoE(gate=weights["gate"], up=weights["up"], down=weights["down"], kernel=kernel)
-    count, (hidden, width), rng = len(weights["up"]), weights["up"][0].shape, np.random.default_rng(0)
+    count = len(weights["up"])
+    (hidden, width) = weights["up"][0].shape
+    rng = np.random.default_rng(0)
     x = rng.standard_normal((PREFILL_ROWS, width), np.float32)
     logits = rng.standard_normal((PREFILL_ROWS, count), np.float32)
     sessions: list[Any] = []

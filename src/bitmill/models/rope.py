@@ -30,7 +30,8 @@ def _rope(frequencies: Angles, amplitude: float = 1) -> Rope:
 
 
 def read_rope(config: Settings, head_size: int, context: int) -> Rope:
-    parameters, scaling = config.section("rope_parameters"), config.section("rope_scaling")
+    parameters = config.section("rope_parameters")
+    scaling = config.section("rope_scaling")
     own = scaling if scaling.entries else parameters
     inherited = {
         "rope_theta": parameters.get("rope_theta", (int, float), config.get("rope_theta", (int, float))),
@@ -65,20 +66,24 @@ def _blend(plain: Angles, factor: float, slowed_share: Angles) -> Angles:
 def _llama3(rope: Settings, plain: Angles) -> Rope:
     """Pairs that turn only a few times within the trained context are slowed."""
     turns = plain * rope.count("original_max_position_embeddings") / math.tau
-    few, many = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    few = rope.number("low_freq_factor")
+    many = rope.number("high_freq_factor")
     return _rope(_blend(plain, rope.number("factor"), (many - turns) / max(many - few, 1e-9)))
 
 
 def _yarn(rope: Settings, plain: Angles) -> Rope:
     """As `_llama3`, but the blend is linear in the pair's index, and attention is sharpened."""
-    factor, trained = rope.number("factor"), rope.count("original_max_position_embeddings")
+    factor = rope.number("factor")
+    trained = rope.count("original_max_position_embeddings")
     fast, slow = (
         len(plain) * _log(trained / rope.number(key, turns) / math.tau) / _log(rope.number("rope_theta"))
         for key, turns in (("beta_fast", 32), ("beta_slow", 1))
     )
     if rope.get("truncate", bool, True):
-        fast, slow = math.floor(fast), math.ceil(slow)
-    fast, slow = max(fast, 0), min(slow, 2 * len(plain) - 1)
+        fast = math.floor(fast)
+        slow = math.ceil(slow)
+    fast = max(fast, 0)
+    slow = min(slow, 2 * len(plain) - 1)
 
     def sharpening(weight: float) -> float:
         return 1 + weight * _log(max(factor, 1)) / 10

@@ -113,7 +113,8 @@ class Api:
         if kind not in _NUMPY_TYPES and kind not in _SMALL_FLOATS:
             raise TypeError(f"an input has ONNX element type {kind}, which bitmill does not take.")
         dtype = np.dtype(_NUMPY_TYPES[kind]) if kind in _NUMPY_TYPES else small_float(_SMALL_FLOATS[kind])
-        data, nbytes = self.get(c_void_p, "GetTensorMutableData", tensor), math.prod(shape) * dtype.itemsize
+        data = self.get(c_void_p, "GetTensorMutableData", tensor)
+        nbytes = math.prod(shape) * dtype.itemsize
         return np.asarray(_Foreign(data, nbytes) if nbytes else np.empty(0, np.uint8)).view(dtype).reshape(shape)
 
 
@@ -128,7 +129,8 @@ class NodeInfo:
     """A node, while its kernel is being made."""
 
     def __init__(self, api: Api, info: int) -> None:
-        self.api, self._info = api, info
+        self.api = api
+        self._info = info
         self.name = (
             api.text("KernelInfo_GetNodeName", info) or f"with output {api.text('KernelInfo_GetOutputName', info, 0)}"
         )

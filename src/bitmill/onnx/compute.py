@@ -39,7 +39,8 @@ class Input(Record):
 
 
 def compute(b: Builder) -> None:
-    node, context = Node.parameter(b), b.parameter()
+    node = Node.parameter(b)
+    context = b.parameter()
     with b.when(node.through_python.ne(0)):
         b.finish(node.through_python(node.address, context))
 
@@ -67,7 +68,8 @@ def compute(b: Builder) -> None:
     call.program = node.program
     call.team = team.address
     call.first_row = 0
-    shape, rank = b.stack(I64, MAX_RANK), b.stack(I64)
+    shape = b.stack(I64, MAX_RANK)
+    rank = b.stack(I64)
     with b.loop(0, node.input_count) as position:
         expected = Input(node.inputs, position)
         tensor = get("KernelContext_GetInput", context, expected.index)
@@ -81,7 +83,8 @@ def compute(b: Builder) -> None:
         with b.loop(0, rank[0] - 1) as axis:
             rows.value *= shape[axis]
         with b.when(position.eq(0)):
-            call.stop_row, shape[rank[0] - 1] = rows.value, node.outputs
+            call.stop_row = rows.value
+            shape[rank[0] - 1] = node.outputs
             call.arguments[0] = get("GetTensorMutableData", get("KernelContext_GetOutput", context, 0, shape, rank[0]))
         fail_if(rows.value.ne(call.stop_row), expected.misshapen)
         call.arguments[position + 1] = get("GetTensorMutableData", tensor)

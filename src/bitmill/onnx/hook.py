@@ -24,7 +24,9 @@ from bitmill.runtime.pool import function_address, keep_forever
 from bitmill.simd import targets
 
 _REGISTERED = "bitmill.kernel"  # The session setting that marks options.
-_OPTIONAL, _REQUIRED, _ANY_TYPE = 1, 0, 0
+_OPTIONAL = 1
+_REQUIRED = 0
+_ANY_TYPE = 0
 _SCALE_TYPES = (c_api.FLOAT32, c_api.FLOAT16, c_api.BFLOAT16, c_api.E4M3, c_api.E8M0)
 _lock = threading.RLock()
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()

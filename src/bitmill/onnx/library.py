@@ -55,7 +55,12 @@ def elf(triple: str) -> bytes:
     sections = llvm.ObjectFileRef.from_data(compiler.to_object(_JUMP, Target("hook", triple))).sections()
     jump = next(section.data() for section in sections if section.is_text())
     names = f"\0{_ENTRY}\0{POINTER}\0".encode()
-    dynamic_at, hash_at, symbols_at, names_at, pointer_at, code_at = 0x120, 0x180, 0x1A0, 0x1F0, 0x220, 0x300
+    dynamic_at = 0x120
+    hash_at = 0x180
+    symbols_at = 0x1A0
+    names_at = 0x1F0
+    pointer_at = 0x220
+    code_at = 0x300
 
     # The entry puts the pointer's address in the third argument, and runs on into `jump`.
     distance = _PAGE + pointer_at - code_at
@@ -71,7 +76,11 @@ def elf(triple: str) -> bytes:
     def symbol(name: str, kind: int, address: int) -> bytes:
         return struct.pack("<IBxHQQ", names.index(name.encode()), 0x10 | kind, 1, address, 8)
 
-    load, dynamic, stack, read_execute, read_write = 1, 2, 0x6474E551, 5, 6
+    load = 1
+    dynamic = 2
+    stack = 0x6474E551
+    read_execute = 5
+    read_write = 6
     header = struct.pack("<HHIQQQI6H", 3, _ELF_MACHINES[architecture], 1, 0, 64, 0, 0, 64, 56, 4, 64, 0, 0)
     parts = {
         0: b"\x7fELF\x02\x01\x01".ljust(16, b"\0")
@@ -112,7 +121,8 @@ def linked() -> bytes:
         linkers.insert(0, [sys.executable, "-m", "ziglang", "cc"])
     complaint = "none was found"
     with tempfile.TemporaryDirectory() as folder:
-        source, library = Path(folder, "hook.o"), Path(folder, file_name("hook"))
+        source = Path(folder, "hook.o")
+        library = Path(folder, file_name("hook"))
         source.write_bytes(linkable_object(host.triple()))
         for linker in linkers:
             done = subprocess.run([*linker, "-shared", "-o", library, source], capture_output=True, text=True)

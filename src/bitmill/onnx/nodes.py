@@ -39,7 +39,9 @@ class Variant:
 
 class _Node:
     def __init__(self, variant: Variant, info: NodeInfo) -> None:
-        self.variant, self.session, operator = variant, info.session, variant.operator
+        self.variant = variant
+        self.session = info.session
+        operator = variant.operator
         self.label = label(variant, info)
         connected = {operator.inputs[index]: index for index in info.connected_inputs()}
         self._attributes = info.attributes(operator.attributes)
@@ -135,5 +137,6 @@ def _run_fed(address: int, context: int) -> int:
         return node.variant.api.status(f"{node.label}: {str(error) or type(error).__name__}")
 
 
-_release, _run_with_fed_weights = CFUNCTYPE(None, c_void_p)(_drop), _Compute(_run_fed)
+_release = CFUNCTYPE(None, c_void_p)(_drop)
+_run_with_fed_weights = _Compute(_run_fed)
 keep_forever((_nodes, _release, _run_with_fed_weights))

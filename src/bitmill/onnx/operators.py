@@ -62,12 +62,14 @@ def _review_moe(attributes: Settings, connected: Collection[str]) -> str | None:
 
 def _build_moe(settings: Settings, kernel: str | None, uses_lut: bool) -> Built:
     for fc in ("fc1", "fc2"):  # Older exporters declare [E, K, N * bits / 8] over the usual bytes.
-        weights, (experts, rows, *_) = settings[f"{fc}_experts_weights"], scales_of(settings, fc).shape
+        weights = settings[f"{fc}_experts_weights"]
+        (experts, rows, *_) = scales_of(settings, fc).shape
         bits = coding_of(settings, fc).width
         if weights.ndim == 3 and weights.shape[1] != rows and weights.shape[2] * 8 == rows * bits:
             settings = settings | {f"{fc}_experts_weights": weights.reshape(experts, rows, -1)}
     op = QMoE(**settings, kernel=kernel)
-    hidden_size, experts = op._mixture.hidden_size, op._mixture.experts
+    hidden_size = op._mixture.hidden_size
+    experts = op._mixture.experts
     return Built(op._steps, hidden_size, {"input": hidden_size, "router_probs": experts, "router_weights": experts})
 
 

@@ -69,13 +69,15 @@ class QMoE:
         if unknown := refused.keys() - {*FP8_INPUTS, "swiglu_interleaved"}:
             raise TypeError(f"QMoE has no input or attribute {unknown.pop()!r}.")
         check_attributes({name: value for name, value in (given | refused).items() if value is not None})
-        fusion, has_fc3 = swiglu_fusion, fc3_experts_weights is not None
+        fusion = swiglu_fusion
+        has_fc3 = fc3_experts_weights is not None
 
         def read(fc: str) -> tuple[Quantized, Floats | None]:
             weights = read_projection(given, fc)
             return weights, arrays.bias(f"{fc}_experts_bias", given[f"{fc}_experts_bias"], weights.shape[:2])
 
-        (fc1, bias), down = read("fc1"), read("fc2")
+        (fc1, bias) = read("fc1")
+        down = read("fc2")
         intermediate_size = down[0].shape[-1]
         if fusion:
             halves = (
@@ -88,7 +90,8 @@ class QMoE:
             first = [(fc1, bias), *([read("fc3")] if has_fc3 else [])]
 
         self._k = check_k(k, fc1.shape[0])
-        self._normalize, self._sparse_mixer = bool(normalize_routing_weights), bool(use_sparse_mixer)
+        self._normalize = bool(normalize_routing_weights)
+        self._sparse_mixer = bool(use_sparse_mixer)
         swiglu = (activation_alpha, activation_beta, swiglu_limit) if activation_type == "swiglu" else (1, 0, None)
         activation = check_activation(activation_type.replace("geglu", "gelu"), *swiglu, gated=len(first) == 2)
         lossy = any(w.coding.levels or (w.block_size and w.bits in (2, 8)) for w, _ in (*first, down))
@@ -127,7 +130,8 @@ class QMoE:
             raise ValueError("router_weights and use_sparse_mixer=1 both set the experts' weights. Use one.")
         scoring = "given" if given_weights else "sparsemixer" if self._sparse_mixer else "softmax"
         router = Router(self._mixture.experts, self._k, scoring, self._normalize)
-        chosen, weights = Buffer(self._k, I32), Buffer(self._k)
+        chosen = Buffer(self._k, I32)
+        weights = Buffer(self._k)
         return [router.step(logits, chosen, weights, given_weights), self._mixture.step(x, chosen, weights, y)]
 
     def _plan(self, weighted: bool) -> Plan:

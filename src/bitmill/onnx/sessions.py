@@ -108,7 +108,8 @@ def _with_import(source: _Source, content: bytes | mmap.mmap) -> _Source:
 def _made_from(session: Any, source: _Source) -> Iterator[None]:
     """Afterwards the session names what it was given, as its users expect."""
     given = session._model_path, session._model_bytes
-    session._model_path, session._model_bytes = source.path, source.content
+    session._model_path = source.path
+    session._model_bytes = source.content
     try:
         with _external_data_in(source.external_folder, session._sess_options):
             yield

@@ -30,7 +30,8 @@ class Linear:
 
     def _bind(self, packed: Packed) -> None:
         self._packed = packed
-        x, y = Argument(packed.inputs), Argument(packed.outputs)
+        x = Argument(packed.inputs)
+        y = Argument(packed.outputs)
         self._plan = Plan([linear.step([packed], x, y)], x, y)
 
     @property
@@ -47,7 +48,8 @@ class Linear:
         """[..., K] to [..., N], in x's dtype."""
         x = arrays.activations("x", x, self._packed.inputs)
         leading = x.shape[:-1]
-        shape, floats = (*leading, self._packed.outputs), arrays.as_float32(x)
+        shape = (*leading, self._packed.outputs)
+        floats = arrays.as_float32(x)
         if out is not None:
             arrays.check_out(out, shape, x.dtype)
             if out.dtype is arrays.FLOAT32 and out.flags.c_contiguous and not np.may_share_memory(out, floats):

@@ -63,8 +63,10 @@ class MoE:
 
     def __call__(self, x: ArrayLike, experts: ArrayLike, weights: ArrayLike) -> NDArray[Any]:
         """The weighted sum of each token's experts, in x's dtype. x is [..., H], and the others [..., k]."""
-        x, count = arrays.activations("x", x, self._mixture.hidden_size), self._mixture.experts
-        given, weights = np.asarray(experts), checks.floats("weights", weights)
+        x = arrays.activations("x", x, self._mixture.hidden_size)
+        count = self._mixture.experts
+        given = np.asarray(experts)
+        weights = checks.floats("weights", weights)
         if given.dtype.kind not in "iu":
             raise TypeError(f"experts must hold integers, not {given.dtype}.")
         if given.ndim != x.ndim or given.shape[:-1] != x.shape[:-1]:
@@ -81,8 +83,10 @@ class MoE:
         return arrays.deliver(result, x.dtype)
 
     def _plan(self, k: int) -> Plan:
-        x, y = Argument(self._mixture.hidden_size), Argument(self._mixture.hidden_size)
-        experts, weights = Argument(k, I32), Argument(k)
+        x = Argument(self._mixture.hidden_size)
+        y = Argument(self._mixture.hidden_size)
+        experts = Argument(k, I32)
+        weights = Argument(k)
         plan = Plan([self._mixture.step(x, experts, weights, y)], x, experts, weights, y)
         return self._plans.setdefault(k, plan)
 

@@ -40,7 +40,8 @@ def quantize(
     Unless `symmetric`, each block also gets a zero point. Weights that are already ternary or
     binary are kept exactly.
     """
-    weights, coding = checks.floats("floats", floats), coding_for(bits)
+    weights = checks.floats("floats", floats)
+    coding = coding_for(bits)
     checks.weight_shape("floats", weights.shape)
     block_size = coding.block if block_size is _USUAL_BLOCK else checks.block_size(block_size)
     if coding.levels:
@@ -48,7 +49,8 @@ def quantize(
             raise ValueError(f"bits={bits!r} has blocks of {coding.block}, not {block_size}. Leave block_size out.")
         return quantize_fp4(weights, coding)
     *leading, inputs = weights.shape
-    rows, block = weights.reshape(math.prod(leading), inputs), min(block_size or inputs, inputs)
+    rows = weights.reshape(math.prod(leading), inputs)
+    block = min(block_size or inputs, inputs)
     symmetric = bool(symmetric) or coding == TERNARY
 
     scales = np.zeros((len(rows), block_count(inputs, block_size)), np.float32)
@@ -57,7 +59,8 @@ def quantize(
         _search(rows, block, coding, symmetric, scales, zeros)
         if not np.isfinite(scales).all():
             checks.finite_float32("floats", weights)
-        scales, zeros = _to_16_bits(scales), zeros.astype(np.float16).astype(np.float32)
+        scales = _to_16_bits(scales)
+        zeros = zeros.astype(np.float16).astype(np.float32)
 
     stream = np.empty((len(rows), -(-inputs * coding.width // 8)), np.uint8)
     for part, x in _in_parts(rows):
@@ -84,7 +87,8 @@ def _keep_exactly(
     """Fills in the scales and zero points if every block holds only 0 and ±a, and the codes can say so."""
     for part, x in _in_parts(rows):
         starts = np.arange(0, x.shape[1], block)
-        low, high = np.minimum.reduceat(x, starts, axis=1), np.maximum.reduceat(x, starts, axis=1)
+        low = np.minimum.reduceat(x, starts, axis=1)
+        high = np.maximum.reduceat(x, starts, axis=1)
         largest = np.maximum(-low, high)
         if not (largest < 2.0**126).all() or not ((x == 0) | (abs(x) == _spread(largest, block, x.shape[1]))).all():
             return False

@@ -51,9 +51,11 @@ def route(
     if scoring == "sparsemixer" and (k != 2 or groups != 1 or selection_bias is not None):
         raise ValueError("scoring='sparsemixer' needs k=2, and takes neither groups nor selection_bias.")
     bias = arrays.bias("selection_bias", selection_bias, (count,))
-    bias_bytes, scale = None if bias is None else bias.tobytes(), checks.number("scale", scale)
+    bias_bytes = None if bias is None else bias.tobytes()
+    scale = checks.number("scale", scale)
 
-    experts, weights = np.empty((*leading, k), np.int32), np.empty((*leading, k), np.float32)
+    experts = np.empty((*leading, k), np.int32)
+    weights = np.empty((*leading, k), np.float32)
     plan = _plan(count, k, scoring, bool(normalize), bias_bytes, groups, top_groups, scale)
     plan(math.prod(leading), arrays.as_float32(logits), experts, weights)
     return experts, weights
@@ -72,5 +74,7 @@ def _plan(
 ) -> Plan:
     floats = None if bias is None else np.frombuffer(bias, np.float32)
     router = Router(count, k, scoring, normalize, floats, groups, top_groups, scale)
-    logits, experts, weights = Argument(count), Argument(k, I32), Argument(k)
+    logits = Argument(count)
+    experts = Argument(k, I32)
+    weights = Argument(k)
     return Plan([router.step(logits, experts, weights)], logits, experts, weights)

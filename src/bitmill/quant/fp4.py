@@ -12,15 +12,18 @@ from bitmill.quant.coding import MXFP4, Coding
 from bitmill.quant.floats import Floats, small_float
 from bitmill.quant.quantized import Quantized, from_stream
 
-_LARGEST_CODE, _LARGEST_E4M3 = 6, 448
+_LARGEST_CODE = 6
+_LARGEST_E4M3 = 448
 _ROWS_AT_ONCE = 64
 
 
 def quantize_fp4(weights: NDArray[Any], coding: Coding) -> Quantized:
     *stack, outputs, inputs = weights.shape
-    matrices, blocks = weights if stack else weights[None], block_count(inputs, coding.block)
+    matrices = weights if stack else weights[None]
+    blocks = block_count(inputs, coding.block)
     codes = np.empty((len(matrices), outputs, blocks, coding.block), np.uint8)
-    scales, global_scales = np.empty(codes.shape[:-1], np.float32), np.ones(len(matrices), np.float32)
+    scales = np.empty(codes.shape[:-1], np.float32)
+    global_scales = np.ones(len(matrices), np.float32)
     for index, matrix in enumerate(matrices):
         x = bitstream.pad_last(checks.finite_float32("floats", matrix), blocks * coding.block).reshape(codes.shape[1:])
         if coding != MXFP4:

@@ -48,7 +48,9 @@ class Quantized:
         With bits="mxfp4" or "nvfp4", a code is the four bits of an E2M1 float. `global_scale`, a number
         or one per expert, multiplies all scales.
         """
-        coding, block_size, codes = coding_for(bits), checks.block_size(block_size), np.asarray(codes)
+        coding = coding_for(bits)
+        block_size = checks.block_size(block_size)
+        codes = np.asarray(codes)
         if codes.dtype != np.uint8:
             raise TypeError(f"codes must be uint8, one per weight, not {codes.dtype}.")
         checks.weight_shape("codes", codes.shape)

@@ -16,7 +16,9 @@ def regroup(weights: Quantized, g_idx: NDArray[Any]) -> Quantized:
 
     Columns are sorted by block and each block is padded, so that kernels see ordinary blocks.
     """
-    inputs, size, blocks = weights.shape[-1], weights.block_size, weights.scales[0].values.shape[-1]
+    inputs = weights.shape[-1]
+    size = weights.block_size
+    blocks = weights.scales[0].values.shape[-1]
     if g_idx.dtype.kind not in "iu":
         raise TypeError(f"g_idx must hold integers, not {g_idx.dtype}.")
     if g_idx.shape != (inputs,):

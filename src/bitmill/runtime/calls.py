@@ -100,7 +100,8 @@ def parallel(b: Builder, call: AnyCall, count: Value, *shared: Value) -> Iterato
         (closure + slot).view(value.type).store(value)
 
     inner, task = b.function()
-    given, index = inner.parameter(I64.pointer), inner.parameter(I64)
+    given = inner.parameter(I64.pointer)
+    index = inner.parameter(I64)
     address, *copies = ((given + slot).view(value.type).load() for slot, value in enumerate(captured))
     yield inner, type(call)(address), index, copies
 

@@ -75,11 +75,14 @@ if sys.platform == "darwin":
 if sys.platform == "win32":
 
     def _windows_topology() -> tuple[bytes, int]:
-        kernel32, each_core = ctypes.windll.kernel32, 0
+        kernel32 = ctypes.windll.kernel32
+        each_core = 0
         size = ctypes.c_uint32()
         kernel32.GetLogicalProcessorInformationEx(each_core, None, ctypes.byref(size))
         records = ctypes.create_string_buffer(size.value)
         kernel32.GetLogicalProcessorInformationEx(each_core, records, ctypes.byref(size))
-        this_process, own, whole = ctypes.c_void_p(-1), ctypes.c_size_t(), ctypes.c_size_t()
+        this_process = ctypes.c_void_p(-1)
+        own = ctypes.c_size_t()
+        whole = ctypes.c_size_t()
         kernel32.GetProcessAffinityMask(this_process, ctypes.byref(own), ctypes.byref(whole))
         return records.raw, 0 if own.value == whole.value else own.value

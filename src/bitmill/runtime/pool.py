@@ -61,7 +61,8 @@ class _Threads:
             release=function_address(_release),
             yield_core=function_address(yield_core),
         )
-        self._parallel_for, self._work = jit.native(workers.parallel_for), jit.native(workers.work)
+        self._parallel_for = jit.native(workers.parallel_for)
+        self._work = jit.native(workers.work)
         self._teams: dict[int, Memory] = {}
         self._started = 0
         keep_forever(self)  # Workers outlive the interpreter's clean-up.
@@ -93,7 +94,8 @@ def set_num_threads(n: int) -> None:
     if not 1 <= n <= MAX_THREADS:
         raise ValueError(f"The number of threads must be from 1 to {MAX_THREADS}, not {n}.")
     with _lock:
-        _count, _team = operator.index(n), 0
+        _count = operator.index(n)
+        _team = 0
 
 
 def get_num_threads() -> int:
@@ -122,7 +124,9 @@ def team() -> int:
 
 def _forget_parents_workers() -> None:
     global _lock, _threads, _team
-    _lock, _threads, _team = threading.Lock(), None, 0
+    _lock = threading.Lock()
+    _threads = None
+    _team = 0
 
 
 if hasattr(os, "register_at_fork"):

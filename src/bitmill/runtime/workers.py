@@ -47,14 +47,20 @@ class Worker(Record):
 
 
 def parallel_for(b: Builder) -> None:
-    pool, task, count = Pool.parameter(b), b.parameter(), b.parameter(I64)
-    _, data = b.parameter(I64), b.parameter()
+    pool = Pool.parameter(b)
+    task = b.parameter()
+    count = b.parameter(I64)
+    _ = b.parameter(I64)
+    data = b.parameter()
     with b.when(~pool.atomic("taken").replace(0, 1)):
         with b.loop(0, count) as index:
             task(data, index)
         b.finish()
 
-    pool.task, pool.data, pool.count, pool.unfinished = task, data, count, count
+    pool.task = task
+    pool.data = data
+    pool.count = count
+    pool.unfinished = count
     pool.atomic("unclaimed").exchange(count)
     with b.loop(0, pool.atomic("helpers").load().min(count - 1)) as index:
         worker = Worker(pool.workers, index)

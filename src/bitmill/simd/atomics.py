@@ -6,7 +6,8 @@ from bitmill.simd.values import Operand, Value
 
 class Atomic:
     def __init__(self, address: Value) -> None:
-        self._address, self._builder = address, address.builder
+        self._address = address
+        self._builder = address.builder
 
     def load(self) -> Value:
         return self._builder.emit(I64, f"load atomic i64, {self._address} seq_cst, align 8")

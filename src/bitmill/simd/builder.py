@@ -17,7 +17,8 @@ if TYPE_CHECKING:
 
 ENTRY = "entry"
 
-_PAGE, _SPILL_BYTES = 4096, 3072
+_PAGE = 4096
+_SPILL_BYTES = 3072
 # Windows wants stack pages touched in order. LLVM would call the C runtime for that, so this does it.
 _TOUCH = f"""define internal void @touch(i64 %left, ptr %kept) #0 {{
 %half = alloca [{_PAGE // 2} x i8]
@@ -37,7 +38,8 @@ class Variable:
     """A value that loops and branches may change. LLVM keeps it in a register."""
 
     def __init__(self, builder: Builder, initial: Value) -> None:
-        self._slot, self._initial = builder.stack(initial.type[1], initial.type.lanes), initial
+        self._slot = builder.stack(initial.type[1], initial.type.lanes)
+        self._initial = initial
         self._slot.store(initial)
 
     @property
@@ -53,7 +55,8 @@ class Exit:
     """The way out of `Builder.forever`."""
 
     def __init__(self, builder: Builder, label: str) -> None:
-        self._builder, self._label = builder, label
+        self._builder = builder
+        self._label = label
 
     def leave_if(self, condition: Value) -> None:
         stay = self._builder.label()
@@ -106,13 +109,15 @@ class Builder:
             linkage = "" if function._name == ENTRY else "internal "
             parameters = ", ".join(map(str, function._parameters))
             body = "\n".join([*function._allocations, *function._body, "ret i64 0"])
-            name, pages = function._name, (function._stack_bytes + _SPILL_BYTES) // _PAGE
+            name = function._name
+            pages = (function._stack_bytes + _SPILL_BYTES) // _PAGE
             if pages and self.target.grows_stack_page_by_page:
                 calls = (
                     f"call void @touch(i64 {2 * pages + 2}, ptr null)\n%result = call i64 @{name}.body({parameters})"
                 )
                 parts.append(f"define {linkage}i64 @{name}({parameters}) #0 {{\n{calls}\nret i64 %result\n}}")
-                name, linkage = f"{name}.body", "internal "
+                name = f"{name}.body"
+                linkage = "internal "
             parts.append(f"define {linkage}i64 @{name}({parameters}) #0 {{\n{body}\n}}")
         if self.target.grows_stack_page_by_page:
             parts.append(_TOUCH)
@@ -171,14 +176,16 @@ class Builder:
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
-        inside, after = self.label(), self.label()
+        inside = self.label()
+        after = self.label()
         self.statement(f"br {condition}, label %{inside}, label %{after}\n{inside}:")
         yield
         self.statement(f"br label %{after}\n{after}:")
 
     @contextmanager
     def forever(self) -> Iterator[Exit]:
-        top, after = self.label(), self.label()
+        top = self.label()
+        after = self.label()
         self.statement(f"br label %{top}\n{top}:")
         yield Exit(self, after)
         self.statement(f"br label %{top}\n{after}:")

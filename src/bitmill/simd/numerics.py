@@ -42,7 +42,8 @@ def from_bfloat16(bits: Value) -> Value:
 
 def exp(x: Value) -> Value:
     """e**x = 2**n * e**r, with n whole and |r| at most ln(2) / 2, to about one unit in the last place."""
-    fma, inside = x.builder.target.fma, x.max(-87).min(88)
+    fma = x.builder.target.fma
+    inside = x.max(-87).min(88)
     n = rounded(inside * math.log2(math.e))
     coarse_ln2 = 355 / 512  # So few bits that n times it is exact.
     r = fma(n, coarse_ln2 - math.log(2), fma(n, -coarse_ln2, inside))

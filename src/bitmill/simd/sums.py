@@ -47,7 +47,8 @@ class PairwiseDot4(Dot4):
         self._target = target
         # A step adds at most 2 * largest * 127: 43 steps fit at 2 bits, 8 at 4 bits, 1 at 7 bits.
         self._safe_steps = 32767 // (2 * largest * 127)
-        self._narrow, self._wide = RunningSum(), RunningSum()
+        self._narrow = RunningSum()
+        self._wide = RunningSum()
 
     def add(self, codes: Value, activations: Value) -> None:
         if self._narrow.terms == self._safe_steps:
@@ -64,7 +65,8 @@ class NibbleDot4(Dot4):
     """Whole bytes are too much for most instructions, so their two halves are summed apart."""
 
     def __init__(self, target: Target) -> None:
-        self._low, self._high = target.dot4(15), target.dot4(15)
+        self._low = target.dot4(15)
+        self._high = target.dot4(15)
         self.registers = 2 * self._low.registers
 
     def add(self, codes: Value, activations: Value) -> None:

@@ -60,13 +60,16 @@ class Target:
 
     def lookup16(self, table: Value, indices: Value) -> Value:
         """table[i] for each byte i, which is below 16."""
-        b, count = table.builder, indices.type.lanes
+        b = table.builder
+        count = indices.type.lanes
         inner, lookup = b.helper(f"lookup{count}")
         if inner:  # Out of line: byte by byte in every kernel, this would take seconds to compile.
-            entries, in_place = inner.parameter(), inner.parameter()
+            entries = inner.parameter()
+            in_place = inner.parameter()
             for lane in range(count):
                 in_place[lane] = entries[in_place[lane]]
-        entries, in_place = b.stack(U8, 16), b.stack(U8, count)
+        entries = b.stack(U8, 16)
+        in_place = b.stack(U8, count)
         entries.store(table)
         in_place.store(indices)
         lookup(entries, in_place)
@@ -79,7 +82,8 @@ class Target:
 
     def dot2(self, unsigned: Value, signed: Value) -> Value:
         """u[2i] * s[2i] + u[2i + 1] * s[2i + 1] in 16-bit lanes, which the sum must fit."""
-        u, s = unsigned.view(U16), signed.view(I16)
+        u = unsigned.view(U16)
+        s = signed.view(I16)
         return (u & 0xFF).to(I16) * (s << 8 >> 8) + (u >> 8).to(I16) * (s >> 8)
 
     def add_pairs(self, halves: Value) -> Value:

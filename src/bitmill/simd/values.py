@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 class Value:
     def __init__(self, builder: Builder, type: Type, name: str) -> None:
-        self.builder, self.type, self.name = builder, type, name
+        self.builder = builder
+        self.type = type
+        self.name = name
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
@@ -148,7 +150,8 @@ class Value:
 
     def to(self, scalar: Type) -> Value:
         """The same numbers in another type. Floats become integers only through `numerics.nearest`."""
-        source, result = self.type, scalar[self.type.lanes]
+        source = self.type
+        result = scalar[self.type.lanes]
         if result.kind == "float" and source.kind != "float":
             opcode = "sitofp" if source.kind == "signed" else "uitofp"
         elif source.bits == result.bits:
@@ -251,5 +254,6 @@ def concatenate(parts: Sequence[Value]) -> Value:
         for index in range(1, len(parts)):
             vector = vector.with_lane(index, parts[index])
         return vector
-    low, high = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    low = concatenate(parts[: len(parts) // 2])
+    high = concatenate(parts[len(parts) // 2 :])
     return low.shuffle(range(2 * low.type.lanes), high)

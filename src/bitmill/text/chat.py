@@ -9,12 +9,14 @@ from bitmill.text import harmony, sandbox
 from bitmill.text.messages import Disguise, Messages, plain_messages
 from bitmill.text.tokenizer import Tokenizer, named_tokens
 
-_THOUGHT, _ANSWER = "Six fours", "Four and twenty"
+_THOUGHT = "Six fours"
+_ANSWER = "Four and twenty"
 
 
 class ChatTemplate:
     def __init__(self, settings: Settings, tokenizer: Tokenizer) -> None:
-        self._settings, self._tokenizer = settings, tokenizer
+        self._settings = settings
+        self._tokenizer = tokenizer
         self._is_harmony = harmony.is_spoken_with(tokenizer.added)
         source = settings.get("chat_template", (str, list), "")
         if isinstance(source, list):
@@ -63,7 +65,8 @@ class ChatTemplate:
 
     def _at_special_tokens(self, text: str) -> list[str]:
         """Plain text and special tokens, in turn."""
-        parts, start = [], 0
+        parts = []
+        start = 0
         for token in self._tokenizer.added_pattern.finditer(text):
             if token[0] in self._tokenizer.specials:
                 parts += [text[start : token.start()], token[0]]

@@ -13,7 +13,11 @@ from bitmill.text.files import TextFiles, sentence_piece_decoder
 from bitmill.text.generation import generation_config_of
 from bitmill.text.pre_tokenizers import PRE_TOKENIZERS
 
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = 1, 2, 3, 4, 5
+_NORMAL = 1
+_UNKNOWN = 2
+_CONTROL = 3
+_USER_DEFINED = 4
+_UNUSED = 5
 _LONGEST_PIECE = 256
 _ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unknown": "unk", "seperator": "sep"}
 # Tokens for other tasks than ours, and a tidying of spaces that llama.cpp leaves out of answers.
@@ -41,7 +45,8 @@ class _Vocabulary:
 
 def read_vocabulary(metadata: Settings, default_pre_tokenizer: str = "default") -> TextFiles:
     settings = metadata.within("tokenizer.ggml.")
-    tokens, kind = settings.get("tokens", list), settings.get("model", str)
+    tokens = settings.get("tokens", list)
+    kind = settings.get("model", str)
     if not tokens or kind not in _KINDS:
         raise settings.refuse(f"it has no tokenizer that bitmill reads ({', '.join(_KINDS)}), but {kind!r}.")
     describe, usual_ids = _KINDS[kind]
@@ -107,7 +112,8 @@ def _per_token(settings: Settings, name: str, count: int, default: float) -> lis
 
 
 def _byte_pairs(vocabulary: _Vocabulary) -> dict[str, Any]:
-    settings, name = vocabulary.settings, vocabulary.pre_tokenizer
+    settings = vocabulary.settings
+    name = vocabulary.pre_tokenizer
     if name not in PRE_TOKENIZERS:
         raise settings.refuse(f"the pre-tokenizer {name!r} is unknown. bitmill has {', '.join(PRE_TOKENIZERS)}.")
     settings.allow("scores add_space_prefix")  # llama.cpp reads these only for SentencePiece.
@@ -142,7 +148,8 @@ def _listed_merges(vocabulary: _Vocabulary) -> dict[str, Any]:
 
 def _sentence_pieces(vocabulary: _Vocabulary) -> dict[str, Any]:
     """SentencePiece joins the two neighbours whose union scores highest, which is a list of merges in that order."""
-    settings, ids = vocabulary.settings, vocabulary.ids
+    settings = vocabulary.settings
+    ids = vocabulary.ids
     scores = _per_token(settings, "scores", max(ids.values()) + 1, 0)
     merges = [
         [token[:cut], token[cut:]]

@@ -14,9 +14,11 @@ _ENDINGS = "(?:'[sS]|'[tT]|'[rR][eE]|'[vV][eE]|'[mM]|'[lL][lL]|'[dD])"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_DIGIT, _THREE_DIGITS = r"\p{N}", r"\p{N}{1,3}"
+_DIGIT = r"\p{N}"
+_THREE_DIGITS = r"\p{N}{1,3}"
 # llama.cpp knows the case of ASCII letters alone. Any other letter or mark may be either.
-_UPPER, _LOWER = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
+_UPPER = r"[\p{L}\p{M}&&[^a-z]]"
+_LOWER = r"[\p{L}\p{M}&&[^A-Z]]"
 
 _EAST_ASIAN = "[\u0800-\u9fa5\uac00-\ud7ff]+"
 # DeepSeek LLM takes letters that have a case, but for some scripts and the mathematical alphabets.

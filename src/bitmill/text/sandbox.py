@@ -49,7 +49,8 @@ class _Worker:
 
     def ask(self, request: dict[str, Any]) -> dict[str, str]:
         assert self.process.stdout
-        started, answered = time.monotonic(), threading.Event()
+        started = time.monotonic()
+        answered = threading.Event()
         threading.Thread(target=self._watch_memory, args=(answered,), daemon=True).start()
         try:
             self._send(request)
@@ -115,7 +116,8 @@ def render(source: str, variables: dict[str, Any]) -> str:
 @atexit.register
 def _stop() -> None:
     global _worker
-    worker, _worker = _worker, None
+    worker = _worker
+    _worker = None
     if worker:
         worker.stop()
 
@@ -124,7 +126,8 @@ def _forget_parents_worker() -> None:
     global _lock, _worker
     if _worker:
         _worker.process.returncode = 0  # It is not this process's to wait for.
-    _lock, _worker = threading.RLock(), None
+    _lock = threading.RLock()
+    _worker = None
 
 
 if hasattr(os, "register_at_fork"):

@@ -26,7 +26,8 @@ _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted({*range(
 class Tokenizer:
     def __init__(self, description: str, settings: Settings) -> None:
         """From the contents of tokenizer.json and tokenizer_config.json."""
-        self._description, self._settings = description, settings
+        self._description = description
+        self._settings = settings
         self._missing: list[Any] = []
         self._inner = self._build([])
         if missing := _missing_tokens(settings, self._inner.added):
@@ -138,7 +139,8 @@ class _Library:
         else:
             loaded.no_padding()
             loaded.no_truncation()
-        self._loaded, self._lock = loaded, threading.Lock()
+        self._loaded = loaded
+        self._lock = threading.Lock()
         self.added: dict[int, Any] = dict(loaded.added_tokens if self._compiles else loaded.get_added_tokens_decoder())
 
     def encode(self, text: str, add_start: bool, parse_specials: bool) -> list[int]:

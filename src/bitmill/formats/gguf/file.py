@@ -47,7 +47,8 @@ class Gguf(LazyWeights):
             )
 
     def _add(self, file: Path, header: Header) -> None:
-        size, tensors = file.stat().st_size - header.data_start, sorted(header.tensors, key=lambda info: info.offset)
+        size = file.stat().st_size - header.data_start
+        tensors = sorted(header.tensors, key=lambda info: info.offset)
         for info, limit in zip(tensors, [*(following.offset for following in tensors[1:]), size], strict=False):
             try:
                 name, nbytes, convert = _interpret(info)

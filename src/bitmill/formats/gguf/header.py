@@ -15,7 +15,8 @@ MAX_ITEMS = 1 << 20  # Strings in one array. The largest vocabularies have half 
 MAX_ENTRIES = 1 << 16  # Keys, and tensors.
 _MAX_HEADER_BYTES = 256 << 20
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
-_STRING, _ARRAY = 8, 9
+_STRING = 8
+_ARRAY = 9
 
 
 @dataclass(frozen=True)
@@ -58,15 +59,20 @@ def first_keys(start: bytes) -> dict[str, Any]:
 
 class _Cursor:
     def __init__(self, path: Path, content: mmap.mmap | bytes) -> None:
-        self._path, self._content, self._at, self._end = path, content, 4, min(len(content), _MAX_HEADER_BYTES)
-        self._reading, self._strings_left = "the header", 2 * MAX_ITEMS
+        self._path = path
+        self._content = content
+        self._at = 4
+        self._end = min(len(content), _MAX_HEADER_BYTES)
+        self._reading = "the header"
+        self._strings_left = 2 * MAX_ITEMS
         self.metadata: dict[str, Any] = {}
 
     def keys(self, *, whole: bool = True) -> int:
         """Returns the number of tensors, which come next."""
         if (version := self._number("I")) not in (2, 3):
             raise FormatError(f"{self._path} has GGUF version {version}. bitmill reads little-endian versions 2 and 3.")
-        tensor_count, key_count = self._count(MAX_ENTRIES, 24 * whole), self._count(MAX_ENTRIES, 13 * whole)
+        tensor_count = self._count(MAX_ENTRIES, 24 * whole)
+        key_count = self._count(MAX_ENTRIES, 13 * whole)
         for _ in range(key_count):
             key = self._string()
             self._reading = f"the key {key:.80}"
@@ -76,7 +82,8 @@ class _Cursor:
         return tensor_count
 
     def header(self) -> Header:
-        tensors, metadata = [self._tensor() for _ in range(self.keys())], self.metadata
+        tensors = [self._tensor() for _ in range(self.keys())]
+        metadata = self.metadata
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment < 1 or alignment & alignment - 1:
             raise self._damaged("general.alignment is not a power of two")
@@ -120,7 +127,8 @@ class _Cursor:
         return count
 
     def _take(self, count: int) -> bytes:
-        start, self._at = self._at, self._at + count
+        start = self._at
+        self._at = self._at + count
         if self._at > self._end:
             raise self._damaged("it runs past the end")
         return self._content[start : self._at]

@@ -33,8 +33,10 @@ class BlockType:
     decode: Callable[[Bytes], Decoded]
 
     def read(self, data: Bytes, shape: tuple[int, ...]) -> Quantized:
-        blocks, width = data.reshape(-1, self.nbytes), self.coding.width
-        stream, count = np.empty((len(blocks), self.weights * width // 8), np.uint8), _WEIGHTS_AT_ONCE // self.weights
+        blocks = data.reshape(-1, self.nbytes)
+        width = self.coding.width
+        stream = np.empty((len(blocks), self.weights * width // 8), np.uint8)
+        count = _WEIGHTS_AT_ONCE // self.weights
         factors = []
         for start in range(0, len(blocks), count):
             codes, scales, offsets = self.decode(blocks[start : start + count])
@@ -47,7 +49,8 @@ class BlockType:
         return Quantized(shape, coding, rows, parameters[: len(scales)], self.zero, parameters[len(scales) :])
 
     def _parameter(self, values: NDArray[Any], shape: tuple[int, ...]) -> Blockwise:
-        size, values = self.weights // values.shape[1], values.reshape(*shape[:-1], -1)
+        size = self.weights // values.shape[1]
+        values = values.reshape(*shape[:-1], -1)
         checks.require_finite("scales", values)
         if values.dtype == np.float32:
             return Blockwise.narrowest_floats(values, size)
@@ -90,7 +93,9 @@ def _q3_k(blocks: Bytes) -> Decoded:
 
 def _q4_or_q5_k(blocks: Bytes) -> Decoded:
     """Of eight 6-bit scales, four lie whole. The rest borrow the top bits of those bytes. So do the minimums."""
-    scales, minimums, nibbles = blocks[:, 4:8], blocks[:, 8:12], blocks[:, 12:16]
+    scales = blocks[:, 4:8]
+    minimums = blocks[:, 8:12]
+    nibbles = blocks[:, 12:16]
     scales = np.hstack([scales & 63, nibbles & 15 | scales >> 6 << 4])
     minimums = np.hstack([minimums & 63, nibbles >> 4 | minimums >> 6 << 4])
     codes = _fields(blocks[:, -128:], 4, 32)

@@ -55,12 +55,14 @@ class _Download:
     def __init__(self, name: HubName, commit: str | None) -> None:
         from huggingface_hub import list_repo_files
 
-        self._name, self._revision = name, commit or name.revision
+        self._name = name
+        self._revision = commit or name.revision
         self._files = name.within(list_repo_files(name.repository, revision=self._revision))
         self._snapshot = Path()
 
     def fetch_model(self, vet: Vet) -> Path:
-        name, files = self._name, self._files
+        name = self._name
+        files = self._files
         file = name.file and name.file.removeprefix(name.folder)
         if file and file not in files:
             raise FileNotFoundError(f"{name.repository} has no file {name.file}.")

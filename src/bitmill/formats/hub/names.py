@@ -36,7 +36,8 @@ class HubName:
         text = (unquote(address["rest"]) if address else text).rstrip("/")
         if not (match := _PAGE.fullmatch(text) or _NAME.fullmatch(text)):
             return None
-        path, is_on_hub = match["path"].lstrip("/"), address or match["revision"] or match["type"]
+        path = match["path"].lstrip("/")
+        is_on_hub = address or match["revision"] or match["type"]
         # A mistyped path is not sent to the hub: models/m.gguf, or data/models/llama.
         if not is_on_hub and bool(_MODEL_FILE.fullmatch(text)) != bool(path):
             return None

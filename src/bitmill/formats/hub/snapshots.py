@@ -87,7 +87,8 @@ def _listing(snapshot: Path) -> list[str] | None:
 
 
 def _whole(name: HubName, snapshot: Path) -> Snapshot | None:
-    folder, listing = snapshot / name.folder, _listing(snapshot)
+    folder = snapshot / name.folder
+    listing = _listing(snapshot)
     file = name.file and name.file.removeprefix(name.folder)
     absent = _absent(snapshot) / name.folder
     with contextlib.suppress(OSError, FormatError):

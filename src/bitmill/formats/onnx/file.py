@@ -83,8 +83,10 @@ class OnnxFile(LazyWeights):
     def _array(self, tensor: Any) -> NDArray[Any]:
         if tensor.data_location != self._onnx.TensorProto.EXTERNAL:
             return self._onnx.numpy_helper.to_array(tensor)
-        place, dtype = {entry.key: entry.value for entry in tensor.external_data}, self._dtype(tensor)
-        file, start = file_beside(self.path, place.get("location")), int(place.get("offset", 0))
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        dtype = self._dtype(tensor)
+        file = file_beside(self.path, place.get("location"))
+        start = int(place.get("offset", 0))
         nbytes = math.prod(tensor.dims) * dtype.itemsize
         if dtype.hasobject or min(start, nbytes - 1, *tensor.dims) < 0 or start + nbytes > file.stat().st_size:
             raise ValueError(f"{tensor.name} does not fit in {file.name}.")

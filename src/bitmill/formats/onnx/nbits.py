@@ -27,11 +27,14 @@ def read_nbits(
     block_size: int,
     bits: int | str,
 ) -> Quantized:
-    K, N = checks.integer("K", K, 0, checks.MAX_INPUTS), checks.integer("N", N, 0, checks.MAX_OUTPUTS)
-    coding, block_size = coding_for(bits), checks.integer("block_size", block_size, 16, checks.MAX_INPUTS)
+    K = checks.integer("K", K, 0, checks.MAX_INPUTS)
+    N = checks.integer("N", N, 0, checks.MAX_OUTPUTS)
+    coding = coding_for(bits)
+    block_size = checks.integer("block_size", block_size, 16, checks.MAX_INPUTS)
     if coding.levels:
         raise ValueError(f"MatMulNBits takes integer codes, not bits={bits!r}. Use bitmill.Linear.")
-    blocks, block_bytes = block_count(K, checks.block_size(block_size)), block_size * coding.width // 8
+    blocks = block_count(K, checks.block_size(block_size))
+    block_bytes = block_size * coding.width // 8
     stated = f"for K={K}, N={N}, block_size={block_size} and bits={bits!r}"
 
     B = packed_bytes("B", B)
@@ -57,7 +60,8 @@ def read_nbits(
 
 def write_nbits(weights: Quantized) -> dict[str, NDArray[Any]]:
     """B, scales and, unless they are the default, zero points. The weights must be in plain blocks."""
-    (scales,), width = weights.scales, weights.coding.width
+    (scales,) = weights.scales
+    width = weights.coding.width
     assert scales.size and not weights.offsets and weights.order is None
     block_bytes = scales.size * width // 8
     stream = bitstream.pad_last(weights.stream, scales.values.shape[-1] * block_bytes)

@@ -30,15 +30,19 @@ _FP4 = {"fp4": MXFP4, "nvfp4": NVFP4}
 
 def read_projection(node: Node, fc: str) -> Quantized:
     """The projection whose tensors' names start with `fc`."""
-    coding, block_size = coding_of(node, fc), node.get("block_size")
+    coding = coding_of(node, fc)
+    block_size = node.get("block_size")
     # Packed rows may end in spare bits, so K comes from the other projection's outputs.
     fc1_rows = scales_of(node, "fc1").shape[1]
     if node.get("swiglu_fusion") and fc1_rows % 2:
         raise ValueError(f"With swiglu_fusion, FC1 holds gate and up rows in pairs, but it has {fc1_rows} rows.")
     intermediate_size = fc1_rows // 2 if node.get("swiglu_fusion") else fc1_rows
-    bits, inputs = coding.width, intermediate_size if fc == "fc2" else scales_of(node, "fc2").shape[1]
-    name, scales = f"{fc}_experts_weights", scales_of(node, fc)
-    stream, rows = packed_bytes(name, _required(node, name)), scales.shape[:2]
+    bits = coding.width
+    inputs = intermediate_size if fc == "fc2" else scales_of(node, "fc2").shape[1]
+    name = f"{fc}_experts_weights"
+    scales = scales_of(node, fc)
+    stream = packed_bytes(name, _required(node, name))
+    rows = scales.shape[:2]
     checks.weight_shape(name, (*rows, inputs))
     expected = (*rows, -(-inputs * coding.width // 8))
     if coding.levels and stream.shape == (rows[0], inputs, rows[1] // 2):
@@ -53,7 +57,8 @@ def read_projection(node: Node, fc: str) -> Quantized:
     scales = scales[..., None] if per_row else scales
     checks.require_shape(f"{fc}_scales", scales, (*rows, blocks), f"one per block of {block} of K={inputs}")
 
-    zeros, global_scale = node.get(f"{fc}_zero_points"), node.get(f"{fc}_global_scale")
+    zeros = node.get(f"{fc}_zero_points")
+    global_scale = node.get(f"{fc}_global_scale")
     if coding.scale_type:
         if zeros is not None:
             raise ValueError(f"{fc}_zero_points does not go with FP4 weights.")
@@ -61,7 +66,8 @@ def read_projection(node: Node, fc: str) -> Quantized:
     elif global_scale is not None:
         raise ValueError(f"{fc}_global_scale goes with quant_type 'fp4' or 'nvfp4', not with 'int'.")
     if zeros is not None:
-        zeros, counts = packed_bytes(f"{fc}_zero_points", zeros), rows if per_row else (*rows, blocks)
+        zeros = packed_bytes(f"{fc}_zero_points", zeros)
+        counts = rows if per_row else (*rows, blocks)
         packed_shape = (*counts[:-1], -(-counts[-1] * bits // 8))
         checks.require_shape(f"{fc}_zero_points", zeros, packed_shape, "the scales' shape, with its last axis packed")
         zeros = bitstream.unpack(zeros, bits, counts[-1]).reshape(scales.shape)
@@ -71,7 +77,8 @@ def read_projection(node: Node, fc: str) -> Quantized:
 
 def write_experts(weights: Quantized) -> list[NDArray[Any]]:
     """Weights, scales and any zero points. These must be whole, and only blocks may have them."""
-    (scales,), zero = weights.scales, weights.zero
+    (scales,) = weights.scales
+    zero = weights.zero
     tensors: list[NDArray[Any]] = [
         weights.stream,
         scales.floats() if scales.size else scales.floats()[..., 0],
@@ -96,7 +103,8 @@ def _required(node: Node, name: str) -> NDArray[Any]:
 
 
 def coding_of(node: Node, fc: str) -> Coding:
-    own_bits, quant_type = node.get(f"{fc}_expert_weight_bits"), node.get("quant_type", "int")
+    own_bits = node.get(f"{fc}_expert_weight_bits")
+    quant_type = node.get("quant_type", "int")
     bits = checks.integer(
         "expert_weight_bits", node.get("expert_weight_bits", 4) if own_bits is None else own_bits, 1, 8
     )

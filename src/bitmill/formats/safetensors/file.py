@@ -15,7 +15,8 @@ from bitmill.formats.errors import FormatError
 from bitmill.formats.files import file_beside, read_json, require_inside
 from bitmill.quant.floats import small_float
 
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+WHOLE = "model.safetensors"
+INDEX = "model.safetensors.index.json"
 
 
 def shards(path: Path) -> list[Path]:
@@ -47,7 +48,8 @@ class Safetensors(Mapping[str, NDArray[Any]]):
     """Each tensor is read when it is asked for."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.files = path, shards(path)
+        self.path = path
+        self.files = shards(path)
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.types: dict[str, str] = {}
         self._homes: dict[str, Path] = {}
@@ -57,7 +59,8 @@ class Safetensors(Mapping[str, NDArray[Any]]):
                     if name in self._homes and not self._supersedes(shard, name):
                         continue
                     header = file.get_slice(name)
-                    self.shapes[name], self.types[name] = tuple(header.get_shape()), header.get_dtype()
+                    self.shapes[name] = tuple(header.get_shape())
+                    self.types[name] = header.get_dtype()
                     self._homes[name] = shard
 
     def _supersedes(self, shard: Path, name: str) -> bool:

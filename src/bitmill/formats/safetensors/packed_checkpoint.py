@@ -9,11 +9,11 @@ from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import Entry, LazyWeights
 from bitmill.formats.safetensors import packed_layers
 from bitmill.formats.safetensors.file import Safetensors
-from bitmill.formats.safetensors.packed_layers import Config, Parts
+from bitmill.formats.safetensors.packed_layers import Config, LayerTensors
 from bitmill.formats.safetensors.quantization_config import read_quantization
 from bitmill.quant.quantized import Quantized
 
-_Layout = Callable[[Parts, Config], Quantized]
+_Layout = Callable[[LayerTensors, Config], Quantized]
 
 
 class PackedCheckpoint(LazyWeights):

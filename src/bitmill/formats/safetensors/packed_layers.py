@@ -1,4 +1,4 @@
-"""The layouts of quantized layers in safetensors checkpoints. Each takes a layer's parts, and changes no value."""
+"""The layouts of quantized layers in safetensors checkpoints. Each takes a layer's tensors, and changes no value."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -16,17 +16,21 @@ from bitmill.quant.floats import small_float
 from bitmill.quant.quantized import Quantized, from_stream
 from bitmill.quant.regroup import regroup
 
-Parts = Mapping[str, NDArray[Any]]
+LayerTensors = Mapping[str, NDArray[Any]]
 Config = Mapping[str, Any]
 
 
-def gptq(parts: Parts, config: Config) -> Quantized:
+def gptq(tensors: LayerTensors, config: Config) -> Quantized:
     """Words run along K in `qweight`, and along N in `qzeros`. Version 1 stores each zero point less one."""
-    scales, zero_bytes = parts["scales"].T, _bytes("qzeros", parts["qzeros"])
-    outputs, stream = len(scales), _bytes("qweight", parts["qweight"].T)
+    scales = tensors["scales"].T
+    zero_bytes = _bytes("qzeros", tensors["qzeros"])
+    outputs = len(scales)
+    stream = _bytes("qweight", tensors["qweight"].T)
     coding = coding_for(zero_bytes.shape[1] * 8 // outputs)
-    inputs = len(parts["g_idx"]) if "g_idx" in parts else stream.shape[1] * 8 // coding.width
-    checks.require_shape("qweight", parts["qweight"], (-(-inputs * coding.width // 32), outputs), "[K * bits / 32, N]")
+    inputs = len(tensors["g_idx"]) if "g_idx" in tensors else stream.shape[1] * 8 // coding.width
+    checks.require_shape(
+        "qweight", tensors["qweight"], (-(-inputs * coding.width // 32), outputs), "[K * bits / 32, N]"
+    )
     version = config.get("checkpoint_format", config.get("format", "gptq"))
     if version not in ("gptq", "gptq_v2"):
         raise ValueError(f"checkpoint_format {version!r} is one kernel's own layout. Use a plain GPTQ checkpoint.")
@@ -38,28 +42,31 @@ def gptq(parts: Parts, config: Config) -> Quantized:
         version = "gptq_v2"
     zeros = bitstream.unpack(zero_bytes, coding.width, outputs).T + np.uint8(version == "gptq") & coding.top
     weights = from_stream((outputs, inputs), coding, stream, scales, zeros, _group(config, inputs, scales.shape[1]))
-    return regroup(weights, parts["g_idx"]) if "g_idx" in parts else weights
+    return regroup(weights, tensors["g_idx"]) if "g_idx" in tensors else weights
 
 
-def awq(parts: Parts, config: Config) -> Quantized:
+def awq(tensors: LayerTensors, config: Config) -> Quantized:
     """Words run along N. A word's nibbles are columns 0, 2, 4, 6, 1, 3, 5, 7."""
     layouts = {str(config.get(key) or "gemm").lower() for key in ("version", "format", "checkpoint_format")}
     if layouts != {"gemm"} or config.get("bits", 4) != 4:
         raise ValueError(f"only AWQ's 4-bit GEMM layout is read, not version or format {max(layouts)!r}.")
 
     def columns(name: str) -> NDArray[np.uint8]:
-        packed = _bytes(name, parts[name])
+        packed = _bytes(name, tensors[name])
         nibbles = bitstream.unpack(packed, 4, 2 * packed.shape[1])
         return nibbles.reshape(len(packed), -1, 2, 4).swapaxes(2, 3).reshape(nibbles.shape).T
 
-    codes, scales = columns("qweight"), parts["scales"].T
+    codes = columns("qweight")
+    scales = tensors["scales"].T
     size = _group(config, codes.shape[1], scales.shape[1])
     return Quantized.from_codes(codes, scales, columns("qzeros"), bits=4, block_size=size)
 
 
-def mlx(parts: Parts, config: Config) -> Quantized:
+def mlx(tensors: LayerTensors, config: Config) -> Quantized:
     """Rows are plain bit streams. A weight is scale * code + bias, or an FP4 value times its scale."""
-    stream, scales, size = _bytes("weight", parts["weight"]), parts["scales"], checks.block_size(config["group_size"])
+    stream = _bytes("weight", tensors["weight"])
+    scales = tensors["scales"]
+    size = checks.block_size(config["group_size"])
     shape = (*scales.shape[:-1], scales.shape[-1] * (size or 0))
     mode = config.get("mode", "affine")
     coding = {"affine": coding_for(config["bits"]), "mxfp4": MXFP4, "nvfp4": NVFP4}.get(mode)
@@ -68,33 +75,36 @@ def mlx(parts: Parts, config: Config) -> Quantized:
     checks.require_shape("weight's bytes", stream, (*shape[:-1], shape[-1] * coding.width // 8), "to fit the scales")
     if coding.scale_type:
         return from_stream(shape, coding, stream, scales.view(small_float(coding.scale_type)), None, size)
-    biases = checks.finite_float32("biases", parts["biases"])
+    biases = checks.finite_float32("biases", tensors["biases"])
     checks.require_shape("biases", biases, scales.shape, "that of the scales")
     weights = from_stream(shape, coding, stream, scales, None, size)
     return replace(weights, zero=0, offsets=(Blockwise.narrowest_floats(biases, size),))
 
 
-def bitnet(parts: Parts, config: Config) -> Quantized:
+def bitnet(tensors: LayerTensors, config: Config) -> Quantized:
     """Each byte holds four rows, a quarter of the matrix apart. The scale divides, except for `autobitlinear`."""
-    packed, scale = packed_bytes("weight", parts["weight"]), float(parts["weight_scale"].item())
+    packed = packed_bytes("weight", tensors["weight"])
+    scale = float(tensors["weight_scale"].item())
     codes = np.concatenate([packed >> shift & 3 for shift in range(0, 8, 2)])
     scales = np.full((len(codes), 1), scale if config.get("linear_class") == "autobitlinear" else 1 / scale)
     return Quantized.from_codes(codes, scales, bits="ternary", block_size=None)
 
 
-def bitnet_in_training(parts: Parts, config: Config) -> Quantized:
+def bitnet_in_training(tensors: LayerTensors, config: Config) -> Quantized:
     """Floats, which the model rounds to ternary whenever it runs."""
-    floats = checks.finite_float32("weight", parts["weight"])
+    floats = checks.finite_float32("weight", tensors["weight"])
     scale = np.float32(max(abs(floats).mean(dtype=np.float64), 1e-5))
     codes = (np.rint(floats * (1 / scale)).clip(-1, 1) + 1).astype(np.uint8)
     return Quantized.from_codes(codes, np.full((len(codes), 1), scale), bits="ternary", block_size=None)
 
 
-def mxfp4_experts(parts: Parts, config: Config) -> Quantized:
+def mxfp4_experts(tensors: LayerTensors, config: Config) -> Quantized:
     """gpt-oss's: `blocks` is [E, N, K / 32, 16], and `scales` holds exponents."""
-    blocks, scales = packed_bytes("blocks", parts["blocks"]), packed_bytes("scales", parts["scales"])
+    blocks = packed_bytes("blocks", tensors["blocks"])
+    scales = packed_bytes("scales", tensors["scales"])
     checks.require_shape("blocks", blocks, (*scales.shape, 16), "16 bytes for each scale")
-    shape, exponents = (*scales.shape[:-1], 32 * scales.shape[-1]), scales.view(small_float("float8_e8m0fnu"))
+    shape = (*scales.shape[:-1], 32 * scales.shape[-1])
+    exponents = scales.view(small_float("float8_e8m0fnu"))
     return from_stream(shape, MXFP4, blocks.reshape(*shape[:-1], -1), exponents, None, 32)
 
 

@@ -61,7 +61,8 @@ def to_arrays(name: str, tensor: Quantized | NDArray[Any]) -> tuple[dict[str, An
 class StoredTensors(LazyWeights):
     def __init__(self, folder: Path) -> None:
         manifest = read_json(folder / MANIFEST)
-        version, described = manifest.get("format_version"), manifest.get("tensors")
+        version = manifest.get("format_version")
+        described = manifest.get("tensors")
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise FormatError(
                 f"{folder} has format version {version}, newer than this release's {FORMAT_VERSION}. Upgrade bitmill."
@@ -71,7 +72,8 @@ class StoredTensors(LazyWeights):
         self.version = int(manifest["format_version"])
         if self.version >= 3 or "checksums" in manifest:
             _verify(folder, manifest)
-        self._raw, self._described = Safetensors(folder), described
+        self._raw = Safetensors(folder)
+        self._described = described
         self._arrays_of: dict[str, list[str]] = defaultdict(list)
         for name in self._raw:
             self._arrays_of[re.sub(r"\.(codes|scales\.\d|zero_points)$", "", name)].append(name)
@@ -86,7 +88,8 @@ class StoredTensors(LazyWeights):
         return list(LazyWeights(self.path, self.files, {name: self._entry(arrays, name) for name in names}).values())
 
     def _entry(self, arrays: Arrays, name: str) -> Entry:
-        raw, nbytes = self._raw, sum(map(self._raw.nbytes, self._arrays_of[name]))
+        raw = self._raw
+        nbytes = sum(map(self._raw.nbytes, self._arrays_of[name]))
         if description := self._described[name]:
             return Entry(partial(_quantized, arrays, name, description), "bitmill", nbytes)
         return Entry(partial(arrays.__getitem__, name), raw.types.get(name, "plain"), nbytes, raw.shapes.get(name))
@@ -119,7 +122,8 @@ def _verify(folder: Path, manifest: dict[str, Any]) -> None:
 def _quantized(arrays: Arrays, name: str, description: dict[str, Any]) -> Quantized:
     shape = tuple(checks.integer("shape", size, 0, checks.MAX_OUTPUTS) for size in description["shape"])
     checks.weight_shape("it", shape)
-    coding, (*rows, inputs) = coding_for(description["bits"]), shape
+    coding = coding_for(description["bits"])
+    (*rows, inputs) = shape
 
     def stream(part: str, count: int, bits: int) -> NDArray[np.uint8]:
         packed = packed_bytes(part, arrays[f"{name}.{part}"])
@@ -127,7 +131,8 @@ def _quantized(arrays: Arrays, name: str, description: dict[str, Any]) -> Quanti
         return packed
 
     def parameter(part: str, described: dict[str, Any]) -> Blockwise:
-        size, storage = checks.block_size(described["block_size"]), described["type"]
+        size = checks.block_size(described["block_size"])
+        storage = described["type"]
         blocks = block_count(inputs, size)
         if storage in NARROW_INTEGERS:
             bits = NARROW_INTEGERS[storage]
@@ -142,7 +147,8 @@ def _quantized(arrays: Arrays, name: str, description: dict[str, Any]) -> Quanti
         checks.require_finite(part, found.floats() if storage == "bfloat16" else values)
         return found
 
-    codes, zero = stream("codes", inputs, coding.width), description["zero_points"]
+    codes = stream("codes", inputs, coding.width)
+    zero = description["zero_points"]
     zero = coding.zero if zero is None else zero
     check_codes("codes", codes, coding, inputs)
     checks.integer("the number of scales", len(description["scales"]), 1, 2)

@@ -76,7 +76,8 @@ def _cut_into_tiles(b: Builder, call: _Call) -> Value:
     """Leaves the first query of each tile, and the end of the last, in scratch memory. Returns how many there are."""
     job = _Attention(call.settings)
     starts = call.scratch.view(I64)
-    count, first_row = b.variable(0), b.variable(0)
+    count = b.variable(0)
+    first_row = b.variable(0)
     with b.loop(1, call.rows + 1) as stop_row:
         following = call.token(stop_row.min(call.rows - 1))
         with b.when(stop_row.eq(call.rows) | following.page_table.ne(call.token(stop_row - 1).page_table)):
@@ -95,11 +96,16 @@ def _cut_into_tiles(b: Builder, call: _Call) -> Value:
 def _attend_together(b: Builder, call: _Call, kv_head: Value, first: Value, count: Value) -> None:
     job = _Attention(call.settings)
     most = b.target.float_tile.rows
-    size, window, group = job.head_size, job.window, job.group
+    size = job.head_size
+    window = job.window
+    group = job.group
     padded = size.ceil_div(STRIP) * STRIP
-    queries, sums = b.stack(F32, most * LARGEST_HEAD), b.stack(F32, most * LARGEST_HEAD)
-    scores, totals = b.stack(F32, most * PAGE), b.stack(F32, most * LANES)
-    maxima, positions = b.stack(F32, most), b.stack(I64, most)
+    queries = b.stack(F32, most * LARGEST_HEAD)
+    sums = b.stack(F32, most * LARGEST_HEAD)
+    scores = b.stack(F32, most * PAGE)
+    denominators = b.stack(F32, most * LANES)
+    maxima = b.stack(F32, most)
+    positions = b.stack(I64, most)
     add_product = _product_function(b)
 
     def place(query: Value) -> tuple[Value, Value]:
@@ -107,11 +113,14 @@ def _attend_together(b: Builder, call: _Call, kv_head: Value, first: Value, coun
 
     with b.loop(0, count) as query:
         row, head = place(query)
-        positions[query], maxima[query] = call.token(row).position, _LOWEST_MAXIMUM
-        totals[query * LANES] = b.constant(F32[LANES], 0)
+        positions[query] = call.token(row).position
+        maxima[query] = _LOWEST_MAXIMUM
+        denominators[query * LANES] = b.constant(F32[LANES], 0)
         with b.when(job.sinks.ne(0)):
-            maxima[query], totals[query * LANES] = job.sinks[head], 1
-        source, scale = call.q[row] + head * size, job.scale
+            maxima[query] = job.sinks[head]
+            denominators[query * LANES] = 1
+        source = call.q[row] + head * size
+        scale = job.scale
         for i, lanes in each_vector(b, size):
             queries[query * size + i] = (source + i).load(lanes) * scale
     with b.loop(0, count * padded, LANES) as i:
@@ -127,7 +136,7 @@ def _attend_together(b: Builder, call: _Call, kv_head: Value, first: Value, coun
             add_product(count, queries, size, keys + strip * size, size, scores + strip, PAGE)
         with b.loop(0, count) as query:
             newest = positions[query] - page * PAGE
-            kept = _to_weights(b, scores + query * PAGE, newest, window, maxima + query, totals + query * LANES)
+            kept = _to_weights(b, scores + query * PAGE, newest, window, maxima + query, denominators + query * LANES)
             with b.when(kept.ne(1)), b.loop(query * padded, query * padded + padded, LANES) as i:
                 sums[i] = (sums + i).load(LANES) * kept
         with b.loop(0, padded, STRIP) as strip:
@@ -136,12 +145,12 @@ def _attend_together(b: Builder, call: _Call, kv_head: Value, first: Value, coun
     with b.loop(0, count) as query:
         row, head = place(query)
         out = call.y[row] + head * size
-        total = (totals + query * LANES).load(LANES).sum()
+        total = (denominators + query * LANES).load(LANES).sum()
         for i, lanes in each_vector(b, size):
             out[i] = (sums + query * padded + i).load(lanes) * (1 / total)
 
 
-def _to_weights(b: Builder, scores: Value, newest: Value, window: Value, maximum: Value, totals: Value) -> Value:
+def _to_weights(b: Builder, scores: Value, newest: Value, window: Value, maximum: Value, denominators: Value) -> Value:
     """Turns a page's scores into e**(score - maximum), and returns the factor by which earlier sums shrink."""
     with b.when((newest < PAGE - 1) | (newest >= window)), b.loop(0, PAGE, LANES) as i:
         age = (newest - i).to(I32) - b.constant(I32[LANES], range(LANES))
@@ -151,20 +160,26 @@ def _to_weights(b: Builder, scores: Value, newest: Value, window: Value, maximum
     with b.when(higher.ne(maximum.load())):
         kept.value = exp(maximum.load() - higher)
     maximum.store(higher)
-    total = b.variable(totals.load(LANES) * kept.value)
+    total = b.variable(denominators.load(LANES) * kept.value)
     for first in range(0, PAGE, LANES):
         scores[first] = weights = exp((scores + first).load(LANES) - higher)
         total.value += weights
-    totals.store(total.value)
+    denominators.store(total.value)
     return kept.value
 
 
 def _product_function(outer: Builder) -> Value:
     """f(rows, left, left_stride, lines, count, out, out_stride): out[r] += sum of left[r][i] * lines[i]."""
     b, address = outer.function()
-    rows, left, left_stride = b.parameter(I64), b.parameter(FLOATS), b.parameter(I64)
-    lines, count, out, out_stride = b.parameter(U16.pointer), b.parameter(I64), b.parameter(FLOATS), b.parameter(I64)
-    lanes, tile = b.target.lanes, b.target.float_tile
+    rows = b.parameter(I64)
+    left = b.parameter(FLOATS)
+    left_stride = b.parameter(I64)
+    lines = b.parameter(U16.pointer)
+    count = b.parameter(I64)
+    out = b.parameter(FLOATS)
+    out_stride = b.parameter(I64)
+    lanes = b.target.lanes
+    tile = b.target.float_tile
     for height in range(1, tile.rows + 1):
         vectors = strip_vectors(b, height, tile.rows, tile.vectors)
         with b.when(rows.eq(height)), b.loop(0, STRIP, vectors * lanes) as strip:

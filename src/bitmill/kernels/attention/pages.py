@@ -84,9 +84,11 @@ def _append_row(b: Builder, call: _Call, row: Value) -> None:
     largest = {lanes: b.variable(b.constant(F32[lanes], 0)) for lanes in (LANES, 1)}
     with b.loop(0, job.kv_heads) as head:
         keys, values = job.keys_and_values(token, token.position // PAGE, head)
-        k, v = call.k[row] + head * size, call.v[row] + head * size
+        k = call.k[row] + head * size
+        v = call.v[row] + head * size
         for i, lanes in each_vector(b, size):
-            key, value = (k + i).load(lanes), (v + i).load(lanes)
+            key = (k + i).load(lanes)
+            value = (v + i).load(lanes)
             largest[lanes].value = largest[lanes].value.max(abs(key)).max(abs(value))
             halves[i] = b.target.to_half(key)
             values[(i // STRIP * PAGE + within) * STRIP + i % STRIP] = b.target.to_half(value)

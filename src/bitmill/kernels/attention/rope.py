@@ -43,7 +43,8 @@ def _rotate_row(b: Builder, call: _Call, row: Value) -> None:
     half = job.half
     cosines = call.rotations[row]
     with b.loop(0, job.length, half * 2) as head:
-        x, y = call.x[row] + head, call.y[row] + head
+        x = call.x[row] + head
+        y = call.y[row] + head
         for i, lanes in each_vector(b, half):
             low, high, cos, sin = ((start + i).load(lanes) for start in (x, x + half, cosines, cosines + half))
             y[i] = low * cos - high * sin

@@ -51,7 +51,8 @@ class Mixture:
         """`experts` and `weights` have a column for each slot."""
         k = experts.width
         first, packed_x_bytes = shared_input([*self.gate, *self.up])
-        projections, intermediate = 2 if self.gate else 1, self.up[0].outputs
+        projections = 2 if self.gate else 1
+        intermediate = self.up[0].outputs
         sizes = {
             "intermediate_bytes": whole_lines(4 * intermediate * projections) | CACHE_LINE,
             "packed_intermediate_bytes": max(stack.packed_x_bytes for stack in self.down),
@@ -97,7 +98,8 @@ class _Work:
 
     def __init__(self, call: _Call) -> None:
         self.job = job = _Settings(call.settings)
-        self.first, self.pairs = SharedInput(job.first), call.rows * job.k
+        self.first = SharedInput(job.first)
+        self.pairs = call.rows * job.k
         self.packed_x = call.scratch
         self._intermediate = self.packed_x + call.rows * self.first.packed_x_bytes
         self.packed_intermediate = self._intermediate + self.pairs * job.intermediate_bytes
@@ -119,7 +121,8 @@ class _Work:
 def mix(b: Builder, activation: str, gated: bool) -> None:
     def activate_pair(b: Builder, call: _Call, place: Value) -> None:
         work = _Work(call)
-        down, intermediate = Matrix(work.job.down, work.expert_at[place].to(I64)), work.intermediate(place)
+        down = Matrix(work.job.down, work.expert_at[place].to(I64))
+        intermediate = work.intermediate(place)
         gate, up = (intermediate, intermediate + down.inputs) if gated else (None, intermediate)
         activate(b, activation, Swiglu(work.job.activation), gate, up, intermediate, down.inputs)
         down.pack_x(down.address, intermediate, work.packed_intermediate + place * work.job.packed_intermediate_bytes)
@@ -137,7 +140,9 @@ def mix(b: Builder, activation: str, gated: bool) -> None:
 
 def _sort_pairs(b: Builder, work: _Work, chosen: Value) -> Value:
     """A counting sort. Returns how many experts have tokens."""
-    experts, k, busy = work.job.experts, work.job.k, b.variable(0)
+    experts = work.job.experts
+    k = work.job.k
+    busy = b.variable(0)
     with b.loop(0, experts + 1) as e:
         work.first_place[e] = 0
     with b.loop(0, work.pairs) as pair:
@@ -152,30 +157,38 @@ def _sort_pairs(b: Builder, work: _Work, chosen: Value) -> Value:
         expert = chosen[pair]
         place = work.next_place[expert]
         work.next_place[expert] = place + 1
-        work.place_of[pair], work.token_at[place], work.expert_at[place] = place, (pair // k).to(I32), expert
+        work.place_of[pair] = place
+        work.token_at[place] = (pair // k).to(I32)
+        work.expert_at[place] = expert
     return busy.value
 
 
 def _project(b: Builder, call: _Call, busy: Value, projections: int, *, is_down: bool) -> None:
     """Multiplies each busy expert's matrices by its rows."""
-    work, jobs = _Work(call), busy * projections
+    work = _Work(call)
+    jobs = busy * projections
     typical = Matrix(work.job.down if is_down else work.first.matrices)
     threads_each = ((call.threads - 1) * 4).ceil_div(jobs)
     parts = column_parts(typical.tiles, typical.tiles * typical.tile_bytes, work.pairs.ceil_div(busy), threads_each)
     with parallel(b, call, jobs * parts, parts) as (b, call, index, (parts,)):
-        work, projection = _Work(call), index // parts % projections
+        work = _Work(call)
+        projection = index // parts % projections
         expert = work.busy_experts[index // parts // projections].to(I64)
-        place, job = work.first_place[expert].to(I64), work.job
+        place = work.first_place[expert].to(I64)
+        job = work.job
         product = Product.on_stack(b, rows=work.first_place[expert + 1].to(I64) - place)
         if is_down:
             matrix = Matrix(job.down, expert)
             product.packed_x = work.packed_intermediate + place * job.packed_intermediate_bytes
-            product.packed_x_stride, product.row_list = job.packed_intermediate_bytes, 0
-            product.output, product.output_stride = work.result(place), job.result_bytes // 4
+            product.packed_x_stride = job.packed_intermediate_bytes
+            product.row_list = 0
+            product.output = work.result(place)
+            product.output_stride = job.result_bytes // 4
         else:
             matrix = Matrix(work.first.matrices, projection * job.experts + expert)
             product.packed_x = work.packed_x + matrix.packed_x_offset
-            product.packed_x_stride, product.row_list = work.first.packed_x_bytes, work.token_at + place
+            product.packed_x_stride = work.first.packed_x_bytes
+            product.row_list = work.token_at + place
             product.output = work.intermediate(place) + projection * matrix.outputs
             product.output_stride = job.intermediate_bytes // 4
         product.matrix = matrix.address
@@ -186,11 +199,13 @@ def _project(b: Builder, call: _Call, busy: Value, projections: int, *, is_down:
 def _sum_experts(b: Builder, call: _Call, token: Value) -> None:
     """In the order of the token's slots, whoever shares its batch."""
     work = _Work(call)
-    k, hidden_size = work.job.k, Matrix(work.job.down).outputs
+    k = work.job.k
+    hidden_size = Matrix(work.job.down).outputs
     y = call.y[token]
     for i, lanes in each_vector(b, hidden_size):
         y[i] = b.constant(F32[lanes], 0)
     with b.loop(token * k, token * k + k) as pair:
-        result, weight = work.result(work.place_of[pair].to(I64)), call.weights[token][pair - token * k]
+        result = work.result(work.place_of[pair].to(I64))
+        weight = call.weights[token][pair - token * k]
         for i, lanes in each_vector(b, hidden_size):
             y[i] = b.target.fma((result + i).load(lanes), weight, (y + i).load(lanes))

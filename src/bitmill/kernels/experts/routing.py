@@ -21,7 +21,8 @@ from bitmill.simd.types import F32, FLOATS, I32, I64
 from bitmill.simd.values import Value
 
 _MIXER_CLOSENESS = 2 * 0.01  # Twice Phi-MoE's jitter.
-_EXCLUDED, _ABOVE_ALL = -(2**63), 2**63 - 1
+_EXCLUDED = -(2**63)
+_ABOVE_ALL = 2**63 - 1
 _SCRATCH_PER_EXPERT = 16  # A rank for each expert, and one for each group.
 
 
@@ -71,12 +72,15 @@ class _Routing(Record):
 def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool) -> None:
     def route_token(b: Builder, call: _Call, token: Value) -> None:
         job = _Routing(call.settings)
-        count, k = job.experts, job.k
+        count = job.experts
+        k = job.k
         logits = call.logits[token]
-        chosen, weights = call.experts[token], call.weights[token]
+        chosen = call.experts[token]
+        weights = call.weights[token]
         ranks = (call.scratch + token * count * _SCRATCH_PER_EXPERT).view(I64)
 
-        maximum, poison = b.variable(logits[0]), b.variable(b.constant(F32, 0))
+        maximum = b.variable(logits[0])
+        poison = b.variable(b.constant(F32, 0))
         with b.loop(0, count) as e:
             maximum.value = maximum.value.max(logits[e])
             poison.value = logits[e].ne(logits[e]).select(logits[e], poison.value)
@@ -97,7 +101,8 @@ def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool
         with b.loop(0, count) as e:
             ranks[e] = _rank(merit(e), e)
         if grouped:
-            size, group_ranks = count // job.groups, ranks + count
+            size = count // job.groups
+            group_ranks = ranks + count
             with b.loop(0, job.groups) as group:
                 members = ranks + group * size
                 first = _best_below(b, members, size, b.constant(I64, _ABOVE_ALL))
@@ -113,7 +118,8 @@ def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool
             with b.loop(0, count) as e, b.when(group_ranks[e // size] < cutoff.value):
                 ranks[e] = _EXCLUDED
 
-        last, chosen_maximum = b.variable(_ABOVE_ALL), b.variable(b.constant(F32, -math.inf))
+        last = b.variable(_ABOVE_ALL)
+        chosen_maximum = b.variable(b.constant(F32, -math.inf))
         with b.loop(0, k) as slot:
             last.value = _best_below(b, ranks, count, last.value)
             chosen[slot] = _index(last.value).to(I32)
@@ -158,7 +164,8 @@ def _best_below(b: Builder, ranks: Value, count: Value, ceiling: Value) -> Value
 
 
 def _mixer_weight(b: Builder, logits: Value, ranks: Value, count: Value, chosen: Value) -> Value:
-    own, total = logits[chosen], b.variable(b.constant(F32, 0))
+    own = logits[chosen]
+    total = b.variable(b.constant(F32, 0))
     with b.loop(0, count) as e:
         far = (own - logits[e]) / abs(logits[e]).max(own) > _MIXER_CLOSENESS
         with b.when(~far & (ranks[e] <= ranks[chosen])):

@@ -19,11 +19,15 @@ def clear(b: Builder, accumulators: Value, rows: Value) -> None:
 
 def store(b: Builder, product: Product, tile: Value, first_row: Value, rows: Value, accumulators: Value) -> None:
     """Writes a tile's real columns. This is the only place where a bias is added."""
-    matrix, first_column = Matrix(product.matrix), tile * TILE
-    bias, columns, stride = matrix.bias, matrix.outputs - first_column, product.output_stride
+    matrix = Matrix(product.matrix)
+    first_column = tile * TILE
+    bias = matrix.bias
+    columns = matrix.outputs - first_column
+    stride = product.output_stride
     corner = product.output + (first_row * stride + first_column)
     with b.loop(0, rows) as row:
-        sums, out = accumulators + row * TILE, corner + row * stride
+        sums = accumulators + row * TILE
+        out = corner + row * stride
         with b.when(bias.ne(0)):
             sums.store(sums.load(TILE) + (bias + first_column).load(TILE))
         with b.when(columns >= TILE):

@@ -31,7 +31,8 @@ _arena = _Arena()
 @contextmanager
 def together() -> Iterator[None]:
     """For weights that will be dropped together, since any one of them keeps its whole slab."""
-    was_open, _arena.is_open = _arena.is_open, True
+    was_open = _arena.is_open
+    _arena.is_open = True
     try:
         yield
     finally:
@@ -45,7 +46,8 @@ def new_array(shape: tuple[int, ...]) -> NDArray[np.uint8]:
     slab = _arena.slab()
     if slab is None or _arena.used + nbytes > _SLAB:
         slab = np.empty(_SLAB, np.uint8)
-        _arena.slab, _arena.used = weakref.ref(slab), -slab.ctypes.data % CACHE_LINE
+        _arena.slab = weakref.ref(slab)
+        _arena.used = -slab.ctypes.data % CACHE_LINE
     start = _arena.used
     _arena.used += whole_lines(nbytes)
     return slab[start : start + nbytes].reshape(shape)

@@ -47,7 +47,8 @@ def multiply(b: Builder, layout: Layout) -> None:
     def from_panel(b: Builder, unpacked: Value, rows: list[Value], accumulators: Value) -> None:
         _accumulate(b, Unpacked(layout, unpacked), rows, accumulators)
 
-    product, height = Product.parameter(b), b.target.dot_tile.rows
+    product = Product.parameter(b)
+    height = b.target.dot_tile.rows
     span_bytes = layout.span // layout.group * packed_x_bytes(layout.group)
     # Some rows always come first, because a band brings the weights from memory faster than a panel.
     direct = (product.rows < _FEWEST_FOR_PANELS).select(product.rows, (product.rows - 1) % height + 1)
@@ -56,8 +57,11 @@ def multiply(b: Builder, layout: Layout) -> None:
 
 
 def _accumulate(b: Builder, reader: Reader | Unpacked, rows: list[Value], accumulators: Value) -> None:
-    target, lanes, layout = b.target, b.target.lanes, reader.layout
-    tile, largest = target.dot_tile, layout.coding.highest_level
+    target = b.target
+    lanes = b.target.lanes
+    layout = reader.layout
+    tile = target.dot_tile
+    largest = layout.coding.highest_level
     vectors = strip_vectors(b, len(rows), tile.rows, max(tile.vectors // target.dot4(largest).registers, 1))
     with b.loop(0, TILE, vectors * lanes) as strip:
         columns = [strip + vector * lanes for vector in range(vectors)]

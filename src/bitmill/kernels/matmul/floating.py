@@ -36,7 +36,9 @@ def pack_x(b: Builder, layout: Layout) -> None:
 
 
 def multiply(b: Builder, layout: Layout) -> None:
-    product, span_bytes, heights = Product.parameter(b), packed_x_bytes(_SPAN), range(1, b.target.float_tile.rows + 1)
+    product = Product.parameter(b)
+    span_bytes = packed_x_bytes(_SPAN)
+    heights = range(1, b.target.float_tile.rows + 1)
     turn = _TURN_BYTES // layout.code_bytes(1) if layout.coding.is_plain_float else CHUNK
     direct = (product.rows <= _FEW_ROWS).select(product.rows, 0)
     Gemv(layout, _FEW_ROWS, turn, packed_x_bytes(turn), _accumulate_from_registers).run(b, product, direct)
@@ -50,7 +52,8 @@ def dequantized(reader: Reader, column: Value, lanes: int) -> Iterator[Value]:
         yield from (reader.plain_float(k, column, lanes) for k in range(CHUNK))
         return
     for first in range(0, CHUNK, layout.group):
-        scale, zero = reader.scale(first, column, lanes), reader.zero(first, column, lanes)
+        scale = reader.scale(first, column, lanes)
+        zero = reader.zero(first, column, lanes)
         offset = reader.offset(first, column, lanes) if layout.offsets else None
         for k in range(first, min(first + layout.group, CHUNK), 4):
             quad = reader.quad(k, column, lanes).view(U32)
@@ -63,7 +66,8 @@ class _Pieces:
     """The sums over one span, for a strip of columns."""
 
     def __init__(self, b: Builder, rows: int, vectors: int) -> None:
-        self._target, zeros = b.target, b.constant(F32[b.target.lanes], 0)
+        self._target = b.target
+        zeros = b.constant(F32[b.target.lanes], 0)
         self._sums: list[list[Variable]] = [[b.variable(zeros) for _ in range(vectors)] for _ in range(rows)]
 
     def add(self, weights: list[Value], activations: list[Value]) -> None:
@@ -86,7 +90,8 @@ class _Pieces:
 
 def _accumulate_from_registers(b: Builder, reader: Reader, rows: list[Value], accumulators: Value) -> None:
     """A turn is a part of a span, so the pieces wait for the next one among the spare accumulators."""
-    lanes, spare = b.target.lanes, accumulators + len(rows) * TILE
+    lanes = b.target.lanes
+    spare = accumulators + len(rows) * TILE
     # Plain floats need no registers for unpacking, and need more sums in flight to keep up with memory.
     vectors = min(4 if reader.layout.coding.is_plain_float else 2, TILE // lanes)
     with b.loop(0, TILE, vectors * lanes) as strip:
@@ -116,7 +121,8 @@ def _unpack(b: Builder, weights: Weights, tile: Value, span: Value, panel: Value
 
 
 def _accumulate_from_panel(b: Builder, panel: Value, rows: list[Value], accumulators: Value) -> None:
-    lanes, tile = b.target.lanes, b.target.float_tile
+    lanes = b.target.lanes
+    tile = b.target.float_tile
     vectors = strip_vectors(b, len(rows), tile.rows, tile.vectors)
     with b.loop(0, TILE, vectors * lanes) as strip:
         pieces = _Pieces(b, len(rows), vectors)

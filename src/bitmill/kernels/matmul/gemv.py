@@ -51,8 +51,12 @@ class Gemv:
     def _function(self, outer: Builder, height: int) -> Value:
         b, address = outer.function()
         product = Product.parameter(b)
-        first_row, lead, gap, accumulators = b.parameter(I64), b.parameter(I64), b.parameter(I64), b.parameter(FLOATS)
-        matrix, stop_tile = Matrix(product.matrix), product.stop_tile
+        first_row = b.parameter(I64)
+        lead = b.parameter(I64)
+        gap = b.parameter(I64)
+        accumulators = b.parameter(FLOATS)
+        matrix = Matrix(product.matrix)
+        stop_tile = product.stop_tile
         weights = Weights(self.layout, matrix)
         rows = [product.packed_x_row(b, first_row + row) for row in range(height)]
         with b.loop(0, matrix.padded_inputs // self.turn) as index:

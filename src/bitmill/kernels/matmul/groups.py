@@ -25,8 +25,12 @@ _STEP, _BASE, _TOTAL = range(3)
 @contextmanager
 def each_group(b: Builder, size: int, packed_x_bytes: int) -> Iterator[tuple[Matrix, Value, Value]]:
     """The frame of a `Matrix.pack_x`: yields the addresses of a group's floats and of its packed form."""
-    matrix, row, packed_x = Matrix.parameter(b), b.parameter(FLOATS), b.parameter()
-    inputs, order, gathered = matrix.inputs, matrix.order, b.stack(F32, size)
+    matrix = Matrix.parameter(b)
+    row = b.parameter(FLOATS)
+    packed_x = b.parameter()
+    inputs = matrix.inputs
+    order = matrix.order
+    gathered = b.stack(F32, size)
     with b.loop(0, matrix.padded_inputs // size) as group:
         first = group * size
         irregular = order.ne(0) | (first + size > inputs)
@@ -42,7 +46,9 @@ def each_group(b: Builder, size: int, packed_x_bytes: int) -> Iterator[tuple[Mat
 
 def write_header(group: Value, *, step: Value, base: Value, total: Value) -> None:
     header = group.view(F32)
-    header[_STEP], header[_BASE], header[_TOTAL] = step, base, total
+    header[_STEP] = step
+    header[_BASE] = base
+    header[_TOTAL] = total
 
 
 def accumulate(
@@ -58,7 +64,8 @@ def accumulate(
 
     Each s is asked for only when it is needed, and few vectors are taken at once, so that all stays in registers.
     """
-    fma, layout = accumulators.builder.target.fma, reader.layout
+    fma = accumulators.builder.target.fma
+    layout = reader.layout
     at_once = 2 if layout.zeros or layout.offsets else len(columns)
     for first in range(0, len(columns), at_once):
         vectors = range(first, min(first + at_once, len(columns)))

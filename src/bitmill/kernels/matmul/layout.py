@@ -50,7 +50,8 @@ class Layout:
             BlockParameter(index, parameter.storage, parameter.bits, parameter.size)
             for index, parameter in enumerate(weights.block_parameters)
         ]
-        scales, rest = tuple(parameters[: len(weights.scales)]), parameters[len(weights.scales) :]
+        scales = tuple(parameters[: len(weights.scales)])
+        rest = parameters[len(weights.scales) :]
         zeros = rest.pop(0) if isinstance(weights.zero, Blockwise) else None
         return Layout(kernel, weights.coding, scales, zeros, tuple(rest))
 

@@ -49,7 +49,8 @@ def project(b: Builder) -> None:
     shared = SharedInput(call.settings)
     pack_x_rows(b, call, shared)
 
-    tiles, nbytes = b.variable(0), b.variable(0)
+    tiles = b.variable(0)
+    nbytes = b.variable(0)
     with b.loop(0, shared.count) as index:
         matrix = Matrix(shared.matrices, index)
         tiles.value += matrix.tiles
@@ -67,11 +68,13 @@ def project(b: Builder) -> None:
 
 def _multiply(b: Builder, call: _Call, tiles: tuple[Value, Value], rows: tuple[Value, Value]) -> None:
     """Tiles are counted through all the matrices."""
-    shared, earlier_tiles = SharedInput(call.settings), b.variable(0)
+    shared = SharedInput(call.settings)
+    earlier_tiles = b.variable(0)
     output = b.variable(call.y[rows[0]])
     with b.loop(0, shared.count) as index:
         matrix = Matrix(shared.matrices, index)
-        first, stop = (tiles[0] - earlier_tiles.value).max(0), (tiles[1] - earlier_tiles.value).min(matrix.tiles)
+        first = (tiles[0] - earlier_tiles.value).max(0)
+        stop = (tiles[1] - earlier_tiles.value).min(matrix.tiles)
         with b.when(first < stop):
             product = Product.on_stack(
                 b,

@@ -44,8 +44,10 @@ def _lookups_per_byte(layout: Layout) -> int:
 
 
 def pack_x(b: Builder, layout: Layout) -> None:
-    group, lookups = layout.group, _lookups_per_byte(layout)
-    bias, most_units = 128 // lookups, 128 - lookups  # Each lookup may round up by a half.
+    group = layout.group
+    lookups = _lookups_per_byte(layout)
+    bias = 128 // lookups
+    most_units = 128 - lookups  # Each lookup may round up by a half.
     with groups.each_group(b, group, packed_x_bytes(group)) as (matrix, floats, out):
         reach = abs(floats.load(group))  # Becomes the largest sum that each byte must hold.
         for distance in (1, 2, 4)[: 1 + lookups]:
@@ -74,7 +76,8 @@ def pack_x(b: Builder, layout: Layout) -> None:
 
 
 def multiply(b: Builder, layout: Layout) -> None:
-    width, group_bytes = layout.coding.width, packed_x_bytes(layout.group)
+    width = layout.coding.width
+    group_bytes = packed_x_bytes(layout.group)
     # A lone plane's line is 32 bytes. It widens into both halves of a line of paired planes.
     size = min(b.target.vector_bytes, TILE) if width % 2 else b.target.vector_bytes
     places = (0, TILE) if size <= TILE else (0,)
@@ -91,7 +94,8 @@ def multiply(b: Builder, layout: Layout) -> None:
                     group.add_two_planes(plane)
                 groups.accumulate(reader, first, columns, size // 4, group.widened, packed_x, accumulators)
 
-    product, span_bytes = Product.parameter(b), layout.span // layout.group * group_bytes
+    product = Product.parameter(b)
+    span_bytes = layout.span // layout.group * group_bytes
     most_rows = b.target.lut_rows - (layout.coding == TERNARY)  # Its second lookups take a row's registers.
     Gemv(layout, most_rows, layout.span, span_bytes, accumulate).run(b, product, product.rows)
 
@@ -108,8 +112,13 @@ class _Group:
         places: tuple[int, ...],
         packed_x: list[Value],
     ) -> None:
-        self._reader, self._first, self._strip, self._size = reader, first, strip, size
-        self._target, self._places, self._packed_x = strip.builder.target, places, packed_x
+        self._reader = reader
+        self._first = first
+        self._strip = strip
+        self._size = size
+        self._target = strip.builder.target
+        self._places = places
+        self._packed_x = packed_x
         self._sums = [[RunningSum() for _ in places] for _ in packed_x]
 
     def add_two_planes(self, plane: int) -> None:

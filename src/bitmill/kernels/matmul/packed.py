@@ -91,8 +91,10 @@ class Packed:
 
 
 def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:
-    layout, (*stack, outputs, inputs) = Layout.of(weights, kernel), weights.shape
-    count, tiles = math.prod(stack), -(-outputs // TILE)
+    layout = Layout.of(weights, kernel)
+    (*stack, outputs, inputs) = weights.shape
+    count = math.prod(stack)
+    tiles = -(-outputs // TILE)
     padded = -(-weights.stored_inputs // layout.span) * layout.span
     order = weights.order
     return Packed(
@@ -118,7 +120,8 @@ def _aligned_copy(array: NDArray[Any]) -> NDArray[np.uint8]:
 
 
 def _pack_codes(weights: Quantized, layout: Layout, shape: tuple[int, int, int]) -> NDArray[np.uint8]:
-    tiles, row_bytes = new_array(shape), shape[2] // TILE
+    tiles = new_array(shape)
+    row_bytes = shape[2] // TILE
     rows = weights.stream
     if rows.shape[-1] < row_bytes or not rows.flags.c_contiguous:
         rows = bitstream.pad_last(rows, row_bytes)

@@ -24,14 +24,18 @@ class Packing(Record):
 
 def pack_codes(b: Builder, kernel: str, coding: Coding) -> None:
     call = Call.parameter(b)
-    chunk_lines, width = lines(kernel, coding), coding.width
+    chunk_lines = lines(kernel, coding)
+    width = coding.width
 
     def pack_tile(b: Builder, call: Call, tile: Value) -> None:
         job = Packing(call.settings)
-        tiles_per_matrix, last_row, row_bytes = job.outputs.ceil_div(TILE), job.outputs - 1, job.row_bytes
+        tiles_per_matrix = job.outputs.ceil_div(TILE)
+        last_row = job.outputs - 1
+        row_bytes = job.row_bytes
         rows = job.rows + tile // tiles_per_matrix * job.outputs * row_bytes
         first_row = tile % tiles_per_matrix * TILE
-        words, packed = b.stack(U32, width * TILE), b.stack(U32, len(chunk_lines) * TILE)
+        words = b.stack(U32, width * TILE)
+        packed = b.stack(U32, len(chunk_lines) * TILE)
         with b.loop(0, job.chunks) as chunk:
             with b.loop(0, TILE) as column:  # Spare columns repeat the last row.
                 row = (rows + (first_row + column).min(last_row) * row_bytes).view(U32)

@@ -5,7 +5,7 @@
             panel = its weights, unpacked on the stack
             for a few rows at a time:  accumulators += panel * activations
 
-A kernel does the same arithmetic here as in `sweep`, and so gives the same bits.
+A kernel does the same arithmetic here as in `gemv`, and so gives the same bits.
 """
 
 from collections.abc import Callable, Sequence
@@ -36,10 +36,13 @@ class Panels:
 
     def run(self, b: Builder, product: Product, start: Operand) -> None:
         """Multiplies the product's rows from `start` on."""
-        matrix, tallest = Matrix(product.matrix), self.heights[-1]
-        weights, spans = Weights(self.layout, matrix), matrix.padded_inputs // self.layout.span
+        matrix = Matrix(product.matrix)
+        tallest = self.heights[-1]
+        weights = Weights(self.layout, matrix)
+        spans = matrix.padded_inputs // self.layout.span
         most_spans = max(_PANEL_BYTES // self.unpacked_bytes, 1)
-        panel, accumulators = b.stack(U8, most_spans * self.unpacked_bytes), b.stack(F32, _ROWS * TILE)
+        panel = b.stack(U8, most_spans * self.unpacked_bytes)
+        accumulators = b.stack(F32, _ROWS * TILE)
         addresses = b.stack(BYTES, _ROWS + tallest)
         by_height = {height: self._function(b, height) for height in self.heights}
         rows_per_pass = _even_part((product.rows - start).ceil_div(tallest), _ROWS // tallest) * tallest
@@ -57,7 +60,8 @@ class Panels:
                     with b.loop(0, count) as span:
                         self.unpack(b, weights, tile, first + span, panel + span * self.unpacked_bytes)
                     with b.loop(0, rows, tallest) as row:
-                        taken, sums = (rows - row).min(tallest), accumulators + row * TILE
+                        taken = (rows - row).min(tallest)
+                        sums = accumulators + row * TILE
                         for height, function in by_height.items():
                             with b.when(taken.eq(height)):
                                 function(panel, count, addresses + row, first * self.span_bytes, sums)
@@ -66,8 +70,11 @@ class Panels:
 
     def _function(self, outer: Builder, height: int) -> Value:
         b, address = outer.function()
-        panel, spans, addresses = b.parameter(), b.parameter(I64), b.parameter(BYTES.pointer)
-        offset, accumulators = b.parameter(I64), b.parameter(FLOATS)
+        panel = b.parameter()
+        spans = b.parameter(I64)
+        addresses = b.parameter(BYTES.pointer)
+        offset = b.parameter(I64)
+        accumulators = b.parameter(FLOATS)
         rows = [addresses[row] + offset for row in range(2 * height)]
         with b.loop(0, spans) as span:
             activations = [row + span * self.span_bytes for row in rows]

@@ -43,7 +43,9 @@ class Weights:
 
     def __init__(self, layout: Layout, matrix: Matrix) -> None:
         self.layout = layout
-        self.codes, self.tile_bytes, self.zero = matrix.codes, matrix.tile_bytes, matrix.zero
+        self.codes = matrix.codes
+        self.tile_bytes = matrix.tile_bytes
+        self.zero = matrix.zero
         arrays = (ParameterArray(matrix.block_parameters, parameter.index) for parameter in layout.block_parameters)
         self.block_parameters = [(array.values, array.tile_bytes) for array in arrays]
 
@@ -52,8 +54,11 @@ class Reader:
     """Run number `index` of `length` inputs in one tile. Methods count inputs from its start."""
 
     def __init__(self, weights: Weights, tile: Value, index: Value, length: int) -> None:
-        self.layout, self._weights = weights.layout, weights
-        self._tile, self.index, self.length = tile, index, length
+        self.layout = weights.layout
+        self._weights = weights
+        self._tile = tile
+        self.index = index
+        self.length = length
         self.codes = weights.codes + index * self.layout.code_bytes(length) + tile * weights.tile_bytes
 
     def prefetch(self, k: int, strip: Value, columns: int) -> None:
@@ -77,7 +82,8 @@ class Reader:
             word = (chunk + (first + line) * TILE).load(lanes)
             mask = ((1 << size) - 1 << first) * 0x01010101
             parts.append(word if size == 8 else word.shifted(first - slot * size) & mask)
-        codes, levels = reduce(Value.__or__, parts).view(U8), self.layout.coding.levels
+        codes = reduce(Value.__or__, parts).view(U8)
+        levels = self.layout.coding.levels
         b = codes.builder
         return b.target.lookup16(b.constant(U8[16], levels), codes) if levels else codes
 
@@ -94,7 +100,8 @@ class Reader:
         return _LOADERS[str(coding.name)](self.codes + column * (coding.width // 8) + self.layout.code_bytes(k), lanes)
 
     def scale(self, k: int, column: Operand, lanes: int) -> Value:
-        scale, unit = self._product(self.layout.scales, k, column, lanes), self.layout.coding.unit
+        scale = self._product(self.layout.scales, k, column, lanes)
+        unit = self.layout.coding.unit
         return scale if unit == 1 else scale * unit
 
     def zero(self, k: int, column: Operand, lanes: int) -> Value:
@@ -116,7 +123,9 @@ class Reader:
         if parameter.block is None:
             return values + self._tile * tile_bytes
         if self.length % parameter.block == 0:  # Spelt so that LLVM sees one address and constant steps.
-            first, further = self.index * (self.length // parameter.block), k // parameter.block
+            first = self.index * (self.length // parameter.block)
+            further = k // parameter.block
         else:
-            first, further = (self.index * self.length + k) // parameter.block, 0
+            first = (self.index * self.length + k) // parameter.block
+            further = 0
         return values + first * parameter.line_bytes + self._tile * tile_bytes + further * parameter.line_bytes

@@ -28,7 +28,8 @@ def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
     forms: dict[Hashable, dict[str, FieldValue]] = {}
     nbytes = 0
     for stack in stacks:
-        own, layout = stack.matrices(), stack.layout
+        own = stack.matrices()
+        layout = stack.layout
         rounding = () if layout.kernel == "float" else (layout.group, stack.zero, layout.coding.top)
         form = (layout.kernel, rounding, stack.padded_inputs, id(stack.order))
         if form not in forms:

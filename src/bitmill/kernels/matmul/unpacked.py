@@ -17,14 +17,17 @@ class Unpacked:
     """It answers as the `Reader` that filled it."""
 
     def __init__(self, layout: Layout, address: Value) -> None:
-        self.layout, self._codes, self._parameters = layout, address.view(U32), (address + layout.span * TILE).view(F32)
+        self.layout = layout
+        self._codes = address.view(U32)
+        self._parameters = (address + layout.span * TILE).view(F32)
 
     @staticmethod
     def nbytes(layout: Layout) -> int:
         return TILE * (layout.span + layout.span // layout.group * len(_PARAMETERS) * F32.nbytes)
 
     def fill(self, b: Builder, reader: Reader) -> None:
-        layout, lanes = self.layout, b.target.lanes
+        layout = self.layout
+        lanes = b.target.lanes
         with b.loop(0, TILE, lanes) as column:
             for k in range(0, layout.span, 4):
                 reader.prefetch(k, column, lanes)

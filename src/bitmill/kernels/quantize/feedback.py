@@ -41,20 +41,27 @@ def round_blocks(b: Builder) -> None:
 
 
 def _round_rows(b: Builder, call: RoundCall, index: Value) -> None:
-    block, lanes, fma = Block(call.settings), ROWS * MULTIPLES, b.target.fma
-    length, highest = block.length, block.highest
-    given, levels = call.given[index], call.levels[index]
-    units, multiples = call.units[index], call.multiples[index]
+    block = Block(call.settings)
+    lanes = ROWS * MULTIPLES
+    fma = b.target.fma
+    length = block.length
+    highest = block.highest
+    given = call.given[index]
+    levels = call.levels[index]
+    units = call.units[index]
+    multiples = call.multiples[index]
 
     def in_each_lane(address: Value, stride: Value | int) -> Value:
         return concatenate([address[stride * row].splat(MULTIPLES) for row in range(ROWS)])
 
     tried = b.constant(F32[MULTIPLES], range(MULTIPLES))
     scales = in_each_lane(units, 1) * tried.repeat(ROWS)
-    per_scale, history = 1 / scales.max(2.0**-100), b.stack(F32, LONGEST_BLOCK * lanes)
+    per_scale = 1 / scales.max(2.0**-100)
+    history = b.stack(F32, LONGEST_BLOCK * lanes)
     loss = b.variable(scales.like(0))
     with b.loop(0, length) as k:
-        fed, feedback = b.variable(scales.like(0)), block.feedback + k * length
+        fed = b.variable(scales.like(0))
+        feedback = block.feedback + k * length
         with b.loop(0, k) as j:
             fed.value = fma((history + j * lanes).load(lanes), feedback[j], fed.value)
         target = fma(-fed.value, scales, in_each_lane(given + k, length))
@@ -65,6 +72,7 @@ def _round_rows(b: Builder, call: RoundCall, index: Value) -> None:
 
     for row, losses in enumerate(loss.value.split(ROWS)):
         best = numerics.lane_of_least(losses)
-        multiples[row], lane = best.to(F32), best.to(I64) + row * MULTIPLES
+        multiples[row] = best.to(F32)
+        lane = best.to(I64) + row * MULTIPLES
         with b.loop(0, length) as k:
             levels[length * row + k] = history[k * lanes + lane]

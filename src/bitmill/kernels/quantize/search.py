@@ -49,12 +49,14 @@ def _search_block(
 ) -> tuple[Value, Value]:
     lowest, highest, poison = (b.variable(b.constant(F32, 0)) for _ in range(3))
     with b.loop(0, count) as k:
-        lowest.value, highest.value = lowest.value.min(x[k]), highest.value.max(x[k])
+        lowest.value = lowest.value.min(x[k])
+        highest.value = highest.value.max(x[k])
         poison.value += x[k] - x[k]
     # From here on, weights are in units of the largest.
     unit = highest.value.max(-lowest.value)
     per_unit = 1 / unit.max(numerics.SMALLEST_DIVISOR)
-    low, high = lowest.value * per_unit, highest.value * per_unit
+    low = lowest.value * per_unit
+    high = highest.value * per_unit
 
     def allowed(zero: Value) -> Value:
         inside = zero.max(0).min(coding.top)
@@ -73,7 +75,9 @@ def _search_block(
     with b.loop(0, 2 if coding.width > 2 else 3):
         # With d = code - zero and r = weight / scale - d: the sums of d, r, d * d, r * d and r * r.
         sums = [b.variable(scale.value.like(0)) for _ in range(5)]
-        per_step, floor, ceiling = 1 / scale.value, -zero.value, coding.top - zero.value
+        per_step = 1 / scale.value
+        floor = -zero.value
+        ceiling = coding.top - zero.value
         with b.loop(0, count) as k:
             exact = x[k] * per_unit * per_step
             nearest = numerics.rounded(exact - floor) + floor if coding.width == 1 else numerics.rounded(exact)
@@ -86,12 +90,11 @@ def _search_block(
             n = count.to(F32)
             slope = (rd * n - r * d) / (dd * n - d * d).max(0.25)
             moved = allowed(zero.value - (r - slope * d) / n / (slope + 1).max(0.25))
-            shift, zero.value = zero.value - moved, moved
-            dd, rd, rr = (
-                dd + shift * (2 * d + shift * n),
-                rd + shift * (r - d - shift * n),
-                rr - shift * (2 * r - shift * n),
-            )
+            shift = zero.value - moved
+            zero.value = moved
+            dd = dd + shift * (2 * d + shift * n)
+            rd = rd + shift * (r - d - shift * n)
+            rr = rr - shift * (2 * r - shift * n)
         slope = rd / dd.max(2.0**-10)
         error.value = (rr - slope * rd) * scale.value * scale.value
         scale.value *= (slope + 1).max(2.0**-10)

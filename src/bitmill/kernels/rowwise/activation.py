@@ -48,7 +48,9 @@ class Activation:
 
 
 def activate(b: Builder, name: str, settings: Swiglu, gate: Value | None, up: Value, out: Value, count: Value) -> None:
-    alpha, beta, limit = settings.alpha, settings.beta, settings.limit
+    alpha = settings.alpha
+    beta = settings.beta
+    limit = settings.limit
     for i, lanes in each_vector(b, count):
         linear = (up + i).load(lanes)
         if gate is None:

@@ -33,7 +33,9 @@ def add_step(scale: float, x: Place, change: Place, y: Place) -> Step:
 def add(b: Builder) -> None:
     def add_row(b: Builder, call: _Add, row: Value) -> None:
         job = _Row(call.settings)
-        x, change, y = call.x[row], call.change[row], call.y[row]
+        x = call.x[row]
+        change = call.change[row]
+        y = call.y[row]
         scale = job.scale
         for i, lanes in each_vector(b, job.length):
             y[i] = b.target.fma((change + i).load(lanes), scale, (x + i).load(lanes))
@@ -55,7 +57,8 @@ def clip_step(limit: float, x: Place, y: Place) -> Step:
 def clip(b: Builder) -> None:
     def clip_row(b: Builder, call: _Clip, row: Value) -> None:
         job = _Row(call.settings)
-        x, y = call.x[row], call.y[row]
+        x = call.x[row]
+        y = call.y[row]
         limit = job.limit
         for i, lanes in each_vector(b, job.length):
             y[i] = (x + i).load(lanes).min(limit).max(-limit)

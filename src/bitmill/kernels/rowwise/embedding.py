@@ -34,9 +34,13 @@ def step(table: Packed, scale: float, tokens: Place, y: Place) -> Step:
 
 def embed(b: Builder, layout: Layout) -> None:
     def look_up(b: Builder, call: _Call, row: Value) -> None:
-        job, token, lanes = _Table(call.settings), call.token(row).id, b.target.lanes
-        matrix, neighbours = Matrix(job.matrix), b.stack(F32, CHUNK * lanes)
-        weights, out = Weights(layout, matrix), call.y[row]
+        job = _Table(call.settings)
+        token = call.token(row).id
+        lanes = b.target.lanes
+        matrix = Matrix(job.matrix)
+        neighbours = b.stack(F32, CHUNK * lanes)
+        weights = Weights(layout, matrix)
+        out = call.y[row]
         with b.loop(0, matrix.inputs.ceil_div(CHUNK)) as chunk:
             reader = Reader(weights, token // TILE, chunk, CHUNK)
             for k, vector in enumerate(dequantized(reader, token % TILE // lanes * lanes, lanes)):

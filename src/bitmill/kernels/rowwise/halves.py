@@ -27,7 +27,8 @@ def step(halves: Place, floats: Place, *, widen: bool) -> Step:
 def convert(b: Builder, widen: bool) -> None:
     def convert_row(b: Builder, call: _Call, row: Value) -> None:
         length = _Row(call.settings).length
-        halves, floats = call.halves[row], call.floats[row]
+        halves = call.halves[row]
+        floats = call.floats[row]
         for i, lanes in each_vector(b, length):
             if widen:
                 floats[i] = b.target.from_half((halves + i).load(lanes))

@@ -38,9 +38,11 @@ def rms_norm(b: Builder) -> None:
 
 def _normalize_row(b: Builder, call: _Call, row: Value) -> None:
     job = _Norm(call.settings)
-    group, weights = job.group, job.weights
+    group = job.group
+    weights = job.weights
     with b.loop(0, job.length, group) as first:
-        x, y = call.x[row] + first, call.y[row] + first
+        x = call.x[row] + first
+        y = call.y[row] + first
         squares = {lanes: b.variable(b.constant(F32[lanes], 0)) for lanes in (LANES, 1)}
         for i, lanes in each_vector(b, group):
             part = (x + i).load(lanes)

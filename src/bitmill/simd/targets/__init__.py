@@ -17,7 +17,8 @@ TARGETS = {
 @functools.cache
 def available() -> dict[str, Target]:
     """The targets that this CPU can run, fastest first."""
-    triple, features = host.triple(), host.features()
+    triple = host.triple()
+    features = host.features()
     described = (describe(triple, features) for describe in TARGETS.get(host.architecture(), {}).values())
     runnable = {target.name: target for target in described if features.issuperset(target.features)}
     return runnable | {"portable": portable.describe(triple, features)}

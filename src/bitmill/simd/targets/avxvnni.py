@@ -21,7 +21,8 @@ class _VnniDot4(Dot4):
     _sum: Value | None = None
 
     def add(self, codes: Value, activations: Value) -> None:
-        b, operands = codes.builder, (codes.view(I32), activations.view(I32))
+        b = codes.builder
+        operands = (codes.view(I32), activations.view(I32))
         so_far = operands[0].like(0) if self._sum is None else self._sum
         name = f"llvm.x86.avx512.vpdpbusd.{8 * codes.type.nbytes}"
         self._sum = b.target.pin(b.intrinsic(name, so_far.type, so_far, *operands))

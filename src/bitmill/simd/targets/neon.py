@@ -36,7 +36,8 @@ class _WideningDot4(Dot4):
 
     def __init__(self, largest: int) -> None:
         self._safe_steps = 32767 // (largest * 127)  # 17 at 4 bits, 2 at 7 bits.
-        self._halves, self._wide = (RunningSum(), RunningSum()), RunningSum()
+        self._halves = (RunningSum(), RunningSum())
+        self._wide = RunningSum()
 
     def add(self, codes: Value, activations: Value) -> None:
         if self._halves[0].terms == self._safe_steps:
