@@ -1,10 +1,12 @@
-"""Whole models beside llama.cpp. Needs llama-cpp-python, built natively.
+"""Whole models beside llama.cpp and ik_llama.cpp. Needs llama-cpp-python, built natively.
 
-python benchmarks/model.py [--write] MODEL=FILE.gguf ... FILE.gguf ...
+python benchmarks/model.py [--write] [--ik LLAMA_BENCH] [--depth N] MODEL=FILE.gguf ... FILE.gguf ...
 
-With MODEL=FILE, bitmill runs MODEL by its default recipe and llama.cpp runs FILE. Else both run FILE.
+With MODEL=FILE, bitmill runs MODEL by its default recipe and the peers run FILE. Else all run FILE.
 """
 
+import json
+import subprocess
 import time
 from pathlib import Path
 
@@ -16,48 +18,82 @@ import report
 import bitmill
 from bitmill.engine.batch import Feed
 from bitmill.engine.loading import load_decoder
-from bitmill.graph.operations import Experts
+from bitmill.graph.operations import Experts, Linear
 from bitmill.measure.timing import wait_for_quiet
 
 PROMPT = 256
 ANSWER = 32
-DEEP = 2048
+DEEPEST = 4096
 ROUNDS = 5
-IDS = np.random.default_rng(0).integers(100, 30000, DEEP + PROMPT).tolist()
+IDS = np.random.default_rng(0).integers(100, 30000, DEEPEST + PROMPT).tolist()
 
 
-class Ours:
-    def __init__(self, decoder):
+class InProcess:
+    def seconds_per_token(self, depth):
+        """Of prefill, and of decode."""
+        wait_for_quiet()
+        start = time.perf_counter()
+        self.feed(depth, depth + PROMPT)
+        middle = time.perf_counter()
+        for position in range(depth, depth + ANSWER):
+            self.feed(position, position + 1)
+        return (middle - start) / PROMPT, (time.perf_counter() - middle) / ANSWER
+
+
+class Ours(InProcess):
+    name = "bitmill"
+
+    def __init__(self, decoder, depth):
         self._decoder = decoder
-        self._sequence = decoder.sequence()
-        self._at_depth = {0: decoder.sequence()}
+        self._start = decoder.sequence()
+        decoder.step([Feed(self._start, IDS[:depth], outputs=0)])
 
     def feed(self, start, stop):
-        if start in self._at_depth:  # A sliding layer could not be rewound so far.
-            self._sequence = self._at_depth[start].fork()
+        if start == len(self._start.ids):  # A sliding layer could not be rewound so far.
+            self._sequence = self._start.fork()
         self._decoder.step([Feed(self._sequence, IDS[start:stop])])
-        if stop == DEEP:
-            self._at_depth[stop] = self._sequence.fork()
 
 
-class Theirs:
-    def __init__(self, file, threads, flash_attention):
+class LlamaCpp(InProcess):
+    name = "llama.cpp"
+
+    def __init__(self, file, threads, flash_attention, depth):
         settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": flash_attention}
-        self._model = llama_cpp.Llama(file, n_ctx=len(IDS), verbose=False, **settings)
+        self._model = llama_cpp.Llama(file, n_ctx=depth + PROMPT, verbose=False, **settings)
+        self.feed(0, max(depth, 8))
 
     def feed(self, start, stop):
         self._model.n_tokens = start
         self._model.eval(IDS[start:stop])
 
 
-class Limit:
+class Ik:
+    """Each turn is a run of its llama-bench, which loads, repacks and warms up before it starts its own clock."""
+
+    name = "ik"
+
+    def __init__(self, program, file, threads, flash_attention):
+        settings = {"-m": file, "-t": threads, "-fa": int(flash_attention), "-rtr": 1, "-r": 1, "-o": "json"}
+        self._command = [program, *(str(word) for setting in settings.items() for word in setting)]
+
+    def seconds_per_token(self, depth):
+        """It cannot time a prompt at a depth."""
+        tests = ["-p", 0, "-n", 0, "-gp", f"{depth},{ANSWER}"] if depth else ["-p", PROMPT, "-n", ANSWER]
+        wait_for_quiet()
+        printed = subprocess.run([*self._command, *map(str, tests)], capture_output=True, check=True, text=True).stdout
+        seconds = [1 / test["avg_ts"] for test in json.loads(printed[printed.index("[\n") :])]
+        return [np.inf, *seconds] if depth else seconds
+
+
+class Limit(InProcess):
     """One token only reads its weights, and a prompt only does its int8 products. Attention is left out."""
 
     def __init__(self, decoder):
         graph = decoder.graph
         packed = decoder.weights
-        used = [(matrix, 1) for matrix in packed.matrices.values()]
-        used += [(stack, each.k) for each in graph.all_of(Experts) for stack in packed.mixtures[each.stem].stacks]
+        matrices = [packed.matrices[operation.weights] for operation in graph.all_of(Linear)]
+        stacks = [(stack, each.k) for each in graph.all_of(Experts) for stack in packed.mixtures[each.stem].stacks]
+        used = [*((matrix, 1) for matrix in matrices), *stacks]
         weights = sum(count * s.outputs * s.inputs for s, count in used if s.outputs != graph.vocabulary)
         self._read = limits.reader([array[:count] for s, count in used for array in (s.codes, *s.block_parameters)])
         self._multiply = limits.multiplier(PROMPT * weights)
@@ -66,38 +102,28 @@ class Limit:
         (self._read if stop - start == 1 else self._multiply)()
 
 
-def seconds_per_token(engine, depth):
-    """Of prefill, and of decode."""
-    wait_for_quiet()
-    start = time.perf_counter()
-    engine.feed(depth, depth + PROMPT)
-    middle = time.perf_counter()
-    for position in range(depth, depth + ANSWER):
-        engine.feed(position, position + 1)
-    return (middle - start) / PROMPT, (time.perf_counter() - middle) / ANSWER
+def contenders(peers, depth):
+    """After one turn each, those within a fifth of the best in either phase."""
+    first = np.array([peer.seconds_per_token(depth) for peer in peers])
+    return [peer for peer, seconds in zip(peers, first, strict=True) if (seconds <= 1.2 * first.min(axis=0)).any()]
 
 
-def compare(model, file):
+def compare(model, file, ik, depth):
     decoder = load_decoder(model or file)
-    for threads, depth in ((1, 0), (2, 0), (2, DEEP)) if model else ((2, 0),):
+    for threads in (2,) if model or depth else (1, 2):
         bitmill.set_num_threads(threads)
-        peers = [Theirs(file, threads, flash_attention) for flash_attention in (False, True)]
-        engines = [Ours(decoder), Limit(decoder), *peers]
-        for engine in engines:
-            engine.feed(0, max(depth, 8))
-        samples = [[seconds_per_token(engine, depth) for engine in engines] for _ in range(ROUNDS)]
+        peers = [LlamaCpp(file, threads, flash_attention, depth) for flash_attention in (False, True)]
+        peers += [Ik(ik, file, threads, flash_attention) for flash_attention in (False, True) if ik]
+        peers = contenders(peers, depth)
+        engines = [Ours(decoder, depth), Limit(decoder), *peers]
+        samples = [[engine.seconds_per_token(depth) for engine in engines] for _ in range(ROUNDS)]
         ours, limit, *theirs = np.median(samples, axis=0)
-        row = {
-            "bitmill runs": "its default" if model else "the same file",
-            "llama.cpp runs": Path(file).stem,
-            "Threads": threads,
-            "Depth": depth,
-        }
+        row = {"File": Path(file).stem + (", beside our default" if model else ""), "Threads": threads}
         for phase, (name, bound) in enumerate((("Prefill", "int8"), ("Decode", "read"))):
             mine = ours[phase]
-            best = min(times[phase] for times in theirs)
+            best, peer = min((times[phase], peer.name) for times, peer in zip(theirs, peers, strict=True))
             row |= {
-                f"{name}, tokens/s": f"{1 / mine:.0f} against {1 / best:.0f}",
+                f"{name}, tokens/s": f"{1 / mine:.0f} against {1 / best:.0f} ({peer})",
                 f"{name} speed-up": f"{best / mine:.2f}x",
                 f"Of {bound} limit": f"{limit[phase] / mine:.0%}",
             }
@@ -107,9 +133,13 @@ def compare(model, file):
 def main():
     parser = report.parser(__doc__)
     parser.add_argument("pairs", nargs="+")
+    parser.add_argument("--ik", help="the path of ik_llama.cpp's llama-bench")
+    parser.add_argument("--depth", type=int, default=0, choices=range(0, DEEPEST + 1, 512))
     arguments = parser.parse_args()
-    rows = (row for pair in arguments.pairs for row in compare(*pair.rpartition("=")[::2]))
-    report.deliver("model", rows, "llama-cpp-python", arguments.write)
+    rows = (
+        row for pair in arguments.pairs for row in compare(*pair.rpartition("=")[::2], arguments.ik, arguments.depth)
+    )
+    report.deliver("model deep" if arguments.depth else "model", rows, "llama-cpp-python", arguments.write)
 
 
 if __name__ == "__main__":

@@ -56,7 +56,10 @@ def finite_float32(name: str, value: Any) -> NDArray[np.float32]:
 
 
 def require_finite(name: str, array: NDArray[Any]) -> None:
-    finite = np.isfinite(array)
+    if array.dtype.kind in "iu":
+        return
+    # On float16, isfinite converts each number, which takes several times as long.
+    finite = array.view(np.uint16) & 0x7C00 != 0x7C00 if array.dtype == np.float16 else np.isfinite(array)
     if not finite.all():
         where = [int(i) for i in np.unravel_index(np.argmin(finite), array.shape)]
         raise ValueError(f"{name} must be finite in float32, but {name}{where} is {array[tuple(where)]}.")

@@ -1,30 +1,41 @@
-"""Float models after round-to-nearest, kept for their next start.
+"""Models as the kernels take them, rounded and packed. A later start maps one, and copies nothing.
 
-Rounding gives the same bytes every time, so the cache needs no lock: whatever cannot be read from it, because
-another process is replacing or dropping it, is rounded again.
+An entry is one file: arrays that start on cache lines, a pickle of what holds them, where that starts, and a checksum.
+Packing gives the same bytes every time, so the cache needs no lock. What is missing or damaged is packed again.
 """
 
 import contextlib
-import functools
 import hashlib
+import mmap
 import os
-from dataclasses import replace
+import pickle
+import shutil
+import struct
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import BinaryIO
 
-from bitmill.checkpoints import stored
+import xxhash
+
+from bitmill import caches
+from bitmill.caches import housekeeping
 from bitmill.checkpoints.checkpoint import Checkpoint
-from bitmill.formats.errors import FormatError
-from bitmill.formats.lazy import LazyTensors, Tensor
-from bitmill.formats.stored.tensors import StoredTensors
-from bitmill.jit import cache, housekeeping
-from bitmill.runtime.progress import Progress
+from bitmill.graph.recording import Graph
+from bitmill.graph.weights import Weights
+from bitmill.runtime.pool import get_num_threads
+from bitmill.simd import targets
+from bitmill.simd.records import CACHE_LINE
 
 _DEFAULT_GIGABYTES = 50
 _NAMES = r"\w+-bit-(?:[0-9a-f]{12}-?){2}"
+_OFFSET = struct.Struct("<Q")
+_CHECKSUM_BYTES = 16
+_HASHED_AT_ONCE = 128 << 20
+_HUGE_PAGE = 2 << 20
 
 
 def folder() -> Path:
-    return cache.root() / "models"
+    return caches.root() / "models"
 
 
 def most_bytes() -> float:
@@ -34,62 +45,77 @@ def most_bytes() -> float:
     return float(text) * 1e9
 
 
-def cached(source: Checkpoint, rounded: Checkpoint, bits: int | str, nbytes: int, progress: Progress) -> Checkpoint:
-    """The tensors of `rounded`, from disk. A cache that is damaged, read-only or full costs only time."""
-    model, version = _digests(source)
-    entry = folder() / f"{bits}-bit-{model}-{version}"
-    tensors = _opened(entry)
-    if tensors is None and nbytes <= most_bytes():
-        for outdated in folder().glob(f"{bits}-bit-{model}-*"):
+class Entry:
+    """A cache that is damaged, read-only or full costs only time."""
+
+    def __init__(self, source: Checkpoint, bits: int | str, kernel: str) -> None:
+        files = source.stored.files
+        choice = targets.current().tuning.lut_widths if kernel == "auto" else kernel
+        model = [[str(file.resolve()) for file in files], choice, caches.code_digest()]
+        # Copying can keep a file's size and its time of modification, but not its time of change.
+        stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, files)]
+        self._stem = f"{bits}-bit-{_digest(model)}"
+        self._path = folder() / f"{self._stem}-{_digest([stamps, source.config.entries])}"
+        self._most_bytes = most_bytes()
+
+    def read(self) -> tuple[Graph, Weights] | None:
+        try:
+            content = _mapped(self._path)
+        except (OSError, ValueError):  # An empty file cannot be mapped.
+            return None
+        body = content[:-_CHECKSUM_BYTES]
+        if _checksum(body) != content[-_CHECKSUM_BYTES:]:
+            return None
+        housekeeping.mark_used(self._path)
+        (start,) = _OFFSET.unpack(body[-_OFFSET.size :])
+        extents, pickled = pickle.loads(body[start:])
+        graph, weights = pickle.loads(pickled, buffers=[body[first : first + nbytes] for first, nbytes in extents])
+        return graph, weights
+
+    def write(self, graph: Graph, weights: Weights) -> None:
+        if weights.nbytes > self._most_bytes:
+            return
+        for outdated in folder().glob(f"{self._stem}-*"):
             housekeeping.remove(outdated)
-        housekeeping.prune(folder(), _NAMES, most_bytes() - nbytes)
-        _write(rounded, entry, progress)
-        tensors = _opened(entry)
-    if tensors is None:
-        return rounded
-
-    def read(name: str) -> Tensor | list[Tensor]:
-        with contextlib.suppress(OSError, FormatError):
-            return tensors[name]()
-        return rounded.tensors[name]()
-
-    return replace(rounded, tensors={name: functools.partial(read, name) for name in tensors})
-
-
-def _opened(entry: Path) -> LazyTensors | None:
-    try:
-        tensors = stored.tensors_of(StoredTensors(entry))
-    except (OSError, FormatError):
-        return None
-    housekeeping.mark_used(entry)
-    return tensors
+        housekeeping.prune(folder(), _NAMES, self._most_bytes - weights.nbytes)
+        partial = housekeeping.partial_beside(self._path)
+        try:
+            with contextlib.suppress(OSError):
+                folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+                if 2 * weights.nbytes < shutil.disk_usage(folder()).free:  # A cache must not fill the disk.
+                    with partial.open("wb", buffering=8 * _HUGE_PAGE) as file:
+                        _write_body(file, (graph, weights))
+                        file.flush()
+                        file.write(_checksum(_mapped(partial)))
+                    partial.replace(self._path)
+        finally:
+            housekeeping.remove(partial)
 
 
-def _write(rounded: Checkpoint, entry: Path, progress: Progress) -> None:
-    staging = housekeeping.partial_beside(entry)
-    try:
-        with contextlib.suppress(OSError):  # Also if another start has finished first.
-            staging.mkdir(parents=True)
-            stored.write(stored.by_layer(rounded, progress), staging, {})
-            staging.rename(entry)
-    finally:
-        housekeeping.remove(staging)
+def _write_body(file: BinaryIO, content: object) -> None:
+    arrays: list[pickle.PickleBuffer] = []
+    pickled = pickle.dumps(content, protocol=5, buffer_callback=arrays.append)
+    extents = []
+    for array in arrays:
+        file.write(bytes(-file.tell() % CACHE_LINE))
+        extents.append((file.tell(), file.write(array.raw())))
+    start = file.tell()
+    file.write(pickle.dumps((extents, pickled)) + _OFFSET.pack(start))
 
 
-def _digests(source: Checkpoint) -> tuple[str, str]:
-    """Of which model it is, as which code rounds it; and of the state of its files."""
-    files = source.stored.files
-    model = [[str(file.resolve()) for file in files], _code()]
-    # Copying can keep a file's size and its time of modification, but not its time of change.
-    stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, files)]
-    return _digest(ascii(model).encode()), _digest(ascii([stamps, source.config.entries]).encode())
+def _mapped(path: Path) -> memoryview:
+    with path.open("rb") as file:
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    with contextlib.suppress(OSError, AttributeError):  # On small pages, decode waits for address translation.
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(mapping)
 
 
-@functools.cache
-def _code() -> str:
-    """All of bitmill, so that no module that shapes a tensor can be forgotten."""
-    return _digest(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py")))))
+def _checksum(body: memoryview) -> bytes:
+    parts = (body[first : first + _HASHED_AT_ONCE] for first in range(0, len(body), _HASHED_AT_ONCE))
+    with ThreadPoolExecutor(get_num_threads()) as pool:
+        return xxhash.xxh3_128_digest(b"".join(pool.map(xxhash.xxh3_128_digest, parts)))
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:12]
+def _digest(facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
+from bitmill.caches import housekeeping
 from bitmill.checkpoints.checkpoint import Checkpoint, layer_of
 from bitmill.formats.lazy import LazyTensors, Tensor
 from bitmill.formats.safetensors.file import INDEX
 from bitmill.formats.settings import Settings
 from bitmill.formats.stored.tensors import MANIFEST, StoredTensors, manifest_of, to_arrays
-from bitmill.jit import housekeeping
 from bitmill.runtime.pool import get_num_threads
 from bitmill.runtime.progress import Progress
 from bitmill.text.files import read_text_files

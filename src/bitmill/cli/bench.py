@@ -12,12 +12,13 @@ import bitmill
 from bitmill.cli import options, terminal
 from bitmill.formats.hub import locate
 from bitmill.formats.weights import open_weights
-from bitmill.measure import peer
+from bitmill.measure import peer, tuning
 from bitmill.measure.layers import PREFILL_ROWS, Measurement, Speed, measure_experts, measure_linear
 from bitmill.measure.samples import first_experts, linear_layers
 from bitmill.ops.choice import choose_kernel
 from bitmill.quant.coding import coding_for
 from bitmill.simd import host, targets
+from bitmill.simd.tuning import saved
 
 _HEADINGS = (
     *("N x K", "Kernel"),
@@ -28,15 +29,27 @@ _HEADINGS = (
 
 
 def bench(
-    model: options.Model,
+    model: Annotated[
+        str | None, typer.Argument(help="A Hugging Face name or address, a folder or a GGUF file.", show_default=False)
+    ] = None,
     bits: Annotated[str, typer.Option(help="1 to 8, ternary, mxfp4 or nvfp4.")] = "4",
     block_size: Annotated[int | None, typer.Option(help="Weights that share a scale.", show_default="32")] = None,
     kernel: options.Kernel = "auto",
     threads: options.Threads = None,
     as_json: options.Json = False,
+    tune: Annotated[
+        bool, typer.Option("--tune", help="Take no model, but find this CPU's fastest settings and keep them.")
+    ] = False,
 ) -> None:
     """Time a model's layers, quantized if they are floats, beside NumPy and ONNX Runtime."""
     threads = options.use_threads(threads)
+    if tune:
+        if (model, bits, block_size, kernel) != (None, "4", None, "auto"):
+            raise ValueError("--tune measures layers of its own. Give it no model, --bits, --block-size or --kernel.")
+        _tune(as_json)
+        return
+    if model is None:
+        raise typer.BadParameter("Name a model, or give --tune.", param_hint="MODEL")
     width = coding_for(options.parse_bits(bits)).name
     block_size = coding_for(width).block if block_size is None else block_size
     quantize = partial(bitmill.quantize, bits=width, block_size=block_size)
@@ -62,6 +75,19 @@ def bench(
             terminal.note("Install onnx and onnxruntime to compare with ONNX Runtime (ORT).")
     if max(result.quantization_error or 0 for result in results) > 0.12:
         terminal.note("Round-to-nearest with this much quantization error ruins an ordinary model's answers.", "yellow")
+
+
+def _tune(as_json: bool) -> None:
+    row = (host.cpu(), targets.current().full_name)
+    with terminal.progress() as bars:
+        steps = list(bars.track(tuning.tune(saved.CANDIDATES), total=len(saved.CANDIDATES), description="Tuning"))
+    tunings, findings = zip(*steps, strict=True)
+    saved.save(tunings[-1], saved.path(*row))
+    if as_json:
+        print(json.dumps({"cpu": row[0], "target": row[1], "settings": list(map(asdict, findings))}))
+    else:
+        print(tuning.table_row(row, findings))
+    terminal.note(f"Kept in {saved.path(*row)}. No result changes. Delete that file to go back.")
 
 
 def _row(result: Measurement) -> list[str]:

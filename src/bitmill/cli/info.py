@@ -15,6 +15,7 @@ from bitmill.formats.lazy import LazyWeights
 from bitmill.formats.weights import open_weights
 from bitmill.jit import cache
 from bitmill.simd import host, targets
+from bitmill.simd.tuning import saved, table
 
 
 def info(
@@ -51,12 +52,22 @@ def _show_machine() -> None:
         "Version": f"bitmill {version('bitmill')}, llvmlite {version('llvmlite')}",
         "CPU": host.cpu_name(),
         "Target": f"{targets.current().name} (this CPU runs {', '.join(targets.available())})",
+        "Tuning": _tuning_source(),
         "Threads": bitmill.get_num_threads(),
         "Kernel cache": _contents(cache.folder()),
         "Model cache": _contents(model_cache.folder()),
     }
     for name, fact in facts.items():
         print(terminal.printable(f"{name + ':':<14}{fact}"))
+
+
+def _tuning_source() -> str:
+    own = (host.cpu(), targets.current().full_name)
+    if saved.path(*own).is_file():
+        return f"measured here, in {saved.path(*own)}"
+    row = table.nearest_row(*own)
+    source = f"as measured on {row[0]}, target {row[1]}" if row else "the target's defaults"
+    return source if row == own else f"{source}. `bitmill bench --tune` measures this CPU."
 
 
 def _contents(folder: Path) -> str:

@@ -17,6 +17,7 @@ Bits = Annotated[
     typer.Option(help="1 to 8, ternary, mxfp4, nvfp4, or 16 for unquantized.", show_default="as stored, or 4"),
 ]
 Kernel = Annotated[str, typer.Option(help="auto, lut, dot or float.")]
+KvBits = Annotated[int, typer.Option(help="16, or 8 for a KV cache of half the size.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -24,9 +25,9 @@ def parse_bits(text: str | None) -> int | str | None:
     return int(text) if text and text.isdecimal() else text
 
 
-def load_model(name: str, bits: str | None, kernel: str) -> model.Model:
+def load_model(name: str, bits: str | None, kernel: str, kv_bits: int) -> model.Model:
     with terminal.progress_callback() as progress:
-        return loading.load_with_progress(name, parse_bits(bits), kernel, progress)
+        return loading.load_with_progress(name, parse_bits(bits), kernel, progress, kv_bits=kv_bits)
 
 
 def use_threads(threads: int | None) -> int:

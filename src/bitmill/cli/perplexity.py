@@ -19,13 +19,14 @@ def perplexity(
     ] = None,
     bits: options.Bits = None,
     kernel: options.Kernel = "auto",
+    kv_bits: options.KvBits = 16,
     threads: options.Threads = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure perplexity as llama.cpp does: in windows of 512 tokens, scoring the second half of each."""
     options.use_threads(threads)
     text = reading.read(file)
-    loaded = options.load_model(model, bits, kernel)
+    loaded = options.load_model(model, bits, kernel, kv_bits)
     with terminal.progress_callback() as progress:
         value, scored = scoring.perplexity(loaded, text, windows, progress)
     if as_json:

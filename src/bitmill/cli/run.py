@@ -35,12 +35,13 @@ def run(
         bool | None, typer.Option(help="Whether to wait for piped text.", show_default="10 seconds, beside a prompt")
     ] = None,
     kernel: options.Kernel = "auto",
+    kv_bits: options.KvBits = 16,
     threads: options.Threads = None,
 ) -> None:
     """Answer a prompt, or chat."""
     options.use_threads(threads)
     prompt = prompts.given_prompt(prompt, stdin)
-    loaded = options.load_model(model, bits, kernel)
+    loaded = options.load_model(model, bits, kernel, kv_bits)
     stream = partial(
         loaded.stream,
         max_tokens=max_tokens,

@@ -10,11 +10,10 @@ from bitmill.engine.rotations import Rotations
 from bitmill.engine.sequence import LayerMemory, Sequence
 from bitmill.graph.lowering import Lowering
 from bitmill.graph.operations import Operation
-from bitmill.kernels.attention.pages import LARGEST_HALF
 from bitmill.kernels.tokens import Token
 
 _ROWS_AT_ONCE = 512
-_POSITION, _OVERFLOWED = map(list(Token.fields).index, ("position", "overflowed"))
+_POSITION = list(Token.fields).index("position")
 
 
 class Feed(NamedTuple):
@@ -34,7 +33,7 @@ class KvCache:
         self.rotations = Rotations(lowering.ropes)
         self._columns = len(lowering.attentions)
         self._layers = {
-            column: LayerMemory(attention.heads.page_bytes, attention.window)
+            column: LayerMemory(lowering.page_bytes(attention), attention.window)
             for column, attention in enumerate(lowering.attentions)
             if operations is None or attention in operations
         }
@@ -49,10 +48,10 @@ class Batch:
     def __init__(self, cache: KvCache, feeds: list[Feed]) -> None:
         self._feeds = feeds
         self.wanted_rows: list[int] = []
-        tokens: list[tuple[int, int, int, int]] = []
+        tokens: list[tuple[int, int, int]] = []
         for sequence, ids, outputs in feeds:
             sequence.make_room(len(ids))
-            tokens += [(id, position, sequence.table_address, 0) for position, id in enumerate(ids, len(sequence.ids))]
+            tokens += [(id, position, sequence.table_address) for position, id in enumerate(ids, len(sequence.ids))]
             self.wanted_rows += range(len(tokens) - outputs, len(tokens))
         self.rows = len(tokens)
         self.tokens = np.array(tokens, np.int64)
@@ -60,11 +59,6 @@ class Batch:
         self.rotations = cache.rotations.up_to(longest).take(self.tokens[:, _POSITION], axis=0)
 
     def commit(self) -> None:
-        if np.count_nonzero(self.tokens[:, _OVERFLOWED]):
-            raise ValueError(
-                f"A key or value of attention is beyond {LARGEST_HALF}, the most that the float16 KV cache holds. "
-                "Either the model's weights are damaged, or it cannot run in float16."
-            )
         for feed in self._feeds:
             feed.sequence.extend(feed.ids)
 

@@ -1,28 +1,34 @@
 """Runs a model's graph on tokens. Generation, perplexity and the benchmarks all go through here."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from bitmill.engine.batch import Batch, Feed, KvCache, batches
 from bitmill.engine.sequence import Sequence
 from bitmill.formats.lazy import LazyTensors
 from bitmill.graph.lowering import Lowering
+from bitmill.graph.operations import Operation
 from bitmill.graph.recording import Graph
 from bitmill.graph.weights import Weights
 from bitmill.kernels.matmul import arena
 from bitmill.quant.floats import Floats
+from bitmill.runtime.pool import get_num_threads
 from bitmill.runtime.progress import Progress, silently
 
 # So few rows take one native call. More go a layer at a time, which leaves room for Ctrl-C.
 _FEW_ROWS = 16
+_MOST_LOADERS = 4  # Each holds a tensor in floats.
 
 
 class Decoder:
     """A row's bits depend only on its sequence's tokens: not on the other rows, nor on how it was cut into steps."""
 
-    def __init__(self, graph: Graph, weights: Weights) -> None:
+    def __init__(self, graph: Graph, weights: Weights, kv_bits: int = 16) -> None:
         self.graph = graph
         self.weights = weights
-        lowering = Lowering(graph)
+        self._kv_bits = kv_bits
+        lowering = Lowering(graph, kv_bits)
         self.cache = KvCache(lowering)
         *stages, last_layer, output = (lowering.stage(stage, weights) for stage in graph.stages)
         self._stages = [lowering.plan(stage, lowering.hidden) for stage in stages]
@@ -33,16 +39,30 @@ class Decoder:
         self._whole = lowering.plan(steps, lowering.hidden, lowering.logits)
 
     @staticmethod
-    def load(graph: Graph, tensors: LazyTensors, kernel: str = "auto", progress: Progress = silently) -> "Decoder":
+    def load(
+        graph: Graph, tensors: LazyTensors, kernel: str = "auto", progress: Progress = silently, kv_bits: int = 16
+    ) -> "Decoder":
+        """A few layers are read at once, so that reading, rounding and compiling overlap."""
         weights = Weights()
-        with arena.together():
-            for done, stage in enumerate(graph.stages, 1):
-                weights.load(graph, stage, tensors, kernel)
-                progress("Loading", done, len(graph.stages))
-        return Decoder(graph, weights)
 
-    def __reduce__(self) -> tuple[type["Decoder"], tuple[Graph, Weights]]:
-        return Decoder, (self.graph, self.weights)
+        def load_stage(stage: list[Operation]) -> None:
+            with arena.together():
+                weights.load(graph, stage, tensors, kernel)
+            Lowering(graph, kv_bits).stage(stage, weights)  # Compiles its kernels.
+
+        *stages, output = graph.stages
+        loaders = ThreadPoolExecutor(min(get_num_threads(), _MOST_LOADERS))
+        try:
+            for done, _ in enumerate(loaders.map(load_stage, stages), 1):
+                progress("Loading", done, len(graph.stages))
+        finally:
+            loaders.shutdown(cancel_futures=True)
+        load_stage(output)  # Last, because it may share the embedding.
+        progress("Loading", len(graph.stages), len(graph.stages))
+        return Decoder(graph, weights, kv_bits)
+
+    def __reduce__(self) -> tuple[type["Decoder"], tuple[Graph, Weights, int]]:
+        return Decoder, (self.graph, self.weights, self._kv_bits)
 
     def sequence(self) -> Sequence:
         return self.cache.sequence()

@@ -24,8 +24,9 @@ from bitmill.simd.types import F32, I32, I64, Type
 class Lowering:
     """Its plans are called with a batch's tokens and rotations, and then with their own arguments."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, kv_bits: int = 16) -> None:
         self.graph = graph
+        self.kv_bits = kv_bits
         self.attentions = graph.all_of(Attention)  # Each has a column of the page tables.
         self.ropes = list(dict.fromkeys(operation.rope for operation in graph.all_of(Rotate)))
         self.hidden = Argument(graph.hidden_size)
@@ -56,8 +57,14 @@ class Lowering:
 
     def until_cached(self, steps: Sequence[Step]) -> Sequence[Step]:
         """Of a layer's steps, those that later tokens depend on: up to the last that writes to the cache."""
-        appending = jit.native(pages.append)
-        return steps[: max((index + 1 for index, step in enumerate(steps) if step.function == appending), default=0)]
+        appending = {jit.native(pages.append, self._page_layout(attention)) for attention in self.attentions}
+        return steps[: max((index + 1 for index, step in enumerate(steps) if step.function in appending), default=0)]
+
+    def page_bytes(self, attention: Attention) -> int:
+        return attention.heads.kv_heads * self._page_layout(attention).nbytes
+
+    def _page_layout(self, attention: Attention) -> pages.PageLayout:
+        return pages.PageLayout(attention.heads.size, self.kv_bits)
 
 
 class _Pass:
@@ -115,7 +122,7 @@ class _Pass:
     def _attention(self, operation: Attention, q: Place, k: Place, v: Place, y: Place) -> list[Step]:
         tokens = self._lowering.tokens
         attentions = self._lowering.attentions
-        paged = (operation.heads, attentions.index(operation), len(attentions))
+        paged = (operation.heads, self._lowering.kv_bits, attentions.index(operation), len(attentions))
         sinks = self._weights.vectors[operation.sinks] if operation.sinks else None
         return [
             pages.append_step(*paged, tokens, k, v),

@@ -9,7 +9,7 @@ import numpy as np
 
 from bitmill.simd.builder import Builder
 from bitmill.simd.target import Target
-from bitmill.simd.types import F32, I8, I32, U16
+from bitmill.simd.types import F32, I8, I16, I32, U16, U32
 from bitmill.simd.values import Value
 
 _TRIALS = 64
@@ -23,7 +23,7 @@ def with_portable_primitives(target: Target, triple: str, features: tuple[str, .
     own: dict[str, Any] = {
         "triple": triple,
         "features": features,
-        "tuning": "generic",
+        "llvm_cpu": "generic",
         "converts_halves": False,
         "checks_itself": False,
     }
@@ -47,7 +47,11 @@ def _floats(target: Target, data: Value) -> Value:
 
 
 _PRIMITIVES: dict[str, Callable[[Target, Value], Value]] = {
-    "lookup16": lambda t, data: t.lookup16(data.load(16), (data + 16).load(t.vector_bytes) & 15),
+    "lookup16": lambda t, data: t.lookup16(data.load(16), (data + 16).load(t.vector_bytes)),
+    "move_bits": lambda t, data: t.move_bits(data.view(U32).load(t.lanes), 0x30, -2),
+    "add_pair_products": lambda t, data: t.add_pair_products(
+        data.view(I32).load(t.lanes), data.view(I16).load(2 * t.lanes), (data + t.vector_bytes).view(I16).load(2)
+    ),
     "weigh_pairs": lambda t, data: sum(t.weigh_pairs(data.load(t.vector_bytes), 4, 8), data.builder.constant(U16, 0)),
     "dot4 at 2 bits": _dot(3),
     "dot4 at 4 bits": _dot(15),

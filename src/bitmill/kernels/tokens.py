@@ -12,7 +12,6 @@ class Token(Record):
     id = Field()
     position = Field()
     page_table = Field(BYTES.pointer)  # Its sequence's: [page][layer].
-    overflowed = Field()  # Set if one of its keys or values is beyond float16.
 
 
 class TokensCall(Call):

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from bitmill.simd.builder import Builder
+from bitmill.simd.types import U8, Type
 from bitmill.simd.values import Value
 
 # Not the target's width, so that sums across lanes are in the same order on every CPU.
@@ -16,3 +17,14 @@ def each_vector(b: Builder, count: Value) -> Iterator[tuple[Value, int]]:
         yield index, LANES
     with b.loop(whole, count) as index:
         yield index, 1
+
+
+def bit_stream(codes: Value, width: int) -> Value:
+    """Sixteen or more codes, a byte each, with the gaps closed as in `quant.bitstream`."""
+    if width == 8:
+        return codes
+    for run in (1, 2, 4):
+        halves = codes.view(Type("unsigned", 16 * run))
+        codes = halves & (1 << 8 * run) - 1 | halves >> 8 * run << run * width
+    octets = range(0, codes.type.nbytes, 8)
+    return codes.view(U8).shuffle(octet + byte for octet in octets for byte in range(width))

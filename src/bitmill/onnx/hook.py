@@ -14,7 +14,7 @@ from ctypes import CFUNCTYPE, c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
-from bitmill import jit
+from bitmill import caches, jit
 from bitmill.jit import cache, compiler
 from bitmill.onnx import c_api, compute, library, nodes, sessions
 from bitmill.onnx.c_api import Api, NodeInfo, OrtError
@@ -71,7 +71,7 @@ def write_library(folder: str | os.PathLike[str], *, kernel: str | None = None) 
     with _lock:
         content = _library_bytes()
         if not path.is_file() or path.read_bytes() != content:
-            cache.replace_file(path, content)
+            caches.replace_file(path, content)
         return _activate(str(path), kernel)
 
 
@@ -92,8 +92,8 @@ def _library_bytes() -> bytes:
 @functools.cache
 def _private_library(kernel: str | None) -> str:
     if sys.platform != "linux":
-        cache.root().mkdir(parents=True, exist_ok=True)
-        return write_library(cache.root(), kernel=kernel)
+        caches.root().mkdir(parents=True, exist_ok=True)
+        return write_library(caches.root(), kernel=kernel)
     descriptor = os.memfd_create("bitmill")  # Needs no disk that is both writable and executable.
     os.write(descriptor, _library_bytes())
     return _activate(f"/proc/self/fd/{descriptor}", kernel)

@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from bitmill import checks, jit
-from bitmill.kernels.quantize import search
-from bitmill.quant import bitstream
+from bitmill.kernels.quantize import encode, search
 from bitmill.quant.blockwise import block_count
 from bitmill.quant.coding import TERNARY, Coding, coding_for
 from bitmill.quant.floats import Floats, small_float
@@ -17,6 +16,7 @@ from bitmill.quant.fp4 import quantize_fp4
 from bitmill.quant.quantized import Quantized, from_stream
 from bitmill.runtime.places import Argument
 from bitmill.runtime.plan import Plan, Step
+from bitmill.simd.types import U8
 
 _WEIGHTS_AT_ONCE = 1 << 17
 # By width: how far the best scale of 32 weights may lie below the one that covers them.
@@ -62,9 +62,7 @@ def quantize(
         scales = _to_16_bits(scales)
         zeros = zeros.astype(np.float16).astype(np.float32)
 
-    stream = np.empty((len(rows), -(-inputs * coding.width // 8)), np.uint8)
-    for part, x in _in_parts(rows):
-        stream[part] = bitstream.pack(_encode(x, block, coding, scales[part], zeros[part]), coding.width)
+    stream = _encode(rows, block, coding, scales, zeros)
     scales, zeros = (array.reshape(*leading, array.shape[-1]) for array in (scales, zeros))
     return from_stream(weights.shape, coding, stream.reshape(*leading, stream.shape[-1]), scales, zeros, block_size)
 
@@ -107,9 +105,7 @@ def _search(rows: NDArray[Any], block: int, coding: Coding, symmetric: bool, sca
     shrink = min(_SHRINK[coding.width] * (1 + (block.bit_length() - 6) / 8), 0.85)
     shrinks = (1 + shrink / 11 * (np.arange(search.GUESSES) - 11)).astype(np.float32)
     settings = search.Search.fill(inputs=rows.shape[1], block=block, shrinks=shrinks)
-    arguments = {
-        name: Argument(array.shape[1]) for name, array in (("weights", rows), ("scales", scales), ("zeros", zeros))
-    }
+    arguments = _arguments(rows, scales)
     step = Step(jit.native(search.search, coding, symmetric), settings, search.SearchCall.bind(**arguments))
     plan = Plan([step], *arguments.values())
     for part, x in _in_parts(rows):
@@ -123,9 +119,17 @@ def _to_16_bits(scales: Floats) -> Floats:
     return scales.astype(np.float16 if fits else small_float("bfloat16")).astype(np.float32)
 
 
-def _encode(x: Floats, block: int, coding: Coding, scales: Floats, zeros: Floats) -> NDArray[np.uint8]:
-    blocks = bitstream.pad_last(x, scales.shape[1] * block).reshape(*scales.shape, block)
-    steps = blocks / np.where(scales == 0, np.float32(np.inf), scales)[..., None]
-    steps += zeros[..., None]
-    codes: NDArray[np.uint8] = np.rint(steps, out=steps).clip(0, coding.top, out=steps).astype(np.uint8)
-    return codes.reshape(len(x), -1)[:, : x.shape[1]]
+def _encode(rows: NDArray[Any], block: int, coding: Coding, scales: Floats, zeros: Floats) -> NDArray[np.uint8]:
+    stream = np.empty((len(rows), -(-rows.shape[1] * coding.width // 8)), np.uint8)
+    arguments = _arguments(rows, scales) | {"stream": Argument(stream.shape[1], U8)}
+    settings = encode.Encoding.fill(inputs=rows.shape[1], block=block)
+    plan = Plan(
+        [Step(jit.native(encode.encode, coding), settings, encode.EncodeCall.bind(**arguments))], *arguments.values()
+    )
+    for part, x in _in_parts(rows):
+        plan(len(x), x, scales[part], zeros[part], stream[part])
+    return stream
+
+
+def _arguments(rows: NDArray[Any], scales: Floats) -> dict[str, Argument]:
+    return {"weights": Argument(rows.shape[1]), "scales": Argument(scales.shape[1]), "zeros": Argument(scales.shape[1])}

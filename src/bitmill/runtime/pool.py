@@ -15,10 +15,8 @@ from bitmill import jit
 from bitmill.runtime import workers
 from bitmill.runtime.calls import Team
 from bitmill.runtime.cores import usable_cores
-from bitmill.runtime.workers import Pool, Worker
+from bitmill.runtime.workers import MAX_THREADS, Pool, Worker
 from bitmill.simd.records import Memory, Record
-
-MAX_THREADS = 1024
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:

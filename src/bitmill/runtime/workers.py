@@ -1,27 +1,33 @@
 """The generated code of the thread pool.
 
-Threads claim tasks from one counter. A caller works too, and waits only for tasks that were
-claimed, never for a worker to turn up. All spin briefly, and then sleep on a lock.
+A job is announced in one word. Thread i starts on task i, which it claims in a cache line that no other worker writes,
+so more cores add no queue to the start of a job. Further tasks come from one counter. The caller works too, and then
+takes any first task that is unclaimed: it never waits for a worker to turn up. All spin briefly, and then sleep.
 """
 
 from bitmill.simd.atomics import Atomic
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import Field, Record
+from bitmill.simd.records import Field, Record, Separate
 from bitmill.simd.types import BYTES, I64
+from bitmill.simd.values import Value
 
+MAX_THREADS = 1024
 _PAUSES_PER_ROUND = 64  # A round takes one to three microseconds.
 _WORKER_ROUNDS = 200
 _CALLER_ROUNDS = 100
-_CALLER_ASLEEP = 1 << 62  # A flag in `unfinished`.
+# A worker's state is its last job's number plus one of these. An announcement is that number plus its helpers.
+_RUNNING, _CALLER_ASLEEP, _DONE = range(3)
+_NEXT_JOB = MAX_THREADS
 
 
 class Pool(Record):
-    unclaimed = Field()
-    unfinished = Field()
+    announcement = Field()
     task = Field(BYTES)
     data = Field(BYTES)
     count = Field()
-    taken = Field()  # One caller at a time has the workers. Any others work alone.
+    next_task = Separate()
+    taken = Separate()  # One caller at a time has the workers. Any others work alone.
+    sleepers = Separate()
     helpers = Field()  # How many of the workers may work.
     workers = Field(BYTES)
     caller_lock = Field(BYTES)
@@ -39,11 +45,16 @@ class Worker(Record):
     index = Field()
     lock = Field(BYTES)
     sleeping = Field()
+    state = Separate()
 
     @property
     def asleep(self) -> Atomic:
         """Whoever clears this flag for a sleeper releases its lock."""
         return Atomic(self.address_of("sleeping"))
+
+    @property
+    def progress(self) -> Atomic:
+        return Atomic(self.address_of("state"))
 
 
 def parallel_for(b: Builder) -> None:
@@ -57,27 +68,26 @@ def parallel_for(b: Builder) -> None:
             task(data, index)
         b.finish()
 
+    helpers = pool.atomic("helpers").load().min(count - 1)
+    job = _job_of(pool.announcement) + _NEXT_JOB
+    with b.when(count > helpers + 1):
+        pool.next_task = helpers + 1
     pool.task = task
     pool.data = data
     pool.count = count
-    pool.unfinished = count
-    pool.atomic("unclaimed").exchange(count)
-    with b.loop(0, pool.atomic("helpers").load().min(count - 1)) as index:
+    pool.atomic("announcement").exchange(job + helpers)
+    with b.when(pool.atomic("sleepers").load() > 0), b.loop(0, helpers) as index:
         worker = Worker(pool.workers, index)
         with b.when(worker.asleep.load().ne(0)), b.when(worker.asleep.replace(1, 0)):
             pool.release(worker.lock)
-    _run_unclaimed_tasks(b, pool)
+    _run_tasks(b, pool, b.constant(I64, 0), helpers)
 
-    spins = b.variable(0)
-    with b.forever() as waiting:
-        waiting.leave_if(pool.atomic("unfinished").load().eq(0))
-        spins.value += 1
-        b.target.pause(b)
-        # Sleeping frees this core for a worker that lost its own in the middle of a task.
-        tired = spins.value > _CALLER_ROUNDS * _PAUSES_PER_ROUND
-        with b.when(tired), b.when(pool.atomic("unfinished").add(_CALLER_ASLEEP).ne(0)):
-            pool.acquire(pool.caller_lock, 1)
-        waiting.leave_if(tired)
+    with b.loop(0, helpers) as index:
+        worker = Worker(pool.workers, index)
+        with b.when(_claim(b, worker, job, _DONE)):
+            task(data, index + 1)
+    with b.loop(0, helpers) as index:
+        _wait_for(b, pool, Worker(pool.workers, index), job)
     pool.atomic("taken").exchange(0)
 
 
@@ -85,33 +95,73 @@ def work(b: Builder) -> None:
     """A worker thread's whole life."""
     worker = Worker.parameter(b)
     pool = Pool(worker.pool)
+    index = worker.index
+    seen = b.variable(0)
     idle_rounds = b.variable(0)
     with b.forever():
-        wanted = worker.index < pool.atomic("helpers").load()
         with b.loop(0, _PAUSES_PER_ROUND):
-            with b.when(wanted & (pool.atomic("unclaimed").load() > 0)):
-                _run_unclaimed_tasks(b, pool)
-                idle_rounds.value = 0
+            announcement = pool.atomic("announcement").load()
+            with b.when(announcement.ne(seen.value)):
+                seen.value = announcement
+                job = _job_of(announcement)
+                with b.when(index < announcement - job):
+                    idle_rounds.value = 0
+                    # The claim keeps this job open, so only then is it safe to read what the job is.
+                    with b.when(_claim(b, worker, job, _RUNNING)):
+                        _run_tasks(b, pool, index + 1, announcement - job)
+                        with b.when(worker.progress.exchange(job + _DONE).eq(job + _CALLER_ASLEEP)):
+                            pool.release(pool.caller_lock)
             b.target.pause(b)
         with b.when(idle_rounds.value > 0):
             pool.yield_core()
         idle_rounds.value += 1
         with b.when(idle_rounds.value > _WORKER_ROUNDS):
             idle_rounds.value = 0
-            worker.asleep.exchange(1)
-            stays_up = b.variable(wanted & (pool.atomic("unclaimed").load() > 0))
-            with b.when(stays_up.value):
-                stays_up.value = worker.asleep.replace(1, 0)
-            with b.when(~stays_up.value):
-                pool.acquire(worker.lock, 1)
+            _sleep(b, pool, worker, seen.value)
 
 
-def _run_unclaimed_tasks(b: Builder, pool: Pool) -> None:
-    with b.forever() as claiming:
-        left = pool.atomic("unclaimed").load()
-        claiming.leave_if(left <= 0)
-        with b.when(pool.atomic("unclaimed").replace(left, left - 1)):
-            # The claim keeps this job open, so only now is it safe to read what the job is.
-            pool.task(pool.data, pool.count - left)
-            with b.when(pool.atomic("unfinished").add(-1).eq(_CALLER_ASLEEP + 1)):
-                pool.release(pool.caller_lock)
+def _job_of(announcement: Value) -> Value:
+    return announcement & -_NEXT_JOB
+
+
+def _claim(b: Builder, worker: Worker, job: Value, state: int) -> Value:
+    """Whether the worker's first task was still there to take."""
+    before = worker.progress.load()
+    is_ours = b.variable(before < job)
+    with b.when(is_ours.value):
+        is_ours.value = worker.progress.replace(before, job + state)
+    return is_ours.value
+
+
+def _run_tasks(b: Builder, pool: Pool, first: Value, helpers: Value) -> None:
+    task = pool.task
+    data = pool.data
+    count = pool.count
+    task(data, first)
+    with b.when(count > helpers + 1), b.forever() as claiming:
+        index = pool.atomic("next_task").add(1)
+        claiming.leave_if(index >= count)
+        task(data, index)
+
+
+def _wait_for(b: Builder, pool: Pool, worker: Worker, job: Value) -> None:
+    spins = b.variable(0)
+    with b.forever() as waiting:
+        waiting.leave_if(worker.progress.load().eq(job + _DONE))
+        spins.value += 1
+        b.target.pause(b)
+        # Sleeping frees this core for a worker that lost its own in the middle of a task.
+        tired = spins.value > _CALLER_ROUNDS * _PAUSES_PER_ROUND
+        with b.when(tired), b.when(worker.progress.replace(job + _RUNNING, job + _CALLER_ASLEEP)):
+            pool.acquire(pool.caller_lock, 1)
+
+
+def _sleep(b: Builder, pool: Pool, worker: Worker, seen: Value) -> None:
+    pool.atomic("sleepers").add(1)
+    worker.asleep.exchange(1)
+    stays_up = b.variable(pool.atomic("announcement").load().ne(seen))
+    with b.when(stays_up.value):
+        stays_up.value = worker.asleep.replace(1, 0)
+    with b.when(~stays_up.value):
+        pool.acquire(worker.lock, 1)
+    pool.atomic("sleepers").add(-1)

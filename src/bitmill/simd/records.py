@@ -59,6 +59,15 @@ class Field:
         return value.address if isinstance(value, Memory) else value or 0
 
 
+class Separate(Field):
+    """Far enough from the fields before it that threads which write to them do not slow each other."""
+
+    def __set_name__(self, owner: type[Record], name: str) -> None:
+        while len(owner.fields) * _SLOT % (2 * CACHE_LINE):  # Lines are fetched in pairs.
+            Field().__set_name__(owner, f"gap {len(owner.fields)}")
+        super().__set_name__(owner, name)
+
+
 class Record:
     """Subclasses list `Field`s. On an instance, reading one emits a load and setting one a store."""
 

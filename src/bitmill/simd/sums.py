@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from bitmill.simd.types import I8, U8, U32
+from bitmill.simd.types import I8, I32, U8, U32
 from bitmill.simd.values import Value
 
 if TYPE_CHECKING:
@@ -43,12 +44,13 @@ class Dot4:
 class PairwiseDot4(Dot4):
     """Sums in 16 bits for as long as that is safe."""
 
-    def __init__(self, target: Target, largest: int) -> None:
+    def __init__(self, target: Target, largest: int, start: Value | None) -> None:
         self._target = target
         # A step adds at most 2 * largest * 127: 43 steps fit at 2 bits, 8 at 4 bits, 1 at 7 bits.
         self._safe_steps = 32767 // (2 * largest * 127)
         self._narrow = RunningSum()
         self._wide = RunningSum()
+        self._start = start
 
     def add(self, codes: Value, activations: Value) -> None:
         if self._narrow.terms == self._safe_steps:
@@ -58,14 +60,15 @@ class PairwiseDot4(Dot4):
 
     def total(self) -> Value:
         widened = self._target.add_pairs(self._narrow.value)
-        return self._wide.value + widened if self._wide.terms else widened
+        total = self._wide.value + widened if self._wide.terms else widened
+        return total if self._start is None else total + self._start
 
 
 class NibbleDot4(Dot4):
     """Whole bytes are too much for most instructions, so their two halves are summed apart."""
 
-    def __init__(self, target: Target) -> None:
-        self._low = target.dot4(15)
+    def __init__(self, target: Target, start: Value | None) -> None:
+        self._low = target.dot4(15, start)
         self._high = target.dot4(15)
         self.registers = 2 * self._low.registers
 
@@ -75,3 +78,19 @@ class NibbleDot4(Dot4):
 
     def total(self) -> Value:
         return self._low.total() + (self._high.total() << 4)
+
+
+class FusedDot4(Dot4):
+    """One instruction that sums straight into 32 bits."""
+
+    def __init__(self, instruction: Callable[[Value, Value, Value], Value], start: Value | None) -> None:
+        self._instruction = instruction  # (sum, codes, activations)
+        self._sum = start
+
+    def add(self, codes: Value, activations: Value) -> None:
+        so_far = codes.view(I32).like(0) if self._sum is None else self._sum
+        self._sum = codes.builder.target.pin(self._instruction(so_far, codes, activations))
+
+    def total(self) -> Value:
+        assert self._sum is not None
+        return self._sum

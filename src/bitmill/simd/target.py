@@ -7,20 +7,14 @@ instruction set does better, with exactly the same results.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from bitmill.simd.builder import Builder
 from bitmill.simd.sums import Dot4, NibbleDot4, PairwiseDot4
+from bitmill.simd.tiles import DotTile
+from bitmill.simd.tuning.settings import Tuning
 from bitmill.simd.types import F16, F32, I16, I32, U8, U16, U32
 from bitmill.simd.values import Operand, Value, concatenate
-
-
-@dataclass(frozen=True)
-class Tile:
-    """How much of the output a kernel holds in registers."""
-
-    rows: int
-    vectors: int
 
 
 @dataclass(frozen=True)
@@ -28,16 +22,19 @@ class Target:
     name: str
     triple: str
     features: tuple[str, ...] = ()
-    tuning: str = "generic"
+    llvm_cpu: str = "generic"  # Whose pipelines LLVM schedules for.
     vector_bytes: int = 16
-    dot_tile: Tile = Tile(rows=2, vectors=2)
-    lut_rows: int = 2
-    float_tile: Tile = Tile(rows=4, vectors=2)
-    lut_widths: tuple[int, ...] = ()  # The widths at which `lut` beats `dot`.
+    registers: int = 16
+    variant: str = ""  # Tells apart, for tuning, targets that users know by one name.
+    tuning: Tuning = field(default_factory=Tuning)
     has_fma: bool = True
     converts_halves: bool = False
     checks_itself: bool = False  # For instructions that our tests could compile, but not run.
     products_per_second: int = 1 << 34  # Roughly, for one slow core and the slowest kernel.
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.name} {self.variant}".strip()
 
     @property
     def lanes(self) -> int:
@@ -50,7 +47,7 @@ class Target:
 
     @property
     def attributes(self) -> str:
-        return f'"tune-cpu"="{self.tuning}" "min-legal-vector-width"="512"'
+        return f'"tune-cpu"="{self.llvm_cpu}" "min-legal-vector-width"="512"'
 
     def fma(self, a: Value, b: Operand, c: Operand) -> Value:
         """a * b + c, rounded once where the CPU can."""
@@ -59,7 +56,7 @@ class Target:
         return a.builder.intrinsic(f"llvm.fma.{a.type.suffix}", a.type, a, a.like(b), a.like(c))
 
     def lookup16(self, table: Value, indices: Value) -> Value:
-        """table[i] for each byte i, which is below 16."""
+        """table[i % 16] for each byte i."""
         b = table.builder
         count = indices.type.lanes
         inner, lookup = b.helper(f"lookup{count}")
@@ -71,9 +68,13 @@ class Target:
         entries = b.stack(U8, 16)
         in_place = b.stack(U8, count)
         entries.store(table)
-        in_place.store(indices)
+        in_place.store(indices & 15)
         lookup(entries, in_place)
         return in_place.load(count)
+
+    def move_bits(self, words: Value, mask: int, left: int) -> Value:
+        """Each byte shifted and then masked. No bit under the mask may come from another byte."""
+        return words.shifted(left) & mask * 0x01010101
 
     def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> list[Value]:
         """Terms that add up to even * u[2i] + odd * u[2i + 1], in 16-bit lanes. The weights are at most 64."""
@@ -91,9 +92,20 @@ class Target:
         pairs = halves.view(I32)
         return (pairs << 16 >> 16) + (pairs >> 16)
 
-    def dot4(self, largest: int) -> Dot4:
-        """An empty sum of products with codes from 0 to `largest`."""
-        return NibbleDot4(self) if largest > 127 else PairwiseDot4(self, largest)
+    def add_pair_products(self, total: Value, pairs: Value, pair: Value) -> Value:
+        """total[i] + pairs[2i] * pair[0] + pairs[2i + 1] * pair[1], from 16 bits to 32."""
+        for half in range(2):
+            factors = pair.shuffle([half] * total.type.lanes)
+            total = self.pin(total + pairs.shuffle(range(half, pairs.type.lanes, 2)).to(I32) * factors.to(I32))
+        return total
+
+    def dot4(self, largest: int, start: Value | None = None) -> Dot4:
+        """A sum of products with codes from 0 to `largest`, from `start` or from zero."""
+        return NibbleDot4(self, start) if largest > 127 else PairwiseDot4(self, largest, start)
+
+    def dot_tile(self, rows: int) -> type[DotTile]:
+        """The quickest way to multiply so many rows by the same codes."""
+        return DotTile
 
     def from_half(self, bits: Value) -> Value:
         """float16 bit patterns as float32."""

@@ -231,9 +231,9 @@ class Value:
         """An address as a number. Never turn it back: LLVM has miscompiled that."""
         return self.builder.emit(I64, f"ptrtoint {self} to i64")
 
-    def prefetch(self) -> None:
-        """A hint, harmless at any address."""
-        read, keep, data = (self.builder.constant(I32, flag) for flag in (0, 3, 1))
+    def prefetch(self, level: int = 1) -> None:
+        """A hint to bring a line as near as this level of the cache. It is harmless at any address."""
+        read, keep, data = (self.builder.constant(I32, flag) for flag in (0, 4 - level, 1))
         self.builder.intrinsic("llvm.prefetch.p0", None, self, read, keep, data)
 
     def __call__(self, *arguments: Operand, returns: Type = I64) -> Value:

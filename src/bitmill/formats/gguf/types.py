@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import checks
+from bitmill.kernels.quantize.bit_moves import BitMoves
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise
 from bitmill.quant.coding import CODINGS, MXFP4, TERNARY, Coding, codebook
@@ -31,22 +33,30 @@ class BlockType:
     coding: Coding
     zero: float
     decode: Callable[[Bytes], Decoded]
+    only_moves_bits: bool = True  # Then `decode` is run as machine code.
 
     def read(self, data: Bytes, shape: tuple[int, ...]) -> Quantized:
         blocks = data.reshape(-1, self.nbytes)
-        width = self.coding.width
-        stream = np.empty((len(blocks), self.weights * width // 8), np.uint8)
-        count = _WEIGHTS_AT_ONCE // self.weights
-        factors = []
-        for start in range(0, len(blocks), count):
-            codes, scales, offsets = self.decode(blocks[start : start + count])
-            stream[start : start + count] = bitstream.pack(codes, width)
-            factors.append([*scales, *offsets])
-        parameters = tuple(self._parameter(np.concatenate(parts), shape) for parts in zip(*factors, strict=True))
+        stream, *factors = self._bit_moves(blocks) if self.only_moves_bits else self._in_parts(blocks)
+        parameters = tuple(self._parameter(factor, shape) for factor in factors)
+        scales = self.decode(blocks[:1])[1]
         # Ternary types have a fourth bit pattern, which their own code reads as +2.
         coding = CODINGS[2] if self.coding == TERNARY and (stream & stream >> 1 & 0x55).any() else self.coding
         rows = stream.reshape(*shape[:-1], -1)
         return Quantized(shape, coding, rows, parameters[: len(scales)], self.zero, parameters[len(scales) :])
+
+    def _stream_and_factors(self, blocks: Bytes) -> list[NDArray[Any]]:
+        codes, scales, offsets = self.decode(blocks)
+        return [bitstream.pack(codes, self.coding.width), *scales, *offsets]
+
+    @cached_property
+    def _bit_moves(self) -> BitMoves:
+        return BitMoves(self._stream_and_factors, self.nbytes)
+
+    def _in_parts(self, blocks: Bytes) -> list[NDArray[Any]]:
+        count = _WEIGHTS_AT_ONCE // self.weights
+        parts = (self._stream_and_factors(blocks[start : start + count]) for start in range(0, len(blocks), count))
+        return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]
 
     def _parameter(self, values: NDArray[Any], shape: tuple[int, ...]) -> Blockwise:
         size = self.weights // values.shape[1]
@@ -154,10 +164,10 @@ BLOCK_TYPES = {
     14: BlockType("Q6_K", 256, 210, CODINGS[6], 32, _q6_k),
     20: BlockType("IQ4_NL", 32, 18, IQ4, IQ4.zero, _scale_first(_nibbles)),
     23: BlockType("IQ4_XS", 256, 136, IQ4, IQ4.zero, _iq4_xs),
-    34: BlockType("TQ1_0", 256, 54, TERNARY, 1, _tq1_0),
+    34: BlockType("TQ1_0", 256, 54, TERNARY, 1, _tq1_0, only_moves_bits=False),
     35: BlockType("TQ2_0", 256, 66, TERNARY, 1, lambda b: (_fields(b[:, :64], 2, 32), [_half(b, 64)], [])),
     39: BlockType("MXFP4", 32, 17, MXFP4, MXFP4.zero, _mxfp4),
-    41: BlockType("Q1_0", 128, 18, CODINGS[1], 0.5, _q1_0),
+    41: BlockType("Q1_0", 128, 18, CODINGS[1], 0.5, _q1_0, only_moves_bits=False),
     42: BlockType("Q2_0", 64, 18, TERNARY, 1, _scale_first(lambda blocks: _fields(blocks[:, 2:], 2, 1))),
 }
 PLAIN_TYPES = {0: ("F32", "float32", 4), 1: ("F16", "float16", 2), 30: ("BF16", "bfloat16", 2)}

@@ -1,30 +1,37 @@
 """The layout of the KV cache, and the step that appends to it.
 
-A page holds 64 positions of one layer. For each KV head it has
+A page holds 64 positions of one layer. A key or a value is integers of 16 or 8 bits, times one float step.
+For each KV head a page has
 
-    keys:    [strip of 32 positions][dimension][position]     a lane is a position
-    values:  [strip of 32 dimensions][position][dimension]    a lane is a dimension
+    steps:   [keys or values][position]
+    keys:    [strip of 32 positions][pair of dimensions][position][2]     a lane is a position
+    values:  [strip of 32 dimensions][pair of positions][dimension][2]    a lane is a dimension
 
-in float16. Either way, attention multiplies whole lines of 32, and sums nothing across lanes.
+Either way, attention multiplies whole lines of 32 pairs, and sums nothing across lanes.
 """
 
 from dataclasses import dataclass
+from functools import reduce
 
 from bitmill import jit
 from bitmill.kernels.tokens import Token, TokensCall
-from bitmill.kernels.vectors import LANES, each_vector
+from bitmill.kernels.vectors import LANES
 from bitmill.runtime.calls import RowsOf, each_row
 from bitmill.runtime.places import Place
 from bitmill.runtime.plan import Step
+from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import F32, U16
+from bitmill.simd.types import F32, I32, Type
 from bitmill.simd.values import Value
 
 PAGE = 64
 STRIP = 32
 LARGEST_HEAD = 512
-LARGEST_HALF = 65504
+KV_BITS = (16, 8)
+# The product of two vectors this long fits 32 bits, and so does every part of it.
+_LONGEST = 46000
+SMALLEST_UNIT = 2.0**-100
 
 
 @dataclass(frozen=True)
@@ -33,29 +40,65 @@ class Heads:
     kv_heads: int
     size: int
 
+
+@dataclass(frozen=True)
+class PageLayout:
+    """One KV head's part of a page. It is all that attention is specialized on."""
+
+    size: int
+    bits: int
+
     @property
-    def page_bytes(self) -> int:
-        return self.kv_heads * 2 * PAGE * (self.size + -(-self.size // STRIP) * STRIP)
+    def element(self) -> Type:
+        return Type("signed", self.bits)
+
+    @property
+    def padded(self) -> int:
+        return -(-self.size // STRIP) * STRIP
+
+    @property
+    def nbytes(self) -> int:
+        return 2 * PAGE * (F32.nbytes + self.padded * self.element.nbytes)
+
+
+class HeadPage:
+    def __init__(self, layout: PageLayout, address: Value) -> None:
+        self.key_steps = address.view(F32)
+        self.value_steps = self.key_steps + PAGE
+        self.keys = (self.value_steps + PAGE).view(layout.element)
+        self.values = self.keys + PAGE * layout.padded
 
 
 class Paged(Record):
     """Where one layer's keys and values are."""
 
     kv_heads = Field()
-    head_size = Field()
-    head_bytes = Field()
     layer = Field()  # Its column of the page tables.
     layers = Field()
 
-    @staticmethod
-    def fields_for(heads: Heads, layer: int, layers: int) -> dict[str, int]:
-        sizes = {"kv_heads": heads.kv_heads, "head_size": heads.size, "head_bytes": heads.page_bytes // heads.kv_heads}
-        return sizes | {"layer": layer, "layers": layers}
-
-    def keys_and_values(self, token: Token, page: Value, head: Value) -> tuple[Value, Value]:
+    def head_page(self, layout: PageLayout, token: Token, page: Value, head: Value) -> HeadPage:
         """In a page of the token's sequence."""
-        keys = (token.page_table[page * self.layers + self.layer] + head * self.head_bytes).view(U16)
-        return keys, keys + self.head_size * PAGE
+        return HeadPage(layout, token.page_table[page * self.layers + self.layer] + head * layout.nbytes)
+
+
+def to_integers(b: Builder, layout: PageLayout, floats: Value, element: Type, out: Value) -> Value:
+    """Rounds one head, padded with zeros, and returns its step. That is NaN if the head is not finite."""
+    parts = [_padded(b, floats + first, layout.size - first) for first in range(0, layout.padded, LANES)]
+    magnitudes = reduce(Value.max, (abs(part).view(I32) for part in parts)).view(F32)
+    largest = numerics.largest_magnitude(magnitudes).max(SMALLEST_UNIT)
+    parts = [part * (1 / largest) for part in parts]
+    length = reduce(Value.__add__, (part * part for part in parts)).sum().max(1).sqrt()
+    top = (_LONGEST / length).min(2 ** (element.bits - 1) - 1)
+    for index, part in enumerate(parts):
+        out[index * LANES] = numerics.nearest(part, times=top).to(element)
+    return largest / top
+
+
+def _padded(b: Builder, floats: Value, count: int) -> Value:
+    if count <= 0:
+        return b.constant(F32[LANES], 0)
+    present = floats.load(min(count, LANES))
+    return present.shuffle((min(lane, count) for lane in range(LANES)), present.like(0))
 
 
 class _Call(TokensCall):
@@ -63,36 +106,29 @@ class _Call(TokensCall):
     v = RowsOf(F32)
 
 
-def append_step(heads: Heads, layer: int, layers: int, tokens: Place, k: Place, v: Place) -> Step:
-    assert k.width == v.width == heads.kv_heads * heads.size
-    settings = Paged.fill(**Paged.fields_for(heads, layer, layers))
-    return Step(jit.native(append), settings, _Call.bind(tokens=tokens, k=k, v=v))
+def append_step(heads: Heads, bits: int, layer: int, layers: int, tokens: Place, k: Place, v: Place) -> Step:
+    assert k.width == v.width == heads.kv_heads * heads.size and heads.size % 2 == 0
+    settings = Paged.fill(kv_heads=heads.kv_heads, layer=layer, layers=layers)
+    return Step(jit.native(append, PageLayout(heads.size, bits)), settings, _Call.bind(tokens=tokens, k=k, v=v))
 
 
-def append(b: Builder) -> None:
+def append(b: Builder, layout: PageLayout) -> None:
+    def append_row(b: Builder, call: _Call, row: Value) -> None:
+        job = Paged(call.settings)
+        token = call.token(row)
+        within = token.position % PAGE
+        key, value = (b.stack(layout.element, layout.padded) for _ in range(2))
+        with b.loop(0, job.kv_heads) as head:
+            page = job.head_page(layout, token, token.position // PAGE, head)
+            page.key_steps[within] = to_integers(b, layout, call.k[row] + head * layout.size, layout.element, key)
+            page.value_steps[within] = to_integers(b, layout, call.v[row] + head * layout.size, layout.element, value)
+            keys = page.keys + (within // STRIP * STRIP * layout.padded + within % STRIP * 2)
+            values = page.values + (within // 2 * 2 * STRIP + within % 2)
+            with b.loop(0, layout.padded, STRIP) as strip:
+                for i in range(0, STRIP, 2):
+                    (keys + strip * STRIP)[i * STRIP] = (key + strip + i).load(2)
+                for i in range(STRIP):
+                    (values + strip * PAGE)[2 * i] = (value + strip)[i]
+
     call = _Call.parameter(b)
-    job = Paged(call.settings)
-    each_row(b, call, call.rows, job.kv_heads * job.head_size * 4, _append_row)
-
-
-def _append_row(b: Builder, call: _Call, row: Value) -> None:
-    job = Paged(call.settings)
-    token = call.token(row)
-    size = job.head_size
-    within = token.position % PAGE
-    halves = b.stack(U16, LARGEST_HEAD)
-    largest = {lanes: b.variable(b.constant(F32[lanes], 0)) for lanes in (LANES, 1)}
-    with b.loop(0, job.kv_heads) as head:
-        keys, values = job.keys_and_values(token, token.position // PAGE, head)
-        k = call.k[row] + head * size
-        v = call.v[row] + head * size
-        for i, lanes in each_vector(b, size):
-            key = (k + i).load(lanes)
-            value = (v + i).load(lanes)
-            largest[lanes].value = largest[lanes].value.max(abs(key)).max(abs(value))
-            halves[i] = b.target.to_half(key)
-            values[(i // STRIP * PAGE + within) * STRIP + i % STRIP] = b.target.to_half(value)
-        with b.loop(0, size) as i:
-            keys[(within // STRIP * size + i) * STRIP + within % STRIP] = halves[i]
-    with b.when(largest[LANES].value.fold(Value.max).max(largest[1].value) > LARGEST_HALF):
-        token.overflowed = 1
+    each_row(b, call, call.rows, Paged(call.settings).kv_heads * (layout.size * 8), append_row)

@@ -51,3 +51,9 @@ def new_array(shape: tuple[int, ...]) -> NDArray[np.uint8]:
     start = _arena.used
     _arena.used += whole_lines(nbytes)
     return slab[start : start + nbytes].reshape(shape)
+
+
+def copy(array: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    aligned = new_array(array.shape)
+    aligned[...] = array
+    return aligned

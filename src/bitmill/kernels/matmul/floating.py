@@ -38,7 +38,7 @@ def pack_x(b: Builder, layout: Layout) -> None:
 def multiply(b: Builder, layout: Layout) -> None:
     product = Product.parameter(b)
     span_bytes = packed_x_bytes(_SPAN)
-    heights = range(1, b.target.float_tile.rows + 1)
+    heights = range(1, b.target.tuning.float_tile.rows + 1)
     turn = _TURN_BYTES // layout.code_bytes(1) if layout.coding.is_plain_float else CHUNK
     direct = (product.rows <= _FEW_ROWS).select(product.rows, 0)
     Gemv(layout, _FEW_ROWS, turn, packed_x_bytes(turn), _accumulate_from_registers).run(b, product, direct)
@@ -122,7 +122,7 @@ def _unpack(b: Builder, weights: Weights, tile: Value, span: Value, panel: Value
 
 def _accumulate_from_panel(b: Builder, panel: Value, rows: list[Value], accumulators: Value) -> None:
     lanes = b.target.lanes
-    tile = b.target.float_tile
+    tile = b.target.tuning.float_tile
     vectors = strip_vectors(b, len(rows), tile.rows, tile.vectors)
     with b.loop(0, TILE, vectors * lanes) as strip:
         pieces = _Pieces(b, len(rows), vectors)

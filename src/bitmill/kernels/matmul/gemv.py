@@ -20,8 +20,6 @@ from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32, FLOATS, I64
 from bitmill.simd.values import Value
 
-BAND = 3  # Four are no faster on one thread, and often slower on two.
-
 
 @dataclass(frozen=True)
 class Gemv:
@@ -33,13 +31,14 @@ class Gemv:
 
     def run(self, b: Builder, product: Product, stop: Value) -> None:
         """Multiplies the rows up to `stop`. Each tile's accumulators[row][column] are followed by as many spare."""
-        accumulators = b.stack(F32, BAND * 2 * self.most_rows * TILE)
-        bands = (product.stop_tile - product.first_tile).ceil_div(BAND)
+        band = b.target.tuning.streams
+        accumulators = b.stack(F32, band * 2 * self.most_rows * TILE)
+        bands = (product.stop_tile - product.first_tile).ceil_div(band)
         by_height = {height: self._function(b, height) for height in range(1, self.most_rows + 1)}
         with b.loop(0, stop, self.most_rows) as first_row:
             rows = (stop - first_row).min(self.most_rows)
             with b.loop(product.first_tile, product.first_tile + bands) as lead:
-                clear(b, accumulators, rows * (BAND * 2))
+                clear(b, accumulators, rows * (band * 2))
                 for height, function in by_height.items():
                     with b.when(rows.eq(height)):
                         function(product.address, first_row, lead, bands, accumulators)

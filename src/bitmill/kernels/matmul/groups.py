@@ -1,6 +1,6 @@
 """Activations in groups, and how a group's integer sum returns to floats.
 
-For `dot` and `lut`, a packed group is three floats and then its bytes. With s the integer sum
+For `dot` and `lut`, a packed group is a header and then its bytes. With s the whole sum
 that the kernel finds for a column:
 
     sum of (code - shared zero) * x  =  s * step + base
@@ -19,7 +19,7 @@ from bitmill.simd.types import F32, FLOATS, I64
 from bitmill.simd.values import Value
 
 HEADER_BYTES = 16
-_STEP, _BASE, _TOTAL = range(3)
+_STEP, _BASE, _TOTAL, START = range(4)
 
 
 @contextmanager
@@ -76,7 +76,7 @@ def accumulate(
             step, base, total = (group.view(F32)[field].splat(lanes) for field in (_STEP, _BASE, _TOTAL))
             for v in vectors:
                 running = accumulators + columns[v] + row * TILE
-                unscaled = fma(sums(row, v).to(F32), step, base)
+                unscaled = fma(sums(row, v), step, base)
                 if zeros:
                     unscaled = fma(-zeros[v], total, unscaled)
                 updated = fma(unscaled, scales[v], running.load(lanes))

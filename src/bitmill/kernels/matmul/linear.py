@@ -17,9 +17,7 @@ from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32
 from bitmill.simd.values import Value
 
-# A task's weights are read again for every few rows, so they should stay in the second-level cache.
-_CACHED_BYTES = 256 << 10
-_STREAMED_BYTES = 4 << 20  # With few rows they are read once, and longer runs stream better.
+_STREAMED_BYTES = 4 << 20  # With few rows weights are read once, and longer runs stream better.
 _TAPERED_BYTES = 512 << 10  # For each thread. With less, starting more streams costs what tapering gains.
 _FEW_ROWS = 4
 _SMALLEST_TASK = 24 << 10  # Bytes of weights times rows. Less is not worth another thread's time.
@@ -40,7 +38,7 @@ def step(matrices: Sequence[Packed], x: Place, y: Place) -> Step:
 def column_parts(tiles: Value, nbytes: Value, rows: Value, threads: Value) -> Value:
     """Into how many tasks to cut so many tiles."""
     helpful_threads = (nbytes * rows // _SMALLEST_TASK).min(threads).max(1)
-    per_task = (rows <= _FEW_ROWS).select(_STREAMED_BYTES, _CACHED_BYTES)
+    per_task = (rows <= _FEW_ROWS).select(_STREAMED_BYTES, rows.builder.target.tuning.task_bytes)
     return (nbytes.ceil_div(per_task * helpful_threads) * helpful_threads).min(tiles).max(1)
 
 

@@ -96,7 +96,7 @@ def multiply(b: Builder, layout: Layout) -> None:
 
     product = Product.parameter(b)
     span_bytes = layout.span // layout.group * group_bytes
-    most_rows = b.target.lut_rows - (layout.coding == TERNARY)  # Its second lookups take a row's registers.
+    most_rows = b.target.tuning.lut_rows - (layout.coding == TERNARY)  # Its second lookups take a row's registers.
     Gemv(layout, most_rows, layout.span, span_bytes, accumulate).run(b, product, product.rows)
 
 
@@ -138,9 +138,9 @@ class _Group:
             second.add(odd.value.shifted(plane))
 
     def widened(self, row: int, vector: int) -> Value:
-        """Each place gives two vectors: its even lanes, and its odd ones."""
+        """Each place gives two vectors of floats: its even lanes, and its odd ones."""
         pairs = self._sums[row][vector // 2].value.view(U32)
-        return (pairs >> 16 if vector % 2 else pairs & 0xFFFF).to(I32)
+        return (pairs >> 16 if vector % 2 else pairs & 0xFFFF).to(I32).to(F32)
 
     def _lookups(self, plane: int, places: tuple[int, ...]) -> Iterator[tuple[int, int, Value]]:
         """Yields a row, the index of a place, and the bytes found there."""

@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import jit
-from bitmill.kernels.matmul import dot, floating, lut, packer
-from bitmill.kernels.matmul.arena import new_array
+from bitmill.kernels.matmul import arena, dot, floating, lut, packer
 from bitmill.kernels.matmul.layout import CHUNK, TILE, Layout
 from bitmill.kernels.matmul.records import ParameterArray
 from bitmill.quant import bitstream
@@ -55,12 +54,12 @@ class Packed:
         return whole_lines(nbytes) | CACHE_LINE
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickled arrays may start anywhere."""
-        aligned = {
-            "codes": _aligned_copy(state["codes"]),
-            "block_parameters": tuple(map(_aligned_copy, state["block_parameters"])),
-        }
-        self.__dict__.update(state | aligned)
+        """Unpickled arrays may start anywhere. Those of the model cache stay where they are mapped."""
+        codes, *parameters = (
+            arena.copy(array) if array.ctypes.data % CACHE_LINE else array
+            for array in (state["codes"], *state["block_parameters"])
+        )
+        self.__dict__.update(state, codes=codes, block_parameters=tuple(parameters))
 
     def matrices(self) -> list[dict[str, FieldValue]]:
         """The fields of each one's `Matrix`, with kernels compiled for the current target."""
@@ -113,14 +112,8 @@ def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:
     )
 
 
-def _aligned_copy(array: NDArray[Any]) -> NDArray[np.uint8]:
-    copy = new_array(array.shape)
-    copy[...] = array
-    return copy
-
-
 def _pack_codes(weights: Quantized, layout: Layout, shape: tuple[int, int, int]) -> NDArray[np.uint8]:
-    tiles = new_array(shape)
+    tiles = arena.new_array(shape)
     row_bytes = shape[2] // TILE
     rows = weights.stream
     if rows.shape[-1] < row_bytes or not rows.flags.c_contiguous:
@@ -140,12 +133,16 @@ def _pack_codes(weights: Quantized, layout: Layout, shape: tuple[int, int, int])
 
 
 def _pack_parameter(parameter: Blockwise, count: int, tiles: int, blocks: int) -> NDArray[np.uint8]:
-    *_, outputs, stored = parameter.values.shape
-    padded = np.zeros((count, tiles * TILE, blocks), f"u{parameter.values.itemsize}")
-    padded[:, :outputs, :stored] = parameter.values.view(padded.dtype).reshape(count, outputs, stored)
-    lines = np.ascontiguousarray(padded.reshape(count, tiles, TILE, blocks).swapaxes(2, 3)).view(np.uint8)
-    return _aligned_copy(
-        (bitstream.pack(lines, parameter.bits) if parameter.bits < 8 else lines).reshape(
-            count, tiles, blocks * 4 * parameter.bits
-        )
+    rows = np.ascontiguousarray(parameter.values)
+    lines = arena.new_array((count, tiles, blocks * TILE * parameter.bits // 8))
+    settings = packer.Packing.fill(
+        rows=rows,
+        row_bytes=rows.shape[-1] * rows.itemsize,
+        outputs=rows.shape[-2],
+        chunks=blocks,
+        tiles=lines,
+        tile_bytes=lines.shape[2],
+        tile_count=count * tiles,
     )
+    Plan([Step(jit.native(packer.pack_parameters, 8 * rows.itemsize, parameter.bits), settings)])(1)
+    return lines

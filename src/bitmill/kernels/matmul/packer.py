@@ -4,12 +4,15 @@ from collections import defaultdict
 from functools import reduce
 
 from bitmill.kernels.matmul.layout import CHUNK, TILE, Line, lines
+from bitmill.kernels.vectors import bit_stream
 from bitmill.quant.coding import TERNARY, Coding
 from bitmill.runtime.calls import Call, each_row
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import BYTES, U32, Type
+from bitmill.simd.types import BYTES, U8, U32, Type
 from bitmill.simd.values import Value
+
+_BLOCKS_AT_ONCE = 16
 
 
 class Packing(Record):
@@ -64,3 +67,35 @@ def _gather_bits(line: Line, words: list[Value], width: int) -> Value:
         word, position = divmod(k * width + bit, 32)
         masks[word, destination - position] |= 1 << destination
     return reduce(Value.__or__, (words[word].shifted(left) & mask for (word, left), mask in masks.items()))
+
+
+def pack_parameters(b: Builder, stored_bits: int, bits: int) -> None:
+    """From [row][block] to [tile][block][column]. Here a row's `chunks` are its blocks."""
+    stored = Type("unsigned", stored_bits)
+
+    def pack_tile(b: Builder, call: Call, tile: Value) -> None:
+        job = Packing(call.settings)
+        tiles_per_matrix = job.outputs.ceil_div(TILE)
+        first_row = tile % tiles_per_matrix * TILE
+        rows = (job.rows + (tile // tiles_per_matrix * job.outputs + first_row) * job.row_bytes).view(stored)
+        blocks = job.row_bytes // stored.nbytes
+        columns = (job.outputs - first_row).min(TILE)
+        lines = b.stack(stored, _BLOCKS_AT_ONCE * TILE)
+        with b.loop(0, job.chunks, _BLOCKS_AT_ONCE) as first:
+            with b.loop(0, _BLOCKS_AT_ONCE) as block:  # Spare columns and blocks are zero.
+                lines[block * TILE] = b.constant(stored[TILE], 0)
+            with b.loop(0, (blocks - first).min(_BLOCKS_AT_ONCE)) as block:
+                source = rows + (first + block)
+                line = lines + block * TILE
+                with b.when(columns.eq(TILE)):
+                    for column in range(TILE):
+                        line[column] = source[blocks * column]
+                with b.when(columns < TILE), b.loop(0, columns) as ragged:
+                    line[ragged] = source[blocks * ragged]
+            with b.loop(0, (job.chunks - first).min(_BLOCKS_AT_ONCE)) as block:
+                out = job.tiles + (tile * job.tile_bytes + (first + block) * (TILE * bits // 8))
+                out.store(bit_stream((lines + block * TILE).load(TILE).view(U8), min(bits, 8)))
+
+    call = Call.parameter(b)
+    job = Packing(call.settings)
+    each_row(b, call, job.tile_count, job.chunks * TILE, pack_tile)

@@ -20,9 +20,7 @@ from bitmill.simd.records import CACHE_LINE
 from bitmill.simd.types import BYTES, F32, FLOATS, I64, U8
 from bitmill.simd.values import Operand, Value
 
-# A panel and its rows' accumulators stay in the nearest cache.
-_PANEL_BYTES = 12 << 10
-_ROWS = 144
+_ROWS = 144  # Their accumulators stay in the nearest cache, beside the panel.
 
 
 @dataclass(frozen=True)
@@ -40,7 +38,7 @@ class Panels:
         tallest = self.heights[-1]
         weights = Weights(self.layout, matrix)
         spans = matrix.padded_inputs // self.layout.span
-        most_spans = max(_PANEL_BYTES // self.unpacked_bytes, 1)
+        most_spans = max(b.target.tuning.panel_bytes // self.unpacked_bytes, 1)
         panel = b.stack(U8, most_spans * self.unpacked_bytes)
         accumulators = b.stack(F32, _ROWS * TILE)
         addresses = b.stack(BYTES, _ROWS + tallest)

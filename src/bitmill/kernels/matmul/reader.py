@@ -7,11 +7,9 @@ from bitmill.kernels.matmul.layout import CHUNK, TILE, BlockParameter, Layout, f
 from bitmill.kernels.matmul.records import Matrix, ParameterArray
 from bitmill.simd import numerics
 from bitmill.simd.records import CACHE_LINE
+from bitmill.simd.tiles import DotTile
 from bitmill.simd.types import F32, I8, I16, I32, U8, U16, U32, Type
 from bitmill.simd.values import Operand, Value, concatenate
-
-_CODES_AHEAD = 768  # Bytes between a read and its prefetch. Further ahead, they hold up each other.
-_PARAMETERS_AHEAD = 128
 
 
 def _small_integers(address: Value, lanes: int, bits: int) -> Value:
@@ -63,37 +61,49 @@ class Reader:
 
     def prefetch(self, k: int, strip: Value, columns: int) -> None:
         """Fetches ahead as much as inputs k to k + 3 take in a strip. A burst of prefetches would stall."""
+        tuning = self.codes.builder.target.tuning
         nbytes = self.layout.code_bytes(self.length) * columns // TILE
-        ahead = self.codes + strip * (nbytes // columns) + _CODES_AHEAD
-        for offset in range(0, nbytes, CACHE_LINE):
-            if k <= offset * self.length // nbytes < k + 4:
-                (ahead + offset).prefetch()
+        codes = self.codes + strip * (nbytes // columns)
+        for level, ahead in enumerate((tuning.near_bytes, tuning.far_bytes), 1):
+            for offset in range(0, nbytes if ahead else 0, CACHE_LINE):
+                if k <= offset * self.length // nbytes < k + 4:
+                    (codes + (ahead + offset)).prefetch(level)
         for parameter in self.layout.block_parameters:
             if parameter.block and k % parameter.block == 0:
+                # As many inputs ahead as the codes, in whole lines.
+                ahead = max(tuning.near_bytes, tuning.far_bytes) * parameter.line_bytes
+                lines = -(-ahead // (self.layout.code_bytes(parameter.block) * CACHE_LINE))
                 for offset in range(0, parameter.line_bytes, CACHE_LINE):
-                    (self._line(parameter, k) + (_PARAMETERS_AHEAD + offset)).prefetch()
+                    (self._line(parameter, k) + (lines * CACHE_LINE + offset)).prefetch()
+
+    def arranged(self, primitive: type[DotTile], k: int, column: Value, lanes: int) -> list[Value]:
+        """The levels that one step of the primitive takes, from input k on."""
+        return primitive.arrange([self.quad(k + 4 * quad, column, lanes) for quad in range(primitive.quads)])
 
     def quad(self, k: int, column: Value, lanes: int) -> Value:
         """The levels of inputs k to k + 3, a byte each, in each column's 32-bit lane."""
+        b = column.builder
+        levels = self.layout.coding.levels
         chunk = (self.codes + self.layout.code_bytes(k - k % CHUNK)).view(U32) + column
         parts = []
         for first, size in fields(self.layout.coding.width):
             line, slot = divmod(k % CHUNK // 4, 8 // size)
             word = (chunk + (first + line) * TILE).load(lanes)
-            mask = ((1 << size) - 1 << first) * 0x01010101
-            parts.append(word if size == 8 else word.shifted(first - slot * size) & mask)
+            left = first - slot * size
+            if size == 8 or levels:  # A lookup ignores the high nibble.
+                parts.append(word.shifted(left))
+            else:
+                parts.append(b.target.move_bits(word, (1 << size) - 1 << first, left))
         codes = reduce(Value.__or__, parts).view(U8)
-        levels = self.layout.coding.levels
-        b = codes.builder
         return b.target.lookup16(b.constant(U8[16], levels), codes) if levels else codes
 
     def nibbles(self, k: int, plane: int, place: Operand, nbytes: int) -> Value:
-        """Table indices for inputs k to k + 3, a byte each, from `place` on in the line of this plane and the next."""
+        """Table indices for inputs k to k + 3, in low nibbles, from `place` on in this pair of planes' line."""
         chunk, within = divmod(k, CHUNK)
         line_bytes = min(2, self.layout.coding.width - plane) * TILE
         line = self.layout.code_bytes(chunk * CHUNK) + plane * CHUNK * TILE // 8 + within // 8 * line_bytes
         packed = (self.codes + place + line).view(U16).load(nbytes // 2)
-        return (packed.shifted(-(within % 8)) & 0x0F0F).view(U8)
+        return packed.shifted(-(within % 8)).view(U8)
 
     def plain_float(self, k: int, column: Value, lanes: int) -> Value:
         coding = self.layout.coding

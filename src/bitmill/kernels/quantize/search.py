@@ -5,6 +5,7 @@ round the weights to codes, and fit the scale and zero point to those codes by l
 Nothing here is fused, so every CPU gives the same answer.
 """
 
+from bitmill.kernels.vectors import LANES, each_vector
 from bitmill.quant.coding import Coding
 from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.simd import numerics
@@ -47,16 +48,22 @@ def search(b: Builder, coding: Coding, symmetric: bool) -> None:
 def _search_block(
     b: Builder, x: Value, count: Value, shrinks: Value, coding: Coding, symmetric: bool
 ) -> tuple[Value, Value]:
-    lowest, highest, poison = (b.variable(b.constant(F32, 0)) for _ in range(3))
-    with b.loop(0, count) as k:
-        lowest.value = lowest.value.min(x[k])
-        highest.value = highest.value.max(x[k])
-        poison.value += x[k] - x[k]
+    extremes = {lanes: [b.variable(b.constant(F32[lanes], 0)) for _ in range(3)] for lanes in (LANES, 1)}
+    for k, lanes in each_vector(b, count):
+        part = (x + k).load(lanes)
+        least, most, not_finite = extremes[lanes]
+        least.value = least.value.min(part)
+        most.value = most.value.max(part)
+        not_finite.value += part - part
+    lowest, highest, poison = (
+        combine(vector.value.fold(combine), rest.value)
+        for combine, vector, rest in zip((Value.min, Value.max, Value.__add__), *extremes.values(), strict=True)
+    )
     # From here on, weights are in units of the largest.
-    unit = highest.value.max(-lowest.value)
+    unit = highest.max(-lowest)
     per_unit = 1 / unit.max(numerics.SMALLEST_DIVISOR)
-    low = lowest.value * per_unit
-    high = highest.value * per_unit
+    low = lowest * per_unit
+    high = highest * per_unit
 
     def allowed(zero: Value) -> Value:
         inside = zero.max(0).min(coding.top)
@@ -100,4 +107,4 @@ def _search_block(
         scale.value *= (slope + 1).max(2.0**-10)
 
     lane = numerics.lane_of_least(error.value)
-    return scale.value.lane(lane) * unit + poison.value, zero.value.lane(lane)
+    return scale.value.lane(lane) * unit + poison, zero.value.lane(lane)

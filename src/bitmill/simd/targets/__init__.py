@@ -2,15 +2,20 @@
 
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 from bitmill.simd import host
 from bitmill.simd.target import Target
-from bitmill.simd.targets import avx2, avx512, avxvnni, dotprod, neon, portable
+from bitmill.simd.targets import avx2, avx512, avxvnni, dotprod, i8mm, neon, portable
+from bitmill.simd.tuning import saved, table
+from bitmill.simd.tuning.settings import Tuning
 
 # By architecture, fastest first.
 TARGETS = {
     "x86_64": {"avx512": avx512.describe, "avxvnni": avxvnni.describe, "avx2": avx2.describe},
-    "aarch64": {"dotprod": dotprod.describe, "neon": neon.describe},
+    "aarch64": {"i8mm": i8mm.describe, "dotprod": dotprod.describe, "neon": neon.describe},
 }
 
 
@@ -20,8 +25,24 @@ def available() -> dict[str, Target]:
     triple = host.triple()
     features = host.features()
     described = (describe(triple, features) for describe in TARGETS.get(host.architecture(), {}).values())
-    runnable = {target.name: target for target in described if features.issuperset(target.features)}
-    return runnable | {"portable": portable.describe(triple, features)}
+    runnable = [target for target in described if features.issuperset(target.features)]
+    return {target.name: _tuned(target) for target in (*runnable, portable.describe(triple, features))}
+
+
+def _tuned(target: Target) -> Target:
+    row = (host.cpu(), target.full_name)
+    return replace(target, tuning=saved.applied(table.tuning_for(*row), saved.path(*row)))
+
+
+@contextmanager
+def trying(tuning: Tuning) -> Iterator[None]:
+    """Layers that are made meanwhile get this tuning, and keep it."""
+    usual = current()
+    available()[usual.name] = replace(usual, tuning=tuning)
+    try:
+        yield
+    finally:
+        available()[usual.name] = usual
 
 
 def current() -> Target:
@@ -29,7 +50,7 @@ def current() -> Target:
     runnable = available()
     name = os.environ.get("BITMILL_TARGET") or next(iter(runnable))
     if name not in runnable:
-        known = any(name in table for table in TARGETS.values())
+        known = any(name in each for each in TARGETS.values())
         problem = "this CPU lacks those instructions" if known else "there is no such target"
         raise ValueError(f"BITMILL_TARGET is {name!r}, but {problem}. Unset it, or use {' or '.join(runnable)}.")
     return runnable[name]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bitmill.simd.builder import Builder
-from bitmill.simd.target import Target, Tile
+from bitmill.simd.target import Target
 from bitmill.simd.types import I8, I16, I32, U16, Type
 from bitmill.simd.values import Value
 
@@ -18,7 +18,7 @@ _INTRINSICS = {
 class Avx2(Target):
     def lookup16(self, table: Value, indices: Value) -> Value:
         # Each 16 bytes of a register look up in their own copy of the table.
-        return self._instruction("pshufb", table.type, table.repeat(indices.type.lanes // 16), indices)
+        return self._instruction("pshufb", table.type, table.repeat(indices.type.lanes // 16), indices & 15)
 
     def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> list[Value]:
         return [self.dot2(unsigned, unsigned.builder.constant(I8[unsigned.type.lanes], [even, odd])).to(U16)]
@@ -28,6 +28,9 @@ class Avx2(Target):
 
     def add_pairs(self, halves: Value) -> Value:
         return self._instruction("pmaddwd", I32, halves, halves.like(1))
+
+    def add_pair_products(self, total: Value, pairs: Value, pair: Value) -> Value:
+        return total + self._instruction("pmaddwd", I32, pairs, pair.view(I32).splat(total.type.lanes).view(I16))
 
     def pin(self, value: Value) -> Value:
         return value.builder.emit(value.type, f'call {value.type} asm sideeffect "", "=v,0"({value})')
@@ -45,16 +48,4 @@ class Avx2(Target):
 
 
 def describe(triple: str, features: frozenset[str]) -> Target:
-    # Of 16 registers, 8 to 12 hold sums. The rest hold weights, an activation and a product.
-    return Avx2(
-        "avx2",
-        triple,
-        features=("avx2", "fma", "f16c"),
-        tuning="skylake",
-        vector_bytes=32,
-        dot_tile=Tile(rows=4, vectors=2),
-        lut_rows=4,
-        float_tile=Tile(rows=6, vectors=2),
-        lut_widths=(1, 2, 3),
-        converts_halves=True,
-    )
+    return Avx2("avx2", triple, ("avx2", "fma", "f16c"), llvm_cpu="skylake", vector_bytes=32, converts_halves=True)

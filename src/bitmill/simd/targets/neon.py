@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from bitmill.simd.builder import Builder
 from bitmill.simd.sums import Dot4, NibbleDot4, RunningSum
-from bitmill.simd.target import Target, Tile
+from bitmill.simd.target import Target
 from bitmill.simd.types import I8, I16, I32, U16
 from bitmill.simd.values import Value
 
@@ -12,15 +12,15 @@ from bitmill.simd.values import Value
 @dataclass(frozen=True)
 class Neon(Target):
     def lookup16(self, table: Value, indices: Value) -> Value:
-        return table.builder.intrinsic("llvm.aarch64.neon.tbl1.v16i8", table.type, table, indices)
+        return table.builder.intrinsic("llvm.aarch64.neon.tbl1.v16i8", table.type, table, indices & 15)
 
     def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> list[Value]:
         # Each term folds into the addition that follows, as uadalp and usra.
         both = unsigned.builder.intrinsic("llvm.aarch64.neon.uaddlp.v8i16.v16i8", U16[8], unsigned)
         return [both * even, *([(unsigned.view(U16) >> 8) * (odd - even)] if odd != even else [])]
 
-    def dot4(self, largest: int) -> Dot4:
-        return NibbleDot4(self) if largest > 127 else _WideningDot4(largest)
+    def dot4(self, largest: int, start: Value | None = None) -> Dot4:
+        return NibbleDot4(self, start) if largest > 127 else _WideningDot4(largest, start)
 
     def pin(self, value: Value) -> Value:
         return value.builder.emit(value.type, f'call {value.type} asm sideeffect "", "=w,0"({value})')
@@ -34,10 +34,11 @@ class _WideningDot4(Dot4):
 
     registers = 2
 
-    def __init__(self, largest: int) -> None:
+    def __init__(self, largest: int, start: Value | None) -> None:
         self._safe_steps = 32767 // (largest * 127)  # 17 at 4 bits, 2 at 7 bits.
         self._halves = (RunningSum(), RunningSum())
         self._wide = RunningSum()
+        self._start = start
 
     def add(self, codes: Value, activations: Value) -> None:
         if self._halves[0].terms == self._safe_steps:
@@ -47,7 +48,8 @@ class _WideningDot4(Dot4):
             half.add(c.builder.intrinsic("llvm.aarch64.neon.smull.v8i16", I16[8], c, a))
 
     def total(self) -> Value:
-        return self._wide.value + self._widened() if self._wide.terms else self._widened()
+        total = self._wide.value + self._widened() if self._wide.terms else self._widened()
+        return total if self._start is None else total + self._start
 
     def _widened(self) -> Value:
         b = self._halves[0].value.builder
@@ -56,14 +58,4 @@ class _WideningDot4(Dot4):
 
 
 def describe(triple: str, features: frozenset[str]) -> Target:
-    # Of 32 registers, 16 to 24 hold sums.
-    return Neon(
-        "neon",
-        triple,
-        features=("neon",),
-        dot_tile=Tile(rows=4, vectors=4),
-        lut_rows=5,
-        float_tile=Tile(rows=5, vectors=4),
-        lut_widths=(1, 2),  # For 32 two-bit weights and a row, `lut` takes 3 instructions and `dot` 4.
-        converts_halves=True,
-    )
+    return Neon("neon", triple, features=("neon",), registers=32, converts_halves=True)

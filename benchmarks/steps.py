@@ -1,0 +1,116 @@
+"""Where a token's time goes: in which steps, and how much of it on one thread while the others wait.
+
+python benchmarks/steps.py [--write] [--rows N] [--depth N] [--threads N] MODEL ...
+"""
+
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import report
+
+import bitmill
+from bitmill import jit
+from bitmill.engine.batch import Batch, Feed
+from bitmill.engine.loading import load_decoder
+from bitmill.graph.lowering import Lowering
+from bitmill.runtime.calls import Call, Team
+from bitmill.simd.records import Field, Record
+from bitmill.simd.types import BYTES, I64
+
+TOTALS = ("ticks", "shared ticks", "barriers")
+
+
+class Timed(Record):
+    function = Field(BYTES)
+    settings = Field(BYTES)
+    totals = Field(I64.pointer)
+
+
+class Counting(Record):
+    team = Field(BYTES)
+    totals = Field(I64.pointer)
+
+
+def ticks(b):
+    return b.intrinsic("llvm.readcyclecounter", I64)
+
+
+def timed(b):
+    """Runs a step on a team that counts its jobs."""
+    inner, counting_for = b.function()
+    counting = Counting.parameter(inner)
+    job = [inner.parameter(), inner.parameter(I64), inner.parameter(I64), inner.parameter()]
+    start = ticks(inner)
+    Team(counting.team).parallel_for(Team(counting.team).context, *job)
+    counting.totals[1] += ticks(inner) - start
+    counting.totals[2] += 1
+
+    call = Call.parameter(b)
+    step = Timed(call.settings)
+    context = Counting.on_stack(b, team=call.team, totals=step.totals)
+    team = Team.on_stack(b, parallel_for=counting_for, context=context.address, threads=call.threads)
+    same = {"scratch": call.scratch, "rows": call.rows, "operands": call.operands}
+    start = ticks(b)
+    step.function(Call.on_stack(b, settings=step.settings, team=team.address, **same).address)
+    step.totals[0] += ticks(b) - start
+
+
+def profile(decoder, rows, depth):
+    """The seconds of one pass, and for each kind of step its `TOTALS` in one pass. A prompt skips the head."""
+    lowering = Lowering(decoder.graph)
+    stages = decoder.graph.stages if rows == 1 else decoder.graph.stages[:-1]
+    steps = [step for stage in stages for step in lowering.stage(stage, decoder.weights)]
+    names = {address: kernel.__name__ for (kernel, *_), address in jit._addresses.items()}
+    totals = {names[step.function]: np.zeros(len(TOTALS), np.int64) for step in steps}
+
+    def wrapped(step):
+        settings = Timed.fill(function=step.function, settings=step.settings, totals=totals[names[step.function]])
+        return replace(step, function=jit.native(timed), settings=settings)
+
+    plan = lowering.plan(list(map(wrapped, steps)), lowering.hidden, lowering.logits)
+    rng = np.random.default_rng(0)
+    sequence = decoder.sequence()
+    decoder.step([Feed(sequence, rng.integers(decoder.graph.vocabulary, size=depth).tolist(), 0)])
+    outputs = [np.empty((rows, argument.width), np.float32) for argument in (lowering.hidden, lowering.logits)]
+    seconds = []
+    samples = []
+    for _ in range(max(200 // rows, 5)):
+        batch = Batch(decoder.cache, [Feed(sequence, rng.integers(decoder.graph.vocabulary, size=rows).tolist())])
+        start = time.perf_counter()
+        plan(rows, batch.tokens, batch.rotations, *outputs)
+        seconds.append(time.perf_counter() - start)
+        samples.append(np.array(list(totals.values())))
+        for total in totals.values():
+            total[:] = 0
+    return np.median(seconds), dict(zip(totals, np.median(samples, axis=0), strict=True))
+
+
+def describe(model, rows, depth):
+    seconds, totals = profile(load_decoder(model), rows, depth)
+    totals["all"] = sum(totals.values())
+    microseconds = 1e6 * seconds / totals["all"][0]
+    for name, (whole, shared, barriers) in totals.items():
+        yield {
+            "Model": Path(model).stem,
+            "Step": name,
+            "µs": f"{whole * microseconds:.0f}",
+            "On one thread, µs": f"{(whole - shared) * microseconds:.0f}",
+            "Barriers": f"{barriers:.0f}",
+        }
+
+
+def main():
+    parser = report.parser(__doc__)
+    parser.add_argument("models", nargs="+")
+    for name, default in {"rows": 1, "depth": 128, "threads": 2}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    arguments = parser.parse_args()
+    bitmill.set_num_threads(arguments.threads)
+    rows = (row for model in arguments.models for row in describe(model, arguments.rows, arguments.depth))
+    report.deliver("steps", rows, "llvmlite", arguments.write)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,35 @@
+"""What all of bitmill's caches share."""
+
+import functools
+import hashlib
+import os
+from pathlib import Path
+
+import platformdirs
+
+from bitmill.caches import housekeeping
+
+
+def root() -> Path:
+    chosen = os.environ.get("BITMILL_CACHE_DIR")
+    if not chosen:
+        return platformdirs.user_cache_path("bitmill", appauthor=False)
+    if os.path.isfile(chosen):  # noqa: PTH113 (Path.is_file raises where it may not look)
+        raise ValueError(f"BITMILL_CACHE_DIR is {chosen!r}, which is a file. Name a folder, or unset it.")
+    return Path(chosen).expanduser()
+
+
+@functools.cache
+def code_digest() -> str:
+    """Of all of bitmill, so that no module that shapes an entry can be forgotten."""
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Others see the old file or the new one, and never a part."""
+    partial = housekeeping.partial_beside(path)
+    try:
+        partial.write_bytes(content)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

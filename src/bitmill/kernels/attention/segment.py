@@ -1,0 +1,100 @@
+"""Some queries that share a KV head, over a run of pages. Each page is read from memory once for all of them."""
+
+from bitmill.kernels.attention.pages import PAGE, STRIP, HeadPage, PageLayout, to_integers
+from bitmill.kernels.attention.softmax import Softmax
+from bitmill.kernels.matmul.accumulators import strip_vectors
+from bitmill.simd.builder import Builder
+from bitmill.simd.types import F32, I16, I32, I64
+from bitmill.simd.values import Value
+
+_UNROLL = 8  # Dimensions or positions.
+
+
+class Queries:
+    """On the stack, as integers. They are of one sequence, and in the order of their positions."""
+
+    def __init__(self, b: Builder, layout: PageLayout, count: Value) -> None:
+        self._b = b
+        self._layout = layout
+        self._count = count
+        self._stride = max(layout.padded, PAGE)
+        self._integers = b.stack(I16, self.most(b) * self._stride)
+        self._steps = b.stack(F32, self.most(b))
+        self.positions = b.stack(I64, self.most(b))
+
+    @staticmethod
+    def most(b: Builder) -> int:
+        return 3 * b.target.tuning.float_tile.rows
+
+    def set(self, query: Value, floats: Value, scale: Value, position: Value) -> None:
+        integers = self._integers + query * self._stride
+        self._steps[query] = to_integers(self._b, self._layout, floats, I16, integers) * scale
+        self.positions[query] = position
+
+    def attend(self, page: HeadPage, upcoming: HeadPage, first_position: Value, window: Value, results: Value) -> None:
+        """Adds a page to each query's `Softmax` in `results`, and prefetches the upcoming one."""
+        b = self._b
+        layout = self._layout
+        stride = self._stride
+        height = b.target.tuning.float_tile.rows
+        products = b.stack(I32, height * stride)
+        weights = b.stack(I16, height * stride)
+        kept, units = (b.stack(F32, height) for _ in range(2))
+        multiply = _product_function(b, layout, stride)
+        for line in range(0, 2 * PAGE, 16):
+            (upcoming.key_steps + line).prefetch(level=2)
+        with b.loop(0, self._count, height) as first:
+            rows = (self._count - first).min(height)
+            filled = (self.positions[first + rows - 1] + 1 - first_position).min(PAGE)
+            queries = self._integers + first * stride
+            with b.loop(0, filled, STRIP) as strip:
+                keys, ahead = (each.keys + strip * layout.padded for each in (page, upcoming))
+                multiply(rows, queries, keys, first.eq(0).select(ahead, keys), layout.padded, products + strip)
+            with b.loop(0, rows) as row:
+                newest = self.positions[first + row] - first_position
+                kept[row] = 1
+                units[row] = 0
+                with b.when((newest >= 0) & (newest < window + (PAGE - 1))):
+                    kept[row], units[row] = Softmax(layout, results, first + row).weigh(
+                        page, products + row * stride, self._steps[first + row], newest, window, weights + row * stride
+                    )
+            with b.loop(0, layout.padded, STRIP) as strip:
+                values, ahead = (each.values + strip * PAGE for each in (page, upcoming))
+                multiply(rows, weights, values, first.eq(0).select(ahead, values), filled, products + strip)
+            with b.loop(0, rows) as row:
+                Softmax(layout, results, first + row).add_values(products + row * stride, kept[row], units[row])
+
+
+def _product_function(outer: Builder, layout: PageLayout, stride: int) -> Value:
+    """f(rows, left, strip, ahead, count, out): out[r] = sum over i below count of left[r][i] * strip[i], exactly."""
+    b, address = outer.function()
+    rows = b.parameter(I64)
+    left = b.parameter(I16.pointer)
+    strip = b.parameter(layout.element.pointer)
+    ahead = b.parameter(layout.element.pointer)
+    count = b.parameter(I64)
+    out = b.parameter(I32.pointer)
+    target = b.target
+    lanes = target.lanes
+    tile = target.tuning.float_tile
+    for height in range(1, tile.rows + 1):
+        vectors = strip_vectors(b, height, tile.rows, tile.vectors)
+        with b.when(rows.eq(height)), b.loop(0, STRIP, vectors * lanes) as column:
+            sums = [[b.variable(b.constant(I32[lanes], 0)) for _ in range(vectors)] for _ in range(height)]
+            with b.loop(0, count, _UNROLL) as first:
+                corner = strip + (first * STRIP + column * 2)
+                factors = left + first
+                fetched = ahead + (first * STRIP + column * _UNROLL)
+                for i in range(0, _UNROLL, 2):
+                    for element in range(0, vectors * lanes * _UNROLL, 512 // layout.bits):
+                        if element // (vectors * lanes * 2) == i // 2:
+                            (fetched + element).prefetch(level=2)
+                    line = [(corner + (i * STRIP + 2 * v * lanes)).load(2 * lanes).to(I16) for v in range(vectors)]
+                    for row in range(height):
+                        pair = (factors + (row * stride + i)).load(2)
+                        for total, pairs in zip(sums[row], line, strict=True):
+                            total.value = target.pin(target.add_pair_products(total.value, pairs, pair))
+            for row in range(height):
+                for v, total in enumerate(sums[row]):
+                    (out + column)[row * stride + v * lanes] = total.value
+    return address

@@ -1,0 +1,96 @@
+"""A query's softmax over some of its positions, carried along as in FlashAttention.
+
+    out = sums / denominator,  with p = 2**(score - maximum),  denominator = sum of p,  sums = sum of p * value
+
+Scores are in base 2 and the maximum is rounded up to a whole number, so that moving to a higher one is exact.
+"""
+
+import math
+
+from bitmill.kernels.attention.pages import PAGE, SMALLEST_UNIT, HeadPage, PageLayout
+from bitmill.kernels.vectors import LANES
+from bitmill.simd import numerics
+from bitmill.simd.types import F32, I16, I32
+from bitmill.simd.values import Operand, Value
+
+_LOWEST_MAXIMUM = -1e30  # Finite, so that joining two empty ones makes no NaN.
+_NEGLIGIBLE = -64  # Lower powers would lead to subnormal floats, which are slow.
+_PAGE_UNITS = 32700  # A page's weights add up to this, so their product with 16-bit values fits 32 bits.
+
+
+class Softmax:
+    """Number `index` in an array of them."""
+
+    def __init__(self, layout: PageLayout, floats: Value, index: Operand = 0) -> None:
+        self._b = floats.builder
+        self._layout = layout
+        self._maximum = floats + index * self.floats(layout)
+        self._denominators = self._maximum + LANES
+        self._sums = self._denominators + LANES
+
+    @staticmethod
+    def floats(layout: PageLayout) -> int:
+        return 2 * LANES + layout.padded
+
+    def clear(self) -> None:
+        self._maximum.store(_LOWEST_MAXIMUM)
+        for first in range(0, LANES + self._layout.padded, LANES):
+            self._denominators[first] = self._b.constant(F32[LANES], 0)
+
+    def weigh(
+        self, page: HeadPage, products: Value, step: Value, newest: Value, window: Value, weights: Value
+    ) -> tuple[Value, Value]:
+        """From a query's products with a page's keys to whole weights for its values.
+
+        Returns the two factors of `add_values`. `newest` is the query's position, counted from the page's start.
+        """
+        b = self._b
+        scores = b.variable(products.load(PAGE).to(F32) * page.key_steps.load(PAGE) * step)
+        value_steps = b.variable(page.value_steps.load(PAGE))
+        with b.when((newest < PAGE - 1) | (newest >= window)):
+            age = newest.to(I32) - b.constant(I32[PAGE], range(PAGE))
+            visible = (age >= 0) & (age < window.to(I32))
+            scores.value = visible.select(scores.value, -math.inf)
+            value_steps.value = visible.select(value_steps.value, 0)
+        highest = scores.value.fold(Value.max)
+        maximum = self._maximum.load().max(numerics.rounded(highest + 1)).max(highest)
+        kept = self._move_to(maximum)
+        p = numerics.rough_exp2((scores.value - maximum).max(_NEGLIGIBLE))
+        self._denominators.store(b.target.fma(self._denominators.load(LANES), kept, p.fold(Value.__add__, LANES)))
+        scaled = p * value_steps.value
+        total = scaled.sum().max(SMALLEST_UNIT)
+        weights.store(numerics.nearest(scaled, times=_PAGE_UNITS / total).to(I16))
+        return kept, total * (1 / _PAGE_UNITS)
+
+    def add_values(self, products: Value, kept: Value, unit: Value) -> None:
+        """`products` are those of the weights with the page's values."""
+        for first in range(0, self._layout.padded, LANES):
+            earlier = (self._sums + first).load(LANES) * kept
+            self._sums[first] = self._b.target.fma((products + first).load(LANES).to(F32), unit, earlier)
+
+    def join(self, later: "Softmax") -> None:
+        """Joining an empty one changes no bit, and neither does being empty."""
+        maximum = self._maximum.load().max(later._maximum.load())
+        kept = self._move_to(maximum)
+        added = _power_of_two(later._maximum.load() - maximum)
+        for first in range(0, LANES + self._layout.padded, LANES):
+            own, other = ((each._denominators + first).load(LANES) for each in (self, later))
+            self._denominators[first] = self._b.target.fma(other, added, own * kept)
+
+    def finish(self, sink: Value, out: Value) -> None:
+        """`sink` is the score, in base e, of a position that has no value."""
+        b = self._b
+        denominator = self._denominators.load(LANES).sum() + numerics.exp(sink - self._maximum.load() * math.log(2))
+        factor = b.constant(F32, 1) / denominator
+        for first in range(0, self._layout.size, LANES):
+            out[first] = (self._sums + first).load(min(self._layout.size - first, LANES)) * factor
+
+    def _move_to(self, maximum: Value) -> Value:
+        """Returns the factor by which all that is summed so far must shrink."""
+        kept = _power_of_two(self._maximum.load() - maximum)
+        self._maximum.store(maximum)
+        return kept
+
+
+def _power_of_two(whole: Value) -> Value:
+    return numerics.power_of_two(whole.max(_NEGLIGIBLE))

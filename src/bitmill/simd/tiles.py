@@ -1,0 +1,41 @@
+"""The tile primitive: some rows of int8 activations times some vectors of codes, summed exactly in 32 bits.
+
+Codes come as "quads": four consecutive inputs, a byte each, in each column's 32-bit lane.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from bitmill.simd.types import I32
+from bitmill.simd.values import Value
+
+if TYPE_CHECKING:
+    from bitmill.simd.target import Target
+
+
+class DotTile:
+    """From dot products of four bytes. A target with a matrix instruction has its own."""
+
+    quads = 1  # How many of them a step takes.
+
+    def __init__(self, target: Target, largest: int, starts: list[Value], vectors: int) -> None:
+        """Codes are from 0 to `largest`. Each row's sums start from its scalar in `starts`."""
+        self._lanes = target.lanes
+        self._sums = [[target.dot4(largest, start.splat(target.lanes)) for _ in range(vectors)] for start in starts]
+
+    @staticmethod
+    def arrange(quads: list[Value]) -> list[Value]:
+        """One vector's quads as `add` takes them. It can be done once, for any number of rows."""
+        return quads
+
+    def add(self, codes: list[list[Value]], activations: list[Value]) -> None:
+        """One step, from each vector's arranged codes and the address of each row's activations."""
+        for sums, address in zip(self._sums, activations, strict=True):
+            q = address.view(I32).load().splat(self._lanes)
+            for total, (quad,) in zip(sums, codes, strict=True):
+                total.add(quad, q)
+
+    def totals(self) -> list[list[Value]]:
+        """[row][vector]"""
+        return [[total.total() for total in sums] for sums in self._sums]

@@ -1,0 +1,1 @@
+"""Settings that suit a CPU. None changes a bit of any result, except the choice of kernel."""

@@ -1,0 +1,25 @@
+"""What can be tuned."""
+
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    """How much of the output a kernel holds in registers."""
+
+    rows: int
+    vectors: int
+
+
+class Tuning(NamedTuple):
+    dot_tile: Tile = Tile(rows=2, vectors=2)
+    lut_rows: int = 2
+    float_tile: Tile = Tile(rows=4, vectors=2)  # Attention's too.
+    lut_widths: tuple[int, ...] = ()  # The widths at which `auto` takes `lut`.
+
+    streams: int = 3  # Distant tiles that a thread reads in turn, with few rows.
+    near_bytes: int = 768  # Between a read of codes and their prefetch into the first level of the cache.
+    far_bytes: int = 0  # Likewise into the second level, or 0 for no such prefetch.
+
+    fewest_for_panels: int = 24  # Rows. With fewer, unpacking a panel costs `dot` more than it saves.
+    panel_bytes: int = 12 << 10  # A panel and its rows' accumulators stay in the first level.
+    task_bytes: int = 256 << 10  # With many rows, a task's weights stay in the second level.

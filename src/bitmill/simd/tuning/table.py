@@ -1,0 +1,59 @@
+"""Tuning as data. `bitmill bench --tune` measures a CPU and prints its row."""
+
+from typing import Any
+
+from bitmill.simd.tuning.settings import Tile, Tuning
+
+# What follows from an instruction set's registers and instruction counts.
+BY_TARGET = {
+    # Of 16 registers, 8 to 12 hold sums. The rest hold weights, an activation and a product.
+    "avx2": Tuning(Tile(4, 2), 4, Tile(6, 2), lut_widths=(1, 2)),
+    # For 128 two-bit weights and a row, `dot` takes 4 instructions and `lut` 6.
+    "avxvnni": Tuning(Tile(4, 2), 4, Tile(6, 2), lut_widths=(1,)),
+    # Two of 32 registers span a tile. More rows would need too many addresses.
+    "avx512": Tuning(Tile(6, 2), 6, Tile(8, 2), lut_widths=(1,)),
+    "avx512 without VNNI": Tuning(Tile(6, 2), 6, Tile(8, 2), lut_widths=(1, 2)),
+    # Of 32 registers, 16 to 24 hold sums. For 32 two-bit weights and a row, `lut` takes 3 instructions and `dot` 4.
+    "neon": Tuning(Tile(4, 4), 5, Tile(5, 4), lut_widths=(1, 2)),
+    # For 64 one-bit weights and a row, `lut` takes 3 instructions and `dot` 4.
+    "dotprod": Tuning(Tile(4, 4), 5, Tile(5, 4), lut_widths=(1,)),
+    "i8mm": Tuning(Tile(4, 4), 5, Tile(5, 4), lut_widths=(1,)),
+    "portable": Tuning(),
+}
+
+# What was measured, by LLVM's name of a CPU and by target, with the figure that chose each setting.
+BY_CPU: dict[tuple[str, str], dict[str, Any]] = {
+    ("znver3", "avx2"): {
+        "streams": 3,  # Four are no faster on one thread, and often slower on two.
+        "near_bytes": 768,  # Further ahead, prefetches hold up each other.
+        "lut_widths": (1, 2),  # At 3 bits, `lut` decodes 1.3 to 1.5 times as fast, but its prefill is 24 to 51% slower.
+    },
+}
+
+_LINEAGES = (
+    ("znver1", "znver2", "znver3", "znver4", "znver5", "znver6"),
+    (
+        *("skylake-avx512", "cascadelake", "cooperlake", "icelake-server", "sapphirerapids", "emeraldrapids"),
+        *("graniterapids", "graniterapids-d", "diamondrapids"),
+    ),
+    (
+        *("haswell", "broadwell", "skylake", "icelake-client", "tigerlake", "rocketlake", "alderlake", "raptorlake"),
+        *("meteorlake", "arrowlake", "arrowlake-s", "lunarlake", "pantherlake"),
+    ),
+)
+# A relative that runs another target still tells how its memory likes to be read.
+_OF_MEMORY = ("streams", "near_bytes", "far_bytes")
+
+
+def nearest_row(cpu: str, target: str) -> tuple[str, str] | None:
+    """The CPU's own, or its nearest relative's."""
+    lineage = next((each for each in _LINEAGES if cpu in each), (cpu,))
+    rows = [row for row in BY_CPU if row[0] in lineage]
+    return min(rows, key=lambda row: (abs(lineage.index(row[0]) - lineage.index(cpu)), row[1] != target), default=None)
+
+
+def tuning_for(cpu: str, target: str) -> Tuning:
+    if (row := nearest_row(cpu, target)) is None:
+        return BY_TARGET[target]
+    settings = {name: value for name, value in BY_CPU[row].items() if row[1] == target or name in _OF_MEMORY}
+    return BY_TARGET[target]._replace(**settings)
