@@ -61,7 +61,8 @@ def profile(decoder, rows, depth):
     """The seconds of one pass, and for each kind of step its `TOTALS` in one pass. A prompt skips the head."""
     lowering = Lowering(decoder.graph)
     stages = decoder.graph.stages if rows == 1 else decoder.graph.stages[:-1]
-    steps = [step for stage in stages for step in lowering.stage(stage, decoder.weights)]
+    lowered = [lowering.stage(stage, decoder.weights) for stage in stages]
+    steps = [step for stage in lowered for step in stage]
     names = {address: kernel.__name__ for (kernel, *_), address in jit._addresses.items()}
     totals = {names[step.function]: np.zeros(len(TOTALS), np.int64) for step in steps}
 
@@ -69,7 +70,8 @@ def profile(decoder, rows, depth):
         settings = Timed.fill(function=step.function, settings=step.settings, totals=totals[names[step.function]])
         return replace(step, function=jit.native(timed), settings=settings)
 
-    plan = lowering.plan(list(map(wrapped, steps)), lowering.hidden, lowering.logits)
+    calls = [steps] if rows == 1 else lowered  # As the decoder makes them.
+    plans = [lowering.plan(list(map(wrapped, call)), lowering.hidden, lowering.logits) for call in calls]
     rng = np.random.default_rng(0)
     sequence = decoder.sequence()
     decoder.step([Feed(sequence, rng.integers(decoder.graph.vocabulary, size=depth).tolist(), 0)])
@@ -79,7 +81,8 @@ def profile(decoder, rows, depth):
     for _ in range(max(200 // rows, 5)):
         batch = Batch(decoder.cache, [Feed(sequence, rng.integers(decoder.graph.vocabulary, size=rows).tolist())])
         start = time.perf_counter()
-        plan(rows, batch.tokens, batch.rotations, *outputs)
+        for plan in plans:
+            plan(rows, batch.tokens, batch.rotations, *outputs)
         seconds.append(time.perf_counter() - start)
         samples.append(np.array(list(totals.values())))
         for total in totals.values():

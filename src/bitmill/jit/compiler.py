@@ -10,7 +10,7 @@ import llvmlite.binding as llvm
 from bitmill.simd.target import Target
 
 # Kernels arrive vectorized and unrolled. The full pipeline would only take longer and reorder them.
-_PASSES = ("sroa", "simplify_cfg", "loop_rotate", "new_gvn", "simplify_cfg")
+_PASSES = ("sroa", "simplify_cfg", "loop_rotate", "new_gvn", "sroa", "simplify_cfg")
 
 
 @functools.cache

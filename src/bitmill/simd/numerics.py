@@ -1,9 +1,10 @@
 """Float functions built from operations that round alike on every CPU."""
 
 import math
+from collections.abc import Sequence
 
 from bitmill.simd.types import F32, I32, U16, U32
-from bitmill.simd.values import Operand, Value
+from bitmill.simd.values import Operand, Value, fold_each
 
 # Floats near 1.5 * 2**23 are one apart, so adding it rounds to an integer, held in the low bits.
 ROUNDER = 1.5 * 2**23
@@ -29,7 +30,13 @@ def nearest(x: Value, times: Operand | None = None) -> Value:
 
 def largest_magnitude(x: Value) -> Value:
     """max |x| over the lanes; NaN if any is NaN or infinite."""
-    largest = abs(x).view(I32).fold(Value.max).view(F32)  # As integers, NaNs sort above infinity.
+    return largest_magnitudes([x])
+
+
+def largest_magnitudes(vectors: Sequence[Value]) -> Value:
+    """A lane for each."""
+    # As integers, NaNs sort above infinity.
+    largest = fold_each([abs(x).view(I32) for x in vectors], Value.max).view(F32)
     return largest + (largest - largest)
 
 

@@ -24,7 +24,6 @@ class Target:
     features: tuple[str, ...] = ()
     llvm_cpu: str = "generic"  # Whose pipelines LLVM schedules for.
     vector_bytes: int = 16
-    registers: int = 16
     variant: str = ""  # Tells apart, for tuning, targets that users know by one name.
     tuning: Tuning = field(default_factory=Tuning)
     has_fma: bool = True

@@ -257,3 +257,14 @@ def concatenate(parts: Sequence[Value]) -> Value:
     low = concatenate(parts[: len(parts) // 2])
     high = concatenate(parts[len(parts) // 2 :])
     return low.shuffle(range(2 * low.type.lanes), high)
+
+
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """A lane for each of a power-of-two number of vectors, with the same result as its own `fold`."""
+    size = min(vectors[0].type.lanes, vectors[0].builder.target.lanes)
+    whole = concatenate([vector.fold(combine, size) for vector in vectors])
+    while size > 1:
+        size //= 2
+        halves = ([lane for lane in range(whole.type.lanes) if lane // size % 2 == half] for half in range(2))
+        whole = combine(*map(whole.shuffle, halves))
+    return whole

@@ -4,12 +4,13 @@ A page holds 64 positions of one layer. A key or a value is integers of 16 or 8 
 For each KV head a page has
 
     steps:   [keys or values][position]
-    keys:    [strip of 32 positions][pair of dimensions][position][2]     a lane is a position
-    values:  [strip of 32 dimensions][pair of positions][dimension][2]    a lane is a dimension
+    keys:    [strip of positions][pair of dimensions][position][2]     a lane is a position
+    values:  [strip of dimensions][pair of positions][dimension][2]    a lane is a dimension
 
-Either way, attention multiplies whole lines of 32 pairs, and sums nothing across lanes.
+A strip is 64, or 32 if that pads the head less. Attention multiplies whole lines, and sums nothing across lanes.
 """
 
+import math
 from dataclasses import dataclass
 from functools import reduce
 
@@ -26,7 +27,6 @@ from bitmill.simd.types import F32, I32, Type
 from bitmill.simd.values import Value
 
 PAGE = 64
-STRIP = 32
 LARGEST_HEAD = 512
 KV_BITS = (16, 8)
 # The product of two vectors this long fits 32 bits, and so does every part of it.
@@ -54,7 +54,11 @@ class PageLayout:
 
     @property
     def padded(self) -> int:
-        return -(-self.size // STRIP) * STRIP
+        return -(-self.size // 32) * 32
+
+    @property
+    def strip(self) -> int:
+        return math.gcd(self.padded, PAGE)
 
     @property
     def nbytes(self) -> int:
@@ -115,6 +119,7 @@ def append_step(heads: Heads, bits: int, layer: int, layers: int, tokens: Place,
 def append(b: Builder, layout: PageLayout) -> None:
     def append_row(b: Builder, call: _Call, row: Value) -> None:
         job = Paged(call.settings)
+        strip = layout.strip
         token = call.token(row)
         within = token.position % PAGE
         key, value = (b.stack(layout.element, layout.padded) for _ in range(2))
@@ -122,13 +127,13 @@ def append(b: Builder, layout: PageLayout) -> None:
             page = job.head_page(layout, token, token.position // PAGE, head)
             page.key_steps[within] = to_integers(b, layout, call.k[row] + head * layout.size, layout.element, key)
             page.value_steps[within] = to_integers(b, layout, call.v[row] + head * layout.size, layout.element, value)
-            keys = page.keys + (within // STRIP * STRIP * layout.padded + within % STRIP * 2)
-            values = page.values + (within // 2 * 2 * STRIP + within % 2)
-            with b.loop(0, layout.padded, STRIP) as strip:
-                for i in range(0, STRIP, 2):
-                    (keys + strip * STRIP)[i * STRIP] = (key + strip + i).load(2)
-                for i in range(STRIP):
-                    (values + strip * PAGE)[2 * i] = (value + strip)[i]
+            keys = page.keys + (within // strip * strip * layout.padded + within % strip * 2)
+            values = page.values + (within // 2 * 2 * strip + within % 2)
+            with b.loop(0, layout.padded, strip) as first:
+                for i in range(0, strip, 2):
+                    (keys + first * strip)[i * strip] = (key + first + i).load(2)
+                for i in range(strip):
+                    (values + first * PAGE)[2 * i] = (value + first)[i]
 
     call = _Call.parameter(b)
     each_row(b, call, call.rows, Paged(call.settings).kv_heads * (layout.size * 8), append_row)

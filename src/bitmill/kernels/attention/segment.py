@@ -1,6 +1,6 @@
 """Some queries that share a KV head, over a run of pages. Each page is read from memory once for all of them."""
 
-from bitmill.kernels.attention.pages import PAGE, STRIP, HeadPage, PageLayout, to_integers
+from bitmill.kernels.attention.pages import PAGE, HeadPage, PageLayout, to_integers
 from bitmill.kernels.attention.softmax import Softmax
 from bitmill.kernels.matmul.accumulators import strip_vectors
 from bitmill.simd.builder import Builder
@@ -24,7 +24,7 @@ class Queries:
 
     @staticmethod
     def most(b: Builder) -> int:
-        return 3 * b.target.tuning.float_tile.rows
+        return 4 * b.target.tuning.attention_tile.rows
 
     def set(self, query: Value, floats: Value, scale: Value, position: Value) -> None:
         integers = self._integers + query * self._stride
@@ -36,7 +36,7 @@ class Queries:
         b = self._b
         layout = self._layout
         stride = self._stride
-        height = b.target.tuning.float_tile.rows
+        height = b.target.tuning.attention_tile.rows
         products = b.stack(I32, height * stride)
         weights = b.stack(I16, height * stride)
         kept, units = (b.stack(F32, height) for _ in range(2))
@@ -47,7 +47,7 @@ class Queries:
             rows = (self._count - first).min(height)
             filled = (self.positions[first + rows - 1] + 1 - first_position).min(PAGE)
             queries = self._integers + first * stride
-            with b.loop(0, filled, STRIP) as strip:
+            with b.loop(0, filled, layout.strip) as strip:
                 keys, ahead = (each.keys + strip * layout.padded for each in (page, upcoming))
                 multiply(rows, queries, keys, first.eq(0).select(ahead, keys), layout.padded, products + strip)
             with b.loop(0, rows) as row:
@@ -58,7 +58,7 @@ class Queries:
                     kept[row], units[row] = Softmax(layout, results, first + row).weigh(
                         page, products + row * stride, self._steps[first + row], newest, window, weights + row * stride
                     )
-            with b.loop(0, layout.padded, STRIP) as strip:
+            with b.loop(0, layout.padded, layout.strip) as strip:
                 values, ahead = (each.values + strip * PAGE for each in (page, upcoming))
                 multiply(rows, weights, values, first.eq(0).select(ahead, values), filled, products + strip)
             with b.loop(0, rows) as row:
@@ -76,20 +76,22 @@ def _product_function(outer: Builder, layout: PageLayout, stride: int) -> Value:
     out = b.parameter(I32.pointer)
     target = b.target
     lanes = target.lanes
-    tile = target.tuning.float_tile
+    tile = target.tuning.attention_tile
     for height in range(1, tile.rows + 1):
-        vectors = strip_vectors(b, height, tile.rows, tile.vectors)
-        with b.when(rows.eq(height)), b.loop(0, STRIP, vectors * lanes) as column:
+        vectors = strip_vectors(b, height, tile.rows, tile.vectors, layout.strip)
+        with b.when(rows.eq(height)), b.loop(0, layout.strip, vectors * lanes) as column:
             sums = [[b.variable(b.constant(I32[lanes], 0)) for _ in range(vectors)] for _ in range(height)]
             with b.loop(0, count, _UNROLL) as first:
-                corner = strip + (first * STRIP + column * 2)
+                corner = strip + (first * layout.strip + column * 2)
                 factors = left + first
-                fetched = ahead + (first * STRIP + column * _UNROLL)
+                fetched = ahead + (first * layout.strip + column * _UNROLL)
                 for i in range(0, _UNROLL, 2):
                     for element in range(0, vectors * lanes * _UNROLL, 512 // layout.bits):
                         if element // (vectors * lanes * 2) == i // 2:
                             (fetched + element).prefetch(level=2)
-                    line = [(corner + (i * STRIP + 2 * v * lanes)).load(2 * lanes).to(I16) for v in range(vectors)]
+                    line = [
+                        (corner + (i * layout.strip + 2 * v * lanes)).load(2 * lanes).to(I16) for v in range(vectors)
+                    ]
                     for row in range(height):
                         pair = (factors + (row * stride + i)).load(2)
                         for total, pairs in zip(sums[row], line, strict=True):

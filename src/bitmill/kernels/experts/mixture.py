@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from bitmill import jit
-from bitmill.kernels.matmul.linear import column_parts
+from bitmill.kernels.matmul.linear import column_parts, share_of_tiles
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import Matrix, Product
 from bitmill.kernels.matmul.shared_input import InputCall, SharedInput, pack_x_rows, shared_input
 from bitmill.kernels.rowwise.activation import Activation, Swiglu, activate
 from bitmill.kernels.vectors import each_vector
-from bitmill.runtime.calls import RowsOf, each_row, parallel, share
+from bitmill.runtime.calls import RowsOf, each_row, parallel
 from bitmill.runtime.places import Place, Region
 from bitmill.runtime.plan import Step, whole_lines
 from bitmill.simd.builder import Builder
@@ -192,7 +192,7 @@ def _project(b: Builder, call: _Call, busy: Value, projections: int, *, is_down:
             product.output = work.intermediate(place) + projection * matrix.outputs
             product.output_stride = job.intermediate_bytes // 4
         product.matrix = matrix.address
-        product.first_tile, product.stop_tile = share(matrix.tiles, index % parts, parts)
+        product.first_tile, product.stop_tile = share_of_tiles(matrix.tiles, index % parts, parts, product.rows)
         matrix.multiply(product.address)
 
 

@@ -7,9 +7,9 @@ from bitmill.simd.types import F32
 from bitmill.simd.values import Value
 
 
-def strip_vectors(b: Builder, height: int, most_rows: int, vectors: int) -> int:
+def strip_vectors(b: Builder, height: int, most_rows: int, vectors: int, width: int = TILE) -> int:
     """How many vectors of columns to take at once. Far fewer rows leave registers for more."""
-    return min(vectors << max((most_rows - 1) // height, 1).bit_length() - 1, TILE // b.target.lanes)
+    return min(vectors << max((most_rows - 1) // height, 1).bit_length() - 1, width // b.target.lanes)
 
 
 def clear(b: Builder, accumulators: Value, rows: Value) -> None:
@@ -17,7 +17,9 @@ def clear(b: Builder, accumulators: Value, rows: Value) -> None:
         accumulators[row * TILE] = b.constant(F32[TILE], 0)
 
 
-def store(b: Builder, product: Product, tile: Value, first_row: Value, rows: Value, accumulators: Value) -> None:
+def store(
+    b: Builder, product: Product, tile: Value, first_row: Value, rows: Value, accumulators: Value, width: int = TILE
+) -> None:
     """Writes a tile's real columns. This is the only place where a bias is added."""
     matrix = Matrix(product.matrix)
     first_column = tile * TILE
@@ -26,7 +28,7 @@ def store(b: Builder, product: Product, tile: Value, first_row: Value, rows: Val
     stride = product.output_stride
     corner = product.output + (first_row * stride + first_column)
     with b.loop(0, rows) as row:
-        sums = accumulators + row * TILE
+        sums = accumulators + row * width
         out = corner + row * stride
         with b.when(bias.ne(0)):
             sums.store(sums.load(TILE) + (bias + first_column).load(TILE))

@@ -20,8 +20,11 @@ from bitmill.kernels.matmul.unpacked import Unpacked
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.numerics import ROUNDER
+from bitmill.simd.tuning.settings import Tile
 from bitmill.simd.types import F32, I8, I32
-from bitmill.simd.values import Value
+from bitmill.simd.values import Value, fold_each
+
+_GROUPS_AT_ONCE = 4  # They share the shuffles of their folds, and one division.
 
 
 def packed_x_bytes(group: int) -> int:
@@ -30,45 +33,57 @@ def packed_x_bytes(group: int) -> int:
 
 def pack_x(b: Builder, layout: Layout) -> None:
     group = layout.group
-    with groups.each_group(b, group, packed_x_bytes(group)) as (matrix, floats, out):
-        x = floats.load(group)
-        largest = numerics.largest_magnitude(x)
-        q = numerics.nearest(x, times=127 / largest.max(numerics.SMALLEST_DIVISOR))
+    with groups.each_group(b, group, packed_x_bytes(group), _GROUPS_AT_ONCE) as (matrix, places):
+        xs = [floats.load(group) for floats, _ in places]
+        largest = numerics.largest_magnitudes(xs)
+        per_step = 127 / largest.max(numerics.SMALLEST_DIVISOR)
+        qs = [numerics.nearest(x, times=per_step.lane(index)) for index, x in enumerate(xs)]
         step = ((largest * (1 / 127)).view(I32) & ~3).view(F32)  # So few bits that ROUNDER times it is exact.
-        q_sum = q.sum().to(F32)
+        q_sum = fold_each(qs, Value.__add__).to(F32)
         total = q_sum * step
         zero = matrix.zero.max(0).min(255)  # More would carry the sums away from ROUNDER.
-        groups.write_header(out, step=step, base=(zero - matrix.zero) * total - step * ROUNDER, total=total)
-        out.view(F32)[groups.START] = b.target.fma(-zero, q_sum, ROUNDER)
-        (out + groups.HEADER_BYTES).view(I8).store(q.to(I8))
+        base = (zero - matrix.zero) * total - step * ROUNDER
+        start = b.target.fma(q_sum, -zero, ROUNDER)
+        groups.write_headers([out for _, out in places], step=step, base=base, total=total, start=start)
+        for q, (_, out) in zip(qs, places, strict=True):
+            (out + groups.HEADER_BYTES).view(I8).store(q.to(I8))
 
 
 def multiply(b: Builder, layout: Layout) -> None:
-    def unpack(b: Builder, weights: Weights, tile: Value, span: Value, unpacked: Value) -> None:
-        Unpacked(layout, unpacked).fill(b, Reader(weights, tile, span, layout.span), b.target.dot_tile(height))
+    tuning = b.target.tuning
+    tile = tuning.panel_tile
+    width = panel_tiles(b) * TILE
+
+    def unpack(b: Builder, weights: Weights, index: Value, span: Value, unpacked: Value, column: Value) -> None:
+        reader = Reader(weights, index, span, layout.span)
+        Unpacked(layout, unpacked, width).fill(b, reader, column, b.target.dot_tile(tile.rows))
 
     def from_panel(b: Builder, unpacked: Value, rows: list[Value], accumulators: Value) -> None:
-        _accumulate(b, Unpacked(layout, unpacked), rows, accumulators)
+        _accumulate(tile, b, Unpacked(layout, unpacked, width), rows, accumulators)
 
     product = Product.parameter(b)
-    tuning = b.target.tuning
-    height = tuning.dot_tile.rows
     span_bytes = layout.span // layout.group * packed_x_bytes(layout.group)
-    # Some rows always come first, because a band brings the weights from memory faster than a panel.
-    direct = (product.rows < tuning.fewest_for_panels).select(product.rows, (product.rows - 1) % height + 1)
-    Gemv(layout, height, layout.span, span_bytes, _accumulate).run(b, product, direct)
-    Panels(layout, [height], span_bytes, Unpacked.nbytes(layout), unpack, from_panel).run(b, product, direct)
+    direct = (product.rows < tuning.fewest_for_panels).select(product.rows, 0)
+    gemv = Gemv(layout, tuning.dot_tile.rows, layout.span, span_bytes, partial(_accumulate, tuning.dot_tile))
+    gemv.run(b, product, direct)
+    panels = Panels(layout, [tile.rows], width // TILE, span_bytes, Unpacked.nbytes(layout, width), unpack, from_panel)
+    panels.run(b, product, direct)
 
 
-def _accumulate(b: Builder, reader: Reader | Unpacked, rows: list[Value], accumulators: Value) -> None:
+def panel_tiles(b: Builder) -> int:
+    return max(b.target.tuning.panel_tile.vectors * b.target.lanes // TILE, 1)
+
+
+def _accumulate(tile: Tile, b: Builder, reader: Reader | Unpacked, rows: list[Value], accumulators: Value) -> None:
     target = b.target
     lanes = b.target.lanes
     layout = reader.layout
-    tile = target.tuning.dot_tile
     primitive = target.dot_tile(len(rows))
     largest = layout.coding.highest_level
-    vectors = strip_vectors(b, len(rows), tile.rows, max(tile.vectors // target.dot4(largest).registers, 1))
-    with b.loop(0, TILE, vectors * lanes) as strip:
+    vectors = strip_vectors(
+        b, len(rows), tile.rows, max(tile.vectors // target.dot4(largest).registers, 1), reader.width
+    )
+    with b.loop(0, reader.width, vectors * lanes) as strip:
         columns = [strip + vector * lanes for vector in range(vectors)]
         for first in range(0, layout.span, layout.group):
             packed_x = [row + first // layout.group * packed_x_bytes(layout.group) for row in rows]
@@ -80,7 +95,9 @@ def _accumulate(b: Builder, reader: Reader | Unpacked, rows: list[Value], accumu
                 sums.add(codes, [group + (groups.HEADER_BYTES + k) for group in packed_x])
             # All are widened before any is scaled, which keeps the multipliers busy.
             wide = [[target.pin(total).view(F32) for total in row] for row in sums.totals()]
-            groups.accumulate(reader, first, columns, lanes, partial(_entry, wide), packed_x, accumulators)
+            groups.accumulate(
+                reader, first, columns, lanes, partial(_entry, wide), packed_x, accumulators, Tile(len(rows), vectors)
+            )
 
 
 def _entry(sums: list[list[Value]], row: int, vector: int) -> Value:

@@ -31,7 +31,7 @@ def packed_x_bytes(group: int) -> int:
 
 def pack_x(b: Builder, layout: Layout) -> None:
     group = layout.group
-    with groups.each_group(b, group, packed_x_bytes(group)) as (_, floats, out):
+    with groups.each_group(b, group, packed_x_bytes(group)) as (_, [(floats, out)]):
         out.view(F32).store(floats.load(group))
 
 
@@ -42,7 +42,7 @@ def multiply(b: Builder, layout: Layout) -> None:
     turn = _TURN_BYTES // layout.code_bytes(1) if layout.coding.is_plain_float else CHUNK
     direct = (product.rows <= _FEW_ROWS).select(product.rows, 0)
     Gemv(layout, _FEW_ROWS, turn, packed_x_bytes(turn), _accumulate_from_registers).run(b, product, direct)
-    Panels(layout, heights, span_bytes, TILE * span_bytes, _unpack, _accumulate_from_panel).run(b, product, direct)
+    Panels(layout, heights, 1, span_bytes, TILE * span_bytes, _unpack, _accumulate_from_panel).run(b, product, direct)
 
 
 def dequantized(reader: Reader, column: Value, lanes: int) -> Iterator[Value]:
@@ -109,7 +109,7 @@ def _accumulate_from_registers(b: Builder, reader: Reader, rows: list[Value], ac
             waiting.store(piece.value)
 
 
-def _unpack(b: Builder, weights: Weights, tile: Value, span: Value, panel: Value) -> None:
+def _unpack(b: Builder, weights: Weights, tile: Value, span: Value, panel: Value, _: Value) -> None:
     lanes = b.target.lanes
     with b.loop(0, _SPAN // CHUNK) as chunk, b.loop(0, TILE, lanes) as column:
         reader = Reader(weights, tile, span * (_SPAN // CHUNK) + chunk, CHUNK)

@@ -9,46 +9,53 @@ that the kernel finds for a column:
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
+from itertools import product
 
-from bitmill.kernels.matmul.layout import TILE
 from bitmill.kernels.matmul.reader import Reader
 from bitmill.kernels.matmul.records import Matrix
 from bitmill.kernels.matmul.unpacked import Unpacked
 from bitmill.simd.builder import Builder
+from bitmill.simd.tuning.settings import Tile
 from bitmill.simd.types import F32, FLOATS, I64
-from bitmill.simd.values import Value
+from bitmill.simd.values import Value, concatenate
 
 HEADER_BYTES = 16
 _STEP, _BASE, _TOTAL, START = range(4)
 
 
 @contextmanager
-def each_group(b: Builder, size: int, packed_x_bytes: int) -> Iterator[tuple[Matrix, Value, Value]]:
-    """The frame of a `Matrix.pack_x`: yields the addresses of a group's floats and of its packed form."""
+def each_group(
+    b: Builder, size: int, packed_x_bytes: int, at_once: int = 1
+) -> Iterator[tuple[Matrix, list[tuple[Value, Value]]]]:
+    """The frame of a `Matrix.pack_x`. For some groups, yields the addresses of their floats and of their packed form."""
     matrix = Matrix.parameter(b)
     row = b.parameter(FLOATS)
     packed_x = b.parameter()
     inputs = matrix.inputs
     order = matrix.order
-    gathered = b.stack(F32, size)
-    with b.loop(0, matrix.padded_inputs // size) as group:
-        first = group * size
-        irregular = order.ne(0) | (first + size > inputs)
-        with b.when(irregular), b.loop(0, size) as k:
-            source = b.variable(first + k)
+    gathered = b.stack(F32, at_once * size)
+    count = matrix.padded_inputs // size
+    with b.loop(0, count, at_once) as lead:
+        stop = (lead + at_once).min(count)
+        irregular = order.ne(0) | (stop * size > inputs)
+        with b.when(irregular), b.loop(lead * size, stop * size) as k:
+            source = b.variable(k)
             with b.when(order.ne(0)):
-                source.value = order[first + k].to(I64)
-            gathered[k] = 0
+                source.value = order[k].to(I64)
+            gathered[k - lead * size] = 0
             with b.when((source.value >= 0) & (source.value < inputs)):
-                gathered[k] = row[source.value]
-        yield matrix, irregular.select(gathered, row + first), packed_x + group * packed_x_bytes
+                gathered[k - lead * size] = row[source.value]
+        floats = irregular.select(gathered, row + lead * size)
+        places = ((stop - lead - 1).min(index) for index in range(at_once))  # The last may come more than once.
+        yield matrix, [(floats + place * size, packed_x + (lead + place) * packed_x_bytes) for place in places]
 
 
-def write_header(group: Value, *, step: Value, base: Value, total: Value) -> None:
-    header = group.view(F32)
-    header[_STEP] = step
-    header[_BASE] = base
-    header[_TOTAL] = total
+def write_headers(packed: list[Value], *, step: Value, base: Value, total: Value, start: Value) -> None:
+    """Each has a lane for each group. Only `dot` reads `start`."""
+    all_fields = concatenate([step, base, total, start])
+    for index, group in enumerate(packed):
+        group.view(F32).store(all_fields.shuffle(range(index, all_fields.type.lanes, len(packed))))
 
 
 def accumulate(
@@ -59,25 +66,34 @@ def accumulate(
     sums: Callable[[int, int], Value],
     groups: list[Value],
     accumulators: Value,
+    at_once: Tile,
 ) -> None:
     """accumulators += scale * (s * step + base - zero * total) + offset * total, with s = sums(row, vector).
 
-    Each s is asked for only when it is needed, and few vectors are taken at once, so that all stays in registers.
+    So many sums take each term in turn. Nothing is loaded before it is needed, so that all stays in registers.
     """
-    fma = accumulators.builder.target.fma
+    target = accumulators.builder.target
     layout = reader.layout
-    at_once = 2 if layout.zeros or layout.offsets else len(columns)
-    for first in range(0, len(columns), at_once):
-        vectors = range(first, min(first + at_once, len(columns)))
-        scales = {v: reader.scale(k, columns[v], lanes) for v in vectors}
-        zeros = {v: reader.zero(k, columns[v], lanes) for v in vectors if layout.zeros}
-        offsets = {v: reader.offset(k, columns[v], lanes) for v in vectors if layout.offsets}
-        for row, group in enumerate(groups):
-            step, base, total = (group.view(F32)[field].splat(lanes) for field in (_STEP, _BASE, _TOTAL))
-            for v in vectors:
-                running = accumulators + columns[v] + row * TILE
-                unscaled = fma(sums(row, v), step, base)
-                if zeros:
-                    unscaled = fma(-zeros[v], total, unscaled)
-                updated = fma(unscaled, scales[v], running.load(lanes))
-                running.store(fma(offsets[v], total, updated) if offsets else updated)
+    scale, zero, offset = (
+        cache(lambda vector, read=read: read(k, columns[vector], lanes))
+        for read in (reader.scale, reader.zero, reader.offset)
+    )
+
+    @cache
+    def header(row: int, field: int) -> Value:
+        return groups[row].view(F32)[field].splat(lanes)
+
+    for vectors, rows in product(_runs(len(columns), at_once.vectors), _runs(len(groups), at_once.rows)):
+        running = {(row, v): accumulators + columns[v] + row * reader.width for row in rows for v in vectors}
+        y = {(row, v): target.fma(sums(row, v), header(row, _STEP), header(row, _BASE)) for row, v in running}
+        if layout.zeros:
+            y = {(row, v): target.pin(target.fma(-zero(v), header(row, _TOTAL), y[row, v])) for row, v in y}
+        y = {(row, v): target.pin(target.fma(y[row, v], scale(v), running[row, v].load(lanes))) for row, v in y}
+        if layout.offsets:
+            y = {(row, v): target.pin(target.fma(offset(v), header(row, _TOTAL), y[row, v])) for row, v in y}
+        for place, address in running.items():
+            address.store(y[place])
+
+
+def _runs(count: int, length: int) -> list[range]:
+    return [range(first, min(first + length, count)) for first in range(0, count, length)]

@@ -6,6 +6,7 @@ A task is some tiles times some rows. K is never split, so no result depends on 
 from collections.abc import Sequence
 
 from bitmill import jit
+from bitmill.kernels.matmul.dot import panel_tiles
 from bitmill.kernels.matmul.layout import TILE
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import Matrix, Product
@@ -42,6 +43,13 @@ def column_parts(tiles: Value, nbytes: Value, rows: Value, threads: Value) -> Va
     return (nbytes.ceil_div(per_task * helpful_threads) * helpful_threads).min(tiles).max(1)
 
 
+def share_of_tiles(tiles: Value, index: Value, parts: Value, rows: Value) -> tuple[Value, Value]:
+    """With many rows, in whole panels."""
+    together = (rows <= _FEW_ROWS).select(1, panel_tiles(tiles.builder))
+    first, stop = share(tiles.ceil_div(together), index, parts)
+    return first * together, (stop * together).min(tiles)
+
+
 def project(b: Builder) -> None:
     call = _Call.parameter(b)
     shared = SharedInput(call.settings)
@@ -59,8 +67,8 @@ def project(b: Builder) -> None:
     down = ((call.threads - 1) * 8).ceil_div(across).min(call.rows // _FEWEST_ROWS).max(1)
     with parallel(b, call, across * down, across, down, tapers, tiles.value) as (b, call, index, known):
         across, down, tapers, all_tiles = known
-        tapering, even = (cut(all_tiles, index % across, across) for cut in (tapering_share, share))
-        first, stop = map(tapers.select, tapering, even)
+        tapering = tapering_share(all_tiles, index % across, across)
+        first, stop = map(tapers.select, tapering, share_of_tiles(all_tiles, index % across, across, call.rows))
         _multiply(b, call, (first, stop), share(call.rows, index // across, down))
 
 

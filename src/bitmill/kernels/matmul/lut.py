@@ -23,6 +23,7 @@ from bitmill.quant.coding import TERNARY
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.sums import RunningSum
+from bitmill.simd.tuning.settings import Tile
 from bitmill.simd.types import F32, I32, U8, U16, U32
 from bitmill.simd.values import Value, concatenate
 
@@ -48,7 +49,7 @@ def pack_x(b: Builder, layout: Layout) -> None:
     lookups = _lookups_per_byte(layout)
     bias = 128 // lookups
     most_units = 128 - lookups  # Each lookup may round up by a half.
-    with groups.each_group(b, group, packed_x_bytes(group)) as (matrix, floats, out):
+    with groups.each_group(b, group, packed_x_bytes(group)) as (matrix, [(floats, out)]):
         reach = abs(floats.load(group))  # Becomes the largest sum that each byte must hold.
         for distance in (1, 2, 4)[: 1 + lookups]:
             reach += reach.shuffle(lane ^ distance for lane in range(group))
@@ -72,7 +73,7 @@ def pack_x(b: Builder, layout: Layout) -> None:
         step = largest * (0.5 / most_units)
         total = all_tables.value.lane(0).to(F32) * (-2 * step)
         base = (matrix.top * 0.5 - matrix.zero) * total - matrix.top * (bias * group // 4) * step
-        groups.write_header(out, step=step, base=base, total=total)
+        groups.write_headers([out], step=step, base=base, total=total, start=step.like(0))
 
 
 def multiply(b: Builder, layout: Layout) -> None:
@@ -81,6 +82,7 @@ def multiply(b: Builder, layout: Layout) -> None:
     # A lone plane's line is 32 bytes. It widens into both halves of a line of paired planes.
     size = min(b.target.vector_bytes, TILE) if width % 2 else b.target.vector_bytes
     places = (0, TILE) if size <= TILE else (0,)
+    at_once = Tile(rows=1, vectors=2 if layout.zeros or layout.offsets else 2 * len(places))
 
     def accumulate(b: Builder, reader: Reader, rows: list[Value], accumulators: Value) -> None:
         with b.loop(0, TILE, min(size, TILE)) as strip:
@@ -92,7 +94,7 @@ def multiply(b: Builder, layout: Layout) -> None:
                     group.add_lone_plane(width - 1)
                 for plane in range(0, width - 1, 2):
                     group.add_two_planes(plane)
-                groups.accumulate(reader, first, columns, size // 4, group.widened, packed_x, accumulators)
+                groups.accumulate(reader, first, columns, size // 4, group.widened, packed_x, accumulators, at_once)
 
     product = Product.parameter(b)
     span_bytes = layout.span // layout.group * group_bytes

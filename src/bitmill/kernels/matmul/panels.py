@@ -1,9 +1,9 @@
 """The loops around a matrix kernel for many rows, which share weights that are unpacked only once.
 
-    for each tile:
+    for a tile or two at a time:
         for each run of inputs:
-            panel = its weights, unpacked on the stack
-            for a few rows at a time:  accumulators += panel * activations
+            panel = their weights, unpacked on the stack
+            for a few rows at a time:  accumulators += panel * activations, while the next panel is prefetched
 
 A kernel does the same arithmetic here as in `gemv`, and so gives the same bits.
 """
@@ -11,75 +11,130 @@ A kernel does the same arithmetic here as in `gemv`, and so gives the same bits.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from bitmill.kernels.matmul.accumulators import clear, store
+from bitmill.kernels.matmul.accumulators import store
 from bitmill.kernels.matmul.layout import TILE, Layout
-from bitmill.kernels.matmul.reader import Weights
+from bitmill.kernels.matmul.reader import Reader, Weights
 from bitmill.kernels.matmul.records import Matrix, Product
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import CACHE_LINE
+from bitmill.simd.records import CACHE_LINE, Field, Record
 from bitmill.simd.types import BYTES, F32, FLOATS, I64, U8
 from bitmill.simd.values import Operand, Value
 
-_ROWS = 144  # Their accumulators stay in the nearest cache, beside the panel.
+
+class _Run(Record):
+    """What all the rows of one panel share."""
+
+    panel = Field(BYTES)
+    spans = Field()
+    offset = Field()  # Of the first span's activations in a row.
+    source_stride = Field()
+    destination_stride = Field()
+    upcoming = Field(BYTES)  # The next codes to prefetch.
+    pace = Field()  # Bytes of each tile's codes, for each span that is multiplied.
+    tile_bytes = Field()
 
 
 @dataclass(frozen=True)
 class Panels:
     layout: Layout
-    heights: Sequence[int]  # The numbers of rows that may be taken at once. The last is the usual one.
+    heights: Sequence[int]  # The numbers of rows that may be taken at once, rising. Others are rounded up.
+    tiles: int  # Side by side in a panel.
     span_bytes: int  # Of a row's activations.
-    unpacked_bytes: int  # Of a tile's span.
-    unpack: Callable[[Builder, Weights, Value, Value, Value], None]  # (weights, tile, span index, where to)
+    unpacked_bytes: int  # Of a panel's span.
+    unpack: Callable[[Builder, Weights, Value, Value, Value, Value], None]  # (weights, tile, span, where to, column)
     accumulate: Callable[[Builder, Value, list[Value], Value], None]  # (unpacked, each row's activations, accumulators)
 
     def run(self, b: Builder, product: Product, start: Operand) -> None:
         """Multiplies the product's rows from `start` on."""
         matrix = Matrix(product.matrix)
+        tuning = b.target.tuning
         tallest = self.heights[-1]
+        width = self.tiles * TILE
         weights = Weights(self.layout, matrix)
         spans = matrix.padded_inputs // self.layout.span
-        most_spans = max(b.target.tuning.panel_bytes // self.unpacked_bytes, 1)
+        most_spans = max(tuning.panel_bytes // self.unpacked_bytes, 1)
+        most_rows = -(-tuning.panel_rows // tallest) * tallest
         panel = b.stack(U8, most_spans * self.unpacked_bytes)
-        accumulators = b.stack(F32, _ROWS * TILE)
-        addresses = b.stack(BYTES, _ROWS + tallest)
+        accumulators = b.stack(F32, most_rows * width)
+        zeros = b.stack(F32, width)
+        zeros.store(b.constant(F32[width], 0))
+        addresses = b.stack(BYTES, most_rows + tallest)
         by_height = {height: self._function(b, height) for height in self.heights}
-        rows_per_pass = _even_part((product.rows - start).ceil_div(tallest), _ROWS // tallest) * tallest
+        rows_per_pass = _even_part((product.rows - start).ceil_div(tallest), most_rows // tallest) * tallest
         spans_per_panel = _even_part(spans, most_spans)
+        last_tile = product.stop_tile - 1
+        run = _Run.on_stack(b, panel=panel, tile_bytes=weights.tile_bytes)
 
         with b.loop(start, product.rows, rows_per_pass) as first_row:
             rows = (product.rows - first_row).min(rows_per_pass)
-            with b.loop(0, rows + tallest) as row:  # The spare ones are the next panel's first, to be prefetched.
-                further = row // rows * spans_per_panel * self.span_bytes
-                addresses[row] = product.packed_x_row(b, first_row + row % rows) + further
-            with b.loop(product.first_tile, product.stop_tile) as tile:
-                clear(b, accumulators, rows)
+            whole_rows = rows.ceil_div(tallest) * tallest
+            with b.loop(
+                0, whole_rows + tallest
+            ) as row:  # After the last come the next panel's first, to be prefetched.
+                further = row // whole_rows * spans_per_panel * self.span_bytes
+                addresses[row] = product.packed_x_row(b, first_row + (row % whole_rows).min(rows - 1)) + further
+            run.pace = b.constant(I64, self.layout.code_bytes(self.layout.span) * tallest).ceil_div(whole_rows)
+            with b.loop(product.first_tile, product.stop_tile, self.tiles) as tile:
+                is_plain = (tile + self.tiles <= product.stop_tile) & (tile * TILE + width <= matrix.outputs)
+                is_plain &= matrix.bias.eq(0)
+                corner = product.output + (first_row * product.output_stride + tile * TILE)
                 with b.loop(0, spans.max(1), spans_per_panel) as first:  # With no inputs, there is still a bias.
                     count = (spans - first).min(spans_per_panel)
-                    with b.loop(0, count) as span:
-                        self.unpack(b, weights, tile, first + span, panel + span * self.unpacked_bytes)
+                    is_last = (first + count).eq(spans)
+                    next_tile = is_last.select(tile + self.tiles, tile)
+                    next_span = is_last.select(0, first + count)
+                    with b.loop(0, self.tiles) as side, b.loop(0, count) as span:
+                        unpacked = panel + span * self.unpacked_bytes
+                        self.unpack(b, weights, (tile + side).min(last_tile), first + span, unpacked, side * TILE)
+                        Reader(weights, next_tile + side, next_span + span, self.layout.span).prefetch_parameters()
+                    run.spans = count
+                    run.offset = first * self.span_bytes
+                    run.upcoming = Reader(weights, next_tile, next_span, self.layout.span).codes
+                    run.source_stride = first.eq(0).select(0, width)
                     with b.loop(0, rows, tallest) as row:
                         taken = (rows - row).min(tallest)
-                        sums = accumulators + row * TILE
-                        for height, function in by_height.items():
-                            with b.when(taken.eq(height)):
-                                function(panel, count, addresses + row, first * self.span_bytes, sums)
-                        with b.when((first + count).eq(spans)):  # At once, so that other rows hide its cache misses.
-                            store(b, product, tile, first_row + row, taken, sums)
+                        sums = accumulators + row * width
+                        is_direct = is_last & is_plain & taken.eq(tallest)
+                        run.destination_stride = is_direct.select(product.output_stride, width)
+                        destination = is_direct.select(corner + row * product.output_stride, sums)
+                        for lower, (height, function) in zip((0, *self.heights), by_height.items(), strict=False):
+                            with b.when((taken > lower) & (taken <= height)):
+                                function(run.address, addresses + row, first.eq(0).select(zeros, sums), destination)
+                        with b.when(is_last & ~is_direct):
+                            with b.loop(tile, (tile + self.tiles).min(product.stop_tile)) as each:
+                                store(b, product, each, first_row + row, taken, sums + (each - tile) * TILE, width)
 
     def _function(self, outer: Builder, height: int) -> Value:
+        """destination = source + panel * activations"""
         b, address = outer.function()
-        panel = b.parameter()
-        spans = b.parameter(I64)
+        run = _Run.parameter(b)
         addresses = b.parameter(BYTES.pointer)
-        offset = b.parameter(I64)
-        accumulators = b.parameter(FLOATS)
-        rows = [addresses[row] + offset for row in range(2 * height)]
-        with b.loop(0, spans) as span:
+        source = b.parameter(FLOATS)
+        destination = b.parameter(FLOATS)
+        lanes = b.target.lanes
+        width = self.tiles * TILE
+        vectors = [(row, column) for row in range(height) for column in range(0, width, lanes)]
+        accumulators = b.stack(F32, height * width)  # In registers, unless a loop over strips indexes them.
+        for row, column in vectors:
+            accumulators[row * width + column] = (source + run.source_stride * row + column).load(lanes)
+        rows = [addresses[row] + run.offset for row in range(2 * height)]
+        panel = run.panel
+        pace = run.pace
+        tile_bytes = run.tile_bytes
+        upcoming = b.variable(run.upcoming)
+        with b.loop(0, run.spans) as span:
             activations = [row + span * self.span_bytes for row in rows]
-            for upcoming in activations[height:]:
+            for following in activations[height:]:
                 for line in range(0, self.span_bytes, CACHE_LINE):
-                    (upcoming + line).prefetch()
+                    (following + line).prefetch()
+            for side in range(self.tiles):
+                (upcoming.value + tile_bytes * side).prefetch(level=2)
+            upcoming.value += pace
             self.accumulate(b, panel + span * self.unpacked_bytes, activations[:height], accumulators)
+        run.upcoming = upcoming.value
+        stride = run.destination_stride
+        for row, column in vectors:
+            (destination + stride * row)[column] = (accumulators + (row * width + column)).load(lanes)
         return address
 
 

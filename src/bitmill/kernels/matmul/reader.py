@@ -51,6 +51,8 @@ class Weights:
 class Reader:
     """Run number `index` of `length` inputs in one tile. Methods count inputs from its start."""
 
+    width = TILE
+
     def __init__(self, weights: Weights, tile: Value, index: Value, length: int) -> None:
         self.layout = weights.layout
         self._weights = weights
@@ -75,6 +77,12 @@ class Reader:
                 lines = -(-ahead // (self.layout.code_bytes(parameter.block) * CACHE_LINE))
                 for offset in range(0, parameter.line_bytes, CACHE_LINE):
                     (self._line(parameter, k) + (lines * CACHE_LINE + offset)).prefetch()
+
+    def prefetch_parameters(self) -> None:
+        for parameter in self.layout.block_parameters:
+            for k in range(0, self.length, parameter.block or self.length):
+                for offset in range(0, parameter.line_bytes, CACHE_LINE):
+                    (self._line(parameter, k) + offset).prefetch(level=2)
 
     def arranged(self, primitive: type[DotTile], k: int, column: Value, lanes: int) -> list[Value]:
         """The levels that one step of the primitive takes, from input k on."""

@@ -1,4 +1,4 @@
-"""A tile's span as `dot` keeps it in a panel: a byte for each code, and a float for each parameter.
+"""A span of some tiles as `dot` keeps it in a panel: a byte for each code, and a float for each parameter.
 
 codes:       [four inputs][column][input], as the tile primitive arranges them
 parameters:  [group][scale, zero or offset][column]
@@ -11,35 +11,37 @@ from bitmill.simd.tiles import DotTile
 from bitmill.simd.types import F32, U8, U32
 from bitmill.simd.values import Value
 
-_SCALE, _ZERO, _OFFSET = _PARAMETERS = range(3)
+
+def _kinds(layout: Layout) -> list[str]:
+    return ["scale", *(["zero"] if layout.zeros else []), *(["offset"] if layout.offsets else [])]
 
 
 class Unpacked:
     """It answers as the `Reader` that filled it."""
 
-    def __init__(self, layout: Layout, address: Value) -> None:
+    def __init__(self, layout: Layout, address: Value, width: int) -> None:
         self.layout = layout
+        self.width = width
         self._codes = address.view(U32)
-        self._parameters = (address + layout.span * TILE).view(F32)
+        self._parameters = (address + layout.span * width).view(F32)
+        self._kinds = _kinds(layout)
 
     @staticmethod
-    def nbytes(layout: Layout) -> int:
-        return TILE * (layout.span + layout.span // layout.group * len(_PARAMETERS) * F32.nbytes)
+    def nbytes(layout: Layout, width: int) -> int:
+        return width * (layout.span + layout.span // layout.group * len(_kinds(layout)) * F32.nbytes)
 
-    def fill(self, b: Builder, reader: Reader, primitive: type[DotTile]) -> None:
+    def fill(self, b: Builder, reader: Reader, first_column: Value, primitive: type[DotTile]) -> None:
         layout = self.layout
         lanes = b.target.lanes
         with b.loop(0, TILE, lanes) as column:
+            place = first_column + column
             for k in range(0, layout.span, 4 * primitive.quads):
                 for quad, codes in enumerate(reader.arranged(primitive, k, column, lanes)):
                     reader.prefetch(k + 4 * quad, column, lanes)
-                    self._quad(k + 4 * quad, column).store(codes.view(U32))
+                    self._quad(k + 4 * quad, place).store(codes.view(U32))
             for k in range(0, layout.span, layout.group):
-                self._parameter(_SCALE, k, column).store(reader.scale(k, column, lanes))
-                if layout.zeros:
-                    self._parameter(_ZERO, k, column).store(reader.zero(k, column, lanes))
-                if layout.offsets:
-                    self._parameter(_OFFSET, k, column).store(reader.offset(k, column, lanes))
+                for kind in self._kinds:
+                    self._parameter(kind, k, place).store(getattr(reader, kind)(k, column, lanes))
 
     def prefetch(self, k: int, strip: Value, columns: int) -> None:
         """A panel is in the cache already."""
@@ -48,16 +50,20 @@ class Unpacked:
         return [self._quad(k + 4 * quad, column).load(lanes).view(U8) for quad in range(primitive.quads)]
 
     def scale(self, k: int, column: Value, lanes: int) -> Value:
-        return self._parameter(_SCALE, k, column).load(lanes)
+        return self._parameter("scale", k, column).load(lanes)
 
     def zero(self, k: int, column: Value, lanes: int) -> Value:
-        return self._parameter(_ZERO, k, column).load(lanes)
+        return self._parameter("zero", k, column).load(lanes)
 
     def offset(self, k: int, column: Value, lanes: int) -> Value:
-        return self._parameter(_OFFSET, k, column).load(lanes)
+        return self._parameter("offset", k, column).load(lanes)
 
     def _quad(self, k: int, column: Value) -> Value:
-        return self._codes + column + k // 4 * TILE
+        return self._codes + column + k // 4 * self.width
 
-    def _parameter(self, parameter: int, k: int, column: Value) -> Value:
-        return self._parameters + column + (k // self.layout.group * len(_PARAMETERS) + parameter) * TILE
+    def _parameter(self, kind: str, k: int, column: Value) -> Value:
+        return (
+            self._parameters
+            + column
+            + (k // self.layout.group * len(self._kinds) + self._kinds.index(kind)) * self.width
+        )

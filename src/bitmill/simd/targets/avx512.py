@@ -16,7 +16,6 @@ def describe(triple: str, features: frozenset[str]) -> Target:
         features=(*_FEATURES, *(feature for feature in _LATER if has_vnni and feature in features)),
         llvm_cpu="icelake-server",
         vector_bytes=64,
-        registers=32,
         variant="" if has_vnni else "without VNNI",
         converts_halves=True,
         checks_itself=True,

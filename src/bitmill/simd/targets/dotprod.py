@@ -23,4 +23,4 @@ def sum_products(mnemonic: str, total: Value, codes: Value, activations: Value) 
 
 
 def describe(triple: str, features: frozenset[str]) -> Target:
-    return Dotprod("dotprod", triple, features=("neon", "dotprod"), registers=32, converts_halves=True)
+    return Dotprod("dotprod", triple, features=("neon", "dotprod"), converts_halves=True)

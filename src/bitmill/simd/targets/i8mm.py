@@ -51,4 +51,4 @@ class _MatrixTile(DotTile):
 
 
 def describe(triple: str, features: frozenset[str]) -> Target:
-    return I8mm("i8mm", triple, features=("neon", "dotprod", "i8mm"), registers=32, converts_halves=True)
+    return I8mm("i8mm", triple, features=("neon", "dotprod", "i8mm"), converts_halves=True)

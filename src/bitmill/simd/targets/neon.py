@@ -58,4 +58,4 @@ class _WideningDot4(Dot4):
 
 
 def describe(triple: str, features: frozenset[str]) -> Target:
-    return Neon("neon", triple, features=("neon",), registers=32, converts_halves=True)
+    return Neon("neon", triple, features=("neon",), converts_halves=True)

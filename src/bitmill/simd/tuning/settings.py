@@ -11,9 +11,11 @@ class Tile(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    dot_tile: Tile = Tile(rows=2, vectors=2)
+    dot_tile: Tile = Tile(rows=2, vectors=2)  # With weights straight from memory.
+    panel_tile: Tile = Tile(rows=2, vectors=2)  # With weights from a panel.
     lut_rows: int = 2
-    float_tile: Tile = Tile(rows=4, vectors=2)  # Attention's too.
+    float_tile: Tile = Tile(rows=4, vectors=2)
+    attention_tile: Tile = Tile(rows=4, vectors=2)
     lut_widths: tuple[int, ...] = ()  # The widths at which `auto` takes `lut`.
 
     streams: int = 3  # Distant tiles that a thread reads in turn, with few rows.
@@ -21,5 +23,6 @@ class Tuning(NamedTuple):
     far_bytes: int = 0  # Likewise into the second level, or 0 for no such prefetch.
 
     fewest_for_panels: int = 24  # Rows. With fewer, unpacking a panel costs `dot` more than it saves.
-    panel_bytes: int = 12 << 10  # A panel and its rows' accumulators stay in the first level.
+    panel_bytes: int = 18 << 10  # A panel stays in the first level.
+    panel_rows: int = 144  # So many share a panel.
     task_bytes: int = 256 << 10  # With many rows, a task's weights stay in the second level.

@@ -4,25 +4,30 @@ from typing import Any
 
 from bitmill.simd.tuning.settings import Tile, Tuning
 
+# Of 16 registers, 8 to 12 hold sums. The rest hold weights, an activation and a product.
+_YMM = Tuning(dot_tile=Tile(4, 2), panel_tile=Tile(4, 2), lut_rows=4, float_tile=Tile(6, 2), attention_tile=Tile(6, 2))
+# With 32 registers, a panel's 12 sums leave room for their accumulators, and four vectors share each broadcast.
+_ZMM = Tuning(dot_tile=Tile(6, 2), panel_tile=Tile(3, 4), lut_rows=6, float_tile=Tile(8, 2), attention_tile=Tile(6, 4))
+# Of 32 registers, 16 to 24 hold sums.
+_ARM = Tuning(dot_tile=Tile(4, 4), panel_tile=Tile(4, 4), lut_rows=5, float_tile=Tile(5, 4), attention_tile=Tile(4, 4))
+
 # What follows from an instruction set's registers and instruction counts.
 BY_TARGET = {
-    # Of 16 registers, 8 to 12 hold sums. The rest hold weights, an activation and a product.
-    "avx2": Tuning(Tile(4, 2), 4, Tile(6, 2), lut_widths=(1, 2)),
-    # For 128 two-bit weights and a row, `dot` takes 4 instructions and `lut` 6.
-    "avxvnni": Tuning(Tile(4, 2), 4, Tile(6, 2), lut_widths=(1,)),
-    # Two of 32 registers span a tile. More rows would need too many addresses.
-    "avx512": Tuning(Tile(6, 2), 6, Tile(8, 2), lut_widths=(1,)),
-    "avx512 without VNNI": Tuning(Tile(6, 2), 6, Tile(8, 2), lut_widths=(1, 2)),
-    # Of 32 registers, 16 to 24 hold sums. For 32 two-bit weights and a row, `lut` takes 3 instructions and `dot` 4.
-    "neon": Tuning(Tile(4, 4), 5, Tile(5, 4), lut_widths=(1, 2)),
-    # For 64 one-bit weights and a row, `lut` takes 3 instructions and `dot` 4.
-    "dotprod": Tuning(Tile(4, 4), 5, Tile(5, 4), lut_widths=(1,)),
-    "i8mm": Tuning(Tile(4, 4), 5, Tile(5, 4), lut_widths=(1,)),
+    "avx2": _YMM._replace(lut_widths=(1, 2)),
+    "avxvnni": _YMM._replace(
+        lut_widths=(1,)
+    ),  # For 128 two-bit weights and a row, `dot` takes 4 instructions, `lut` 6.
+    "avx512": _ZMM._replace(lut_widths=(1,)),
+    "avx512 without VNNI": _ZMM._replace(lut_widths=(1, 2)),
+    "neon": _ARM._replace(lut_widths=(1, 2)),  # For 32 two-bit weights and a row, `lut` takes 3 instructions, `dot` 4.
+    "dotprod": _ARM._replace(lut_widths=(1,)),  # And so for 64 one-bit weights.
+    "i8mm": _ARM._replace(lut_widths=(1,)),
     "portable": Tuning(),
 }
 
 # What was measured, by LLVM's name of a CPU and by target, with the figure that chose each setting.
 BY_CPU: dict[tuple[str, str], dict[str, Any]] = {
+    ("icelake-server", "avx512"): {"streams": 6, "near_bytes": 1024, "fewest_for_panels": 12, "panel_rows": 288},
     ("znver3", "avx2"): {
         "streams": 3,  # Four are no faster on one thread, and often slower on two.
         "near_bytes": 768,  # Further ahead, prefetches hold up each other.
