@@ -50,8 +50,10 @@ def timed(b):
     call = Call.parameter(b)
     step = Timed(call.settings)
     context = Counting.on_stack(b, team=call.team, totals=step.totals)
-    team = Team.on_stack(b, parallel_for=counting_for, context=context.address, threads=call.threads)
-    same = {"scratch": call.scratch, "rows": call.rows, "operands": call.operands}
+    team = Team.on_stack(
+        b, parallel_for=counting_for, context=context.address, threads=call.threads, upcoming=Team(call.team).upcoming
+    )
+    same = {name: getattr(call, name) for name in Call.fields if name not in ("settings", "team")}
     start = ticks(b)
     step.function(Call.on_stack(b, settings=step.settings, team=team.address, **same).address)
     step.totals[0] += ticks(b) - start

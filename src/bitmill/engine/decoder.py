@@ -43,21 +43,23 @@ class Decoder:
         graph: Graph, tensors: LazyTensors, kernel: str = "auto", progress: Progress = silently, kv_bits: int = 16
     ) -> "Decoder":
         """A few layers are read at once, so that reading, rounding and compiling overlap."""
-        weights = Weights()
 
-        def load_stage(stage: list[Operation]) -> None:
+        def load_stage(stage: list[Operation], weights: Weights) -> Weights:
             with arena.together():
                 weights.load(graph, stage, tensors, kernel)
             Lowering(graph, kv_bits).stage(stage, weights)  # Compiles its kernels.
+            return weights
 
+        weights = Weights()
         *stages, output = graph.stages
         loaders = ThreadPoolExecutor(min(get_num_threads(), _MOST_LOADERS))
         try:
-            for done, _ in enumerate(loaders.map(load_stage, stages), 1):
+            for done, loaded in enumerate(loaders.map(lambda stage: load_stage(stage, Weights()), stages), 1):
+                weights.update(loaded)
                 progress("Loading", done, len(graph.stages))
         finally:
             loaders.shutdown(cancel_futures=True)
-        load_stage(output)  # Last, because it may share the embedding.
+        load_stage(output, weights)  # Last, because it may share the embedding.
         progress("Loading", len(graph.stages), len(graph.stages))
         return Decoder(graph, weights, kv_bits)
 

@@ -39,6 +39,11 @@ class Weights:
     def bits_per_weight(self) -> float:
         return 8 * self.nbytes / sum(len(stack) * stack.outputs * stack.inputs for stack in self.stacks)
 
+    def update(self, more: "Weights") -> None:
+        self.vectors |= more.vectors
+        self.matrices |= more.matrices
+        self.mixtures |= more.mixtures
+
     def load(self, graph: Graph, operations: Iterable[Operation], tensors: LazyTensors, kernel: str) -> "Weights":
         """Adds what these operations need."""
         # A table's rows must be found again, which `lut`'s bit planes do not allow.
@@ -74,7 +79,7 @@ def _vector(tensors: LazyTensors, name: str, length: int) -> Floats:
 
 
 def _matrix(tensors: LazyTensors, name: str, outputs: Width, inputs: Width, kernel: str) -> Packed:
-    weights = arrays.weights(name, tensors[name]())
+    weights = arrays.weights(name, tensors[name]()).narrowed()
     needed = f"[{outputs.columns or 'N'}, {inputs.columns or 'K'}]"
     if len(weights.shape) != 2 or not (outputs.settle(weights.shape[0]) and inputs.settle(weights.shape[1])):
         raise ValueError(f"it has shape {list(weights.shape)}, where the settings need {needed}.")

@@ -62,7 +62,7 @@ def compute(b: Builder) -> None:
             b.finish(api("CreateStatus", INVALID_ARGUMENT, message))
 
     team = Team.on_stack(
-        b, parallel_for=node.api[SLOTS["KernelContext_ParallelFor"]], context=context, threads=node.threads
+        b, parallel_for=node.api[SLOTS["KernelContext_ParallelFor"]], context=context, threads=node.threads, upcoming=0
     )
     call = Invocation.with_room(b)
     call.program = node.program

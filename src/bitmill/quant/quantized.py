@@ -107,6 +107,13 @@ class Quantized:
         """All that is stored beside the codes."""
         return (*self.scales, *([self.zero] if isinstance(self.zero, Blockwise) else []), *self.offsets)
 
+    def narrowed(self) -> Quantized:
+        """float32 as bfloat16, if that loses nothing. Converters widen routers, which every token then reads."""
+        if self.coding != PLAIN_FLOATS["float32"] or (self.stream.view(np.uint16)[..., ::2]).any():
+            return self
+        halves = self.stream.view(np.uint16)[..., 1::2].copy()
+        return replace(self, coding=PLAIN_FLOATS["bfloat16"], stream=halves.view(np.uint8))
+
     def take(self, index: Any) -> Quantized:
         """The experts or rows that a NumPy index of the leading axes selects."""
         stream = self.stream[index]

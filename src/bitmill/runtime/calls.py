@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from typing import ClassVar, TypeVar
 
 from bitmill.runtime.places import Place
@@ -14,6 +15,8 @@ from bitmill.simd.values import Operand, Value
 
 # Handing work to another thread costs about as much as touching this many floats.
 _SMALLEST_SHARE = 8192
+_TAPERED_BYTES = 128 << 10  # For each thread. With less, starting more streams costs what tapering gains.
+TAPER = (12, 3, 1)
 
 
 class Team(Record):
@@ -23,6 +26,14 @@ class Team(Record):
     parallel_for = Field(BYTES)
     context = Field(BYTES)
     threads = Field()
+    upcoming = Field(BYTES)  # Where it takes an `Upcoming` for its next job, or null.
+
+
+class Upcoming(Record):
+    """What a thread may prefetch while it waits. Thread i will start on `share` bytes, from `first + i * share` on."""
+
+    first = Field(BYTES)
+    share = Field()
 
 
 class Strided(Record):
@@ -70,6 +81,8 @@ class Call(Record):
     scratch = Field(BYTES)
     rows = Field()
     operands = Field(BYTES)  # An array of `Strided`.
+    upcoming = Field(BYTES)  # The weights that a later step will stream,
+    upcoming_bytes = Field()  # and their size, or 0.
 
     @property
     def threads(self) -> Value:
@@ -89,10 +102,11 @@ Task = tuple[Builder, AnyCall, Value, list[Value]]
 
 
 @contextmanager
-def parallel(b: Builder, call: AnyCall, count: Value, *shared: Value) -> Iterator[Task[AnyCall]]:
+def parallel(b: Builder, call: AnyCall, count: Value, *shared: Value, is_last: bool = False) -> Iterator[Task[AnyCall]]:
     """The body becomes a task, run for each index below `count`, in any order and on any thread.
 
     It is a function of its own, so it gets its own builder, call, index and copies of `shared`.
+    After a step's last long job, waiting threads prefetch the upcoming weights.
     """
     captured = (call.address, *shared)
     closure = b.stack(I64, len(captured))
@@ -110,6 +124,12 @@ def parallel(b: Builder, call: AnyCall, count: Value, *shared: Value) -> Iterato
     with b.when(alone), b.loop(0, count) as index:
         task(closure.view(U8), index)
     with b.when(~alone):
+        with b.when(team.upcoming.ne(0)):
+            upcoming = Upcoming(team.upcoming)
+            upcoming.first = call.upcoming
+            nbytes = call.upcoming_bytes
+            first_round = tapers(nbytes, team.threads).select(nbytes * TAPER[0] // sum(TAPER), nbytes)
+            upcoming.share = first_round // team.threads if is_last else 0
         team.parallel_for(team.context, task, count, 0, closure)
 
 
@@ -118,10 +138,19 @@ def share(total: Value, index: Value, parts: Value) -> tuple[Value, Value]:
     return total * index // parts, total * (index + 1) // parts
 
 
-def tapering_share(total: Value, index: Value, parts: Value) -> tuple[Value, Value]:
-    """As `share`, with each part smaller than the last. Threads of unequal speed then finish together."""
-    start, stop = (total - total * left * left // (parts * parts) for left in (parts - index, parts - index - 1))
-    return start, stop
+def tapers(nbytes: Value, threads: Value) -> Value:
+    """Whether so many bytes, read once, are worth `tapering_share`."""
+    return (threads > 1) & (nbytes >= threads * _TAPERED_BYTES)
+
+
+def tapering_share(total: Value, index: Value, threads: Value) -> tuple[Value, Value]:
+    """As `share`, in `TAPER` rounds of a task for each thread. Threads of unequal speed then finish together."""
+
+    def start(task: Value) -> Value:
+        rounds = ((task - threads * turn).max(0).min(threads) * part for turn, part in enumerate(TAPER))
+        return total * reduce(Value.__add__, rounds) // (threads * sum(TAPER))
+
+    return start(index), start(index + 1)
 
 
 @contextmanager

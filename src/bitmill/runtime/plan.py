@@ -4,6 +4,7 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from bitmill.simd.types import BYTES, I64
 from bitmill.simd.values import Value
 
 MOST_OPERANDS = 8
+STREAMING_ROWS = 4  # With so few, a step waits for memory.
 _MOST_ROWS = 512
 _SCRATCH_BUDGET = 32 << 20
 _SECONDS_PER_CALL = 0.5  # Then Python gets a turn, and so a chance to see Ctrl-C.
@@ -39,6 +41,7 @@ class Step:
     scratch_per_row: int = 0
     fixed_scratch: int = 0
     work_per_row: int = 0
+    streamed: tuple[int, int] | None = None  # The address and size of weights that it is sure to read. Only a hint.
 
 
 class _Program(Record):
@@ -54,6 +57,8 @@ class _Step(Record):
     settings = Field(BYTES)
     places = Field(BYTES)
     place_count = Field()
+    upcoming = Field(BYTES)
+    upcoming_bytes = Field()
 
 
 class _Place(Record):
@@ -114,7 +119,15 @@ def _run_rows(b: Builder, invocation: Invocation, arguments: Value) -> None:
                 operand.first = (place.argument < 0).select(in_buffer, in_argument) + place.offset
                 operand.row_bytes = place.row_bytes
             call.settings = step.settings
+            call.upcoming = step.upcoming
+            call.upcoming_bytes = (rows <= STREAMING_ROWS).select(step.upcoming_bytes, 0)
             step.function(call.address)
+
+
+def _upcoming(steps: Sequence[Step]) -> list[tuple[int, int]]:
+    """For each step, what the next one that streams weights will stream."""
+    backwards = accumulate(reversed(steps[1:]), lambda later, step: step.streamed or later, initial=(0, 0))
+    return list(backwards)[::-1]
 
 
 # Scratch memory that no call is using, as (size, address, array). There is one per concurrent call.
@@ -151,8 +164,10 @@ class Plan:
                 "settings": step.settings,
                 "places": _Place.fill_array(map(describe, step.operands)),
                 "place_count": len(step.operands),
+                "upcoming": address,
+                "upcoming_bytes": nbytes,
             }
-            for step in steps
+            for step, (address, nbytes) in zip(steps, _upcoming(steps), strict=True)
         )
         self.program = _Program.fill(
             steps=records,

@@ -74,7 +74,10 @@ class _Threads:
         _write(self._pool, Pool, helpers=threads - 1)
         # A call in flight keeps the team that it began with.
         if threads not in self._teams:
-            self._teams[threads] = Team.fill(parallel_for=self._parallel_for, context=self._pool, threads=threads)
+            upcoming = self._pool.address + Pool.fields["upcoming"].offset
+            self._teams[threads] = Team.fill(
+                parallel_for=self._parallel_for, context=self._pool, threads=threads, upcoming=upcoming
+            )
         return self._teams[threads].address
 
 

@@ -7,12 +7,13 @@ takes any first task that is unclaimed: it never waits for a worker to turn up. 
 
 from bitmill.simd.atomics import Atomic
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import Field, Record, Separate
+from bitmill.simd.records import CACHE_LINE, Field, Record, Separate
 from bitmill.simd.types import BYTES, I64
-from bitmill.simd.values import Value
+from bitmill.simd.values import Operand, Value
 
 MAX_THREADS = 1024
 _PAUSES_PER_ROUND = 64  # A round takes one to three microseconds.
+_BYTES_PER_PAUSE = 512
 _WORKER_ROUNDS = 200
 _CALLER_ROUNDS = 100
 # A worker's state is its last job's number plus one of these. An announcement is that number plus its helpers.
@@ -25,6 +26,8 @@ class Pool(Record):
     task = Field(BYTES)
     data = Field(BYTES)
     count = Field()
+    upcoming = Field(BYTES)  # These two are an `Upcoming`.
+    upcoming_share = Field()
     next_task = Separate()
     taken = Separate()  # One caller at a time has the workers. Any others work alone.
     sleepers = Separate()
@@ -57,6 +60,29 @@ class Worker(Record):
         return Atomic(self.address_of("state"))
 
 
+class _Waiting:
+    """A thread that would leave the memory bus idle fetches the weights that it will need next."""
+
+    def __init__(self, b: Builder, pool: Pool) -> None:
+        self._b = b
+        self._pool = pool
+        self._next = b.variable(pool.upcoming)
+        self._left = b.variable(0)
+
+    def look_ahead(self, thread: Operand) -> None:
+        share = self._pool.upcoming_share
+        self._next.value = self._pool.upcoming + share * thread
+        self._left.value = share.min(self._b.target.tuning.idle_bytes)
+
+    def pause(self) -> None:
+        with self._b.when(self._left.value > 0):
+            for offset in range(0, _BYTES_PER_PAUSE, CACHE_LINE):
+                (self._next.value + offset).prefetch(level=2)
+            self._next.value += _BYTES_PER_PAUSE
+            self._left.value -= _BYTES_PER_PAUSE
+        self._b.target.pause(self._b)
+
+
 def parallel_for(b: Builder) -> None:
     pool = Pool.parameter(b)
     task = b.parameter()
@@ -86,8 +112,10 @@ def parallel_for(b: Builder) -> None:
         worker = Worker(pool.workers, index)
         with b.when(_claim(b, worker, job, _DONE)):
             task(data, index + 1)
+    waiting = _Waiting(b, pool)
+    waiting.look_ahead(0)
     with b.loop(0, helpers) as index:
-        _wait_for(b, pool, Worker(pool.workers, index), job)
+        _wait_for(b, pool, Worker(pool.workers, index), job, waiting)
     pool.atomic("taken").exchange(0)
 
 
@@ -97,6 +125,7 @@ def work(b: Builder) -> None:
     pool = Pool(worker.pool)
     index = worker.index
     seen = b.variable(0)
+    waiting = _Waiting(b, pool)
     idle_rounds = b.variable(0)
     with b.forever():
         with b.loop(0, _PAUSES_PER_ROUND):
@@ -108,10 +137,11 @@ def work(b: Builder) -> None:
                     idle_rounds.value = 0
                     # The claim keeps this job open, so only then is it safe to read what the job is.
                     with b.when(_claim(b, worker, job, _RUNNING)):
+                        waiting.look_ahead(index + 1)
                         _run_tasks(b, pool, index + 1, announcement - job)
                         with b.when(worker.progress.exchange(job + _DONE).eq(job + _CALLER_ASLEEP)):
                             pool.release(pool.caller_lock)
-            b.target.pause(b)
+            waiting.pause()
         with b.when(idle_rounds.value > 0):
             pool.yield_core()
         idle_rounds.value += 1
@@ -144,12 +174,12 @@ def _run_tasks(b: Builder, pool: Pool, first: Value, helpers: Value) -> None:
         task(data, index)
 
 
-def _wait_for(b: Builder, pool: Pool, worker: Worker, job: Value) -> None:
+def _wait_for(b: Builder, pool: Pool, worker: Worker, job: Value, waiting: _Waiting) -> None:
     spins = b.variable(0)
-    with b.forever() as waiting:
-        waiting.leave_if(worker.progress.load().eq(job + _DONE))
+    with b.forever() as spinning:
+        spinning.leave_if(worker.progress.load().eq(job + _DONE))
         spins.value += 1
-        b.target.pause(b)
+        waiting.pause()
         # Sleeping frees this core for a worker that lost its own in the middle of a task.
         tired = spins.value > _CALLER_ROUNDS * _PAUSES_PER_ROUND
         with b.when(tired), b.when(worker.progress.replace(job + _RUNNING, job + _CALLER_ASLEEP)):

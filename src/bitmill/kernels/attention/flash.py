@@ -92,7 +92,8 @@ def attend(b: Builder, layout: PageLayout) -> None:
     has_room = queries * segments * (Softmax.floats(layout) * F32.nbytes) <= _SHARED_BYTES
     needs_tasks = (call.threads > 1) & (tiles * job.kv_heads < call.threads * _ENOUGH_TASKS)
     parts = (has_room & needs_tasks).select(segments, 1)
-    with parallel(b, call, tiles * job.kv_heads * parts, tiles, parts) as (task, own, index, (all_tiles, all_parts)):
+    with parallel(b, call, tiles * job.kv_heads * parts, tiles, parts, is_last=True) as (task, own, index, known):
+        all_tiles, all_parts = known
         kv_heads = _Attention(own.settings).kv_heads
         # The longest first: a sequence's last tile, and its whole segments.
         part = index // (all_tiles * kv_heads)

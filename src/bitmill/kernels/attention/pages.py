@@ -125,10 +125,12 @@ def append(b: Builder, layout: PageLayout) -> None:
         key, value = (b.stack(layout.element, layout.padded) for _ in range(2))
         with b.loop(0, job.kv_heads) as head:
             page = job.head_page(layout, token, token.position // PAGE, head)
-            page.key_steps[within] = to_integers(b, layout, call.k[row] + head * layout.size, layout.element, key)
-            page.value_steps[within] = to_integers(b, layout, call.v[row] + head * layout.size, layout.element, value)
             keys = page.keys + (within // strip * strip * layout.padded + within % strip * 2)
             values = page.values + (within // 2 * 2 * strip + within % 2)
+            with b.loop(0, layout.padded, 2) as pair:  # Each is in a line of its own, and stores miss one at a time.
+                (keys + pair * strip).prefetch()
+            page.key_steps[within] = to_integers(b, layout, call.k[row] + head * layout.size, layout.element, key)
+            page.value_steps[within] = to_integers(b, layout, call.v[row] + head * layout.size, layout.element, value)
             with b.loop(0, layout.padded, strip) as first:
                 for i in range(0, strip, 2):
                     (keys + first * strip)[i * strip] = (key + first + i).load(2)

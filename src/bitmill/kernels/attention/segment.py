@@ -39,7 +39,7 @@ class Queries:
         height = b.target.tuning.attention_tile.rows
         products = b.stack(I32, height * stride)
         weights = b.stack(I16, height * stride)
-        kept, units = (b.stack(F32, height) for _ in range(2))
+        kept, totals = (b.stack(F32, height) for _ in range(2))
         multiply = _product_function(b, layout, stride)
         for line in range(0, 2 * PAGE, 16):
             (upcoming.key_steps + line).prefetch(level=2)
@@ -50,19 +50,20 @@ class Queries:
             with b.loop(0, filled, layout.strip) as strip:
                 keys, ahead = (each.keys + strip * layout.padded for each in (page, upcoming))
                 multiply(rows, queries, keys, first.eq(0).select(ahead, keys), layout.padded, products + strip)
+            # Each part is one long chain of results. In loops of their own, several rows' chains overlap.
             with b.loop(0, rows) as row:
                 newest = self.positions[first + row] - first_position
-                kept[row] = 1
-                units[row] = 0
-                with b.when((newest >= 0) & (newest < window + (PAGE - 1))):
-                    kept[row], units[row] = Softmax(layout, results, first + row).weigh(
-                        page, products + row * stride, self._steps[first + row], newest, window, weights + row * stride
-                    )
+                softmax = Softmax(layout, results, first + row)
+                kept[row] = softmax.score(page, products + row * stride, self._steps[first + row], newest, window)
+            with b.loop(0, rows) as row:
+                totals[row] = Softmax(layout, results, first + row).weigh(page, products + row * stride, kept[row])
+            with b.loop(0, rows) as row:
+                Softmax.round_weights(products + row * stride, totals[row], weights + row * stride)
             with b.loop(0, layout.padded, layout.strip) as strip:
                 values, ahead = (each.values + strip * PAGE for each in (page, upcoming))
                 multiply(rows, weights, values, first.eq(0).select(ahead, values), filled, products + strip)
             with b.loop(0, rows) as row:
-                Softmax(layout, results, first + row).add_values(products + row * stride, kept[row], units[row])
+                Softmax(layout, results, first + row).add_values(products + row * stride, kept[row], totals[row])
 
 
 def _product_function(outer: Builder, layout: PageLayout, stride: int) -> Value:

@@ -37,33 +37,37 @@ class Softmax:
         for first in range(0, LANES + self._layout.padded, LANES):
             self._denominators[first] = self._b.constant(F32[LANES], 0)
 
-    def weigh(
-        self, page: HeadPage, products: Value, step: Value, newest: Value, window: Value, weights: Value
-    ) -> tuple[Value, Value]:
-        """From a query's products with a page's keys to whole weights for its values.
+    def score(self, page: HeadPage, work: Value, step: Value, newest: Value, window: Value) -> Value:
+        """Turns a query's products with a page's keys into scores, in place. Returns how much earlier sums shrink.
 
-        Returns the two factors of `add_values`. `newest` is the query's position, counted from the page's start.
+        `newest` is the query's position, counted from the page's start.
         """
         b = self._b
-        scores = b.variable(products.load(PAGE).to(F32) * page.key_steps.load(PAGE) * step)
-        value_steps = b.variable(page.value_steps.load(PAGE))
+        scores = b.variable(work.load(PAGE).to(F32) * page.key_steps.load(PAGE) * step)
         with b.when((newest < PAGE - 1) | (newest >= window)):
             age = newest.to(I32) - b.constant(I32[PAGE], range(PAGE))
-            visible = (age >= 0) & (age < window.to(I32))
-            scores.value = visible.select(scores.value, -math.inf)
-            value_steps.value = visible.select(value_steps.value, 0)
+            scores.value = ((age >= 0) & (age < window.to(I32))).select(scores.value, -math.inf)
+        work.view(F32).store(scores.value)
         highest = scores.value.fold(Value.max)
-        maximum = self._maximum.load().max(numerics.rounded(highest + 1)).max(highest)
-        kept = self._move_to(maximum)
-        p = numerics.rough_exp2((scores.value - maximum).max(_NEGLIGIBLE))
-        self._denominators.store(b.target.fma(self._denominators.load(LANES), kept, p.fold(Value.__add__, LANES)))
-        scaled = p * value_steps.value
-        total = scaled.sum().max(SMALLEST_UNIT)
-        weights.store(numerics.nearest(scaled, times=_PAGE_UNITS / total).to(I16))
-        return kept, total * (1 / _PAGE_UNITS)
+        return self._move_to(self._maximum.load().max(numerics.rounded(highest + 1)).max(highest))
 
-    def add_values(self, products: Value, kept: Value, unit: Value) -> None:
-        """`products` are those of the weights with the page's values."""
+    def weigh(self, page: HeadPage, work: Value, kept: Value) -> Value:
+        """Turns scores into the weights of the page's whole values, in place. Returns their total."""
+        exponents = work.view(F32).load(PAGE) - self._maximum.load()
+        is_negligible = exponents < _NEGLIGIBLE  # So is a hidden position, whose step may be anything.
+        p = is_negligible.select(0, numerics.rough_exp2(exponents))
+        weights = is_negligible.select(0, p * page.value_steps.load(PAGE))
+        work.view(F32).store(weights)
+        self._denominators.store(self._b.target.fma(self._denominators.load(LANES), kept, p.fold(Value.__add__, LANES)))
+        return weights.sum().max(SMALLEST_UNIT)
+
+    @staticmethod
+    def round_weights(work: Value, total: Value, out: Value) -> None:
+        out.store(numerics.nearest(work.view(F32).load(PAGE), times=_PAGE_UNITS / total).to(I16))
+
+    def add_values(self, products: Value, kept: Value, total: Value) -> None:
+        """`products` are those of the rounded weights with the page's values."""
+        unit = total * (1 / _PAGE_UNITS)
         for first in range(0, self._layout.padded, LANES):
             earlier = (self._sums + first).load(LANES) * kept
             self._sums[first] = self._b.target.fma((products + first).load(LANES).to(F32), unit, earlier)

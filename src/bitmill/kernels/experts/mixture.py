@@ -17,9 +17,9 @@ from bitmill.kernels.matmul.records import Matrix, Product
 from bitmill.kernels.matmul.shared_input import InputCall, SharedInput, pack_x_rows, shared_input
 from bitmill.kernels.rowwise.activation import Activation, Swiglu, activate
 from bitmill.kernels.vectors import each_vector
-from bitmill.runtime.calls import RowsOf, each_row, parallel
+from bitmill.runtime.calls import TAPER, RowsOf, each_row, parallel, tapering_share, tapers
 from bitmill.runtime.places import Place, Region
-from bitmill.runtime.plan import Step, whole_lines
+from bitmill.runtime.plan import STREAMING_ROWS, Step, whole_lines
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Record
 from bitmill.simd.types import BYTES, F32, I32, I64
@@ -164,36 +164,48 @@ def _sort_pairs(b: Builder, work: _Work, chosen: Value) -> Value:
 
 
 def _project(b: Builder, call: _Call, busy: Value, projections: int, *, is_down: bool) -> None:
-    """Multiplies each busy expert's matrices by its rows."""
+    """Multiplies each busy expert's matrices by its rows. Tiles are counted through all those matrices."""
     work = _Work(call)
-    jobs = busy * projections
+    matrices = busy * projections
     typical = Matrix(work.job.down if is_down else work.first.matrices)
-    threads_each = ((call.threads - 1) * 4).ceil_div(jobs)
-    parts = column_parts(typical.tiles, typical.tiles * typical.tile_bytes, work.pairs.ceil_div(busy), threads_each)
-    with parallel(b, call, jobs * parts, parts) as (b, call, index, (parts,)):
-        work = _Work(call)
-        projection = index // parts % projections
-        expert = work.busy_experts[index // parts // projections].to(I64)
-        place = work.first_place[expert].to(I64)
-        job = work.job
-        product = Product.on_stack(b, rows=work.first_place[expert + 1].to(I64) - place)
-        if is_down:
-            matrix = Matrix(job.down, expert)
-            product.packed_x = work.packed_intermediate + place * job.packed_intermediate_bytes
-            product.packed_x_stride = job.packed_intermediate_bytes
-            product.row_list = 0
-            product.output = work.result(place)
-            product.output_stride = job.result_bytes // 4
-        else:
-            matrix = Matrix(work.first.matrices, projection * job.experts + expert)
-            product.packed_x = work.packed_x + matrix.packed_x_offset
-            product.packed_x_stride = work.first.packed_x_bytes
-            product.row_list = work.token_at + place
-            product.output = work.intermediate(place) + projection * matrix.outputs
-            product.output_stride = job.intermediate_bytes // 4
-        product.matrix = matrix.address
-        product.first_tile, product.stop_tile = share_of_tiles(matrix.tiles, index % parts, parts, product.rows)
-        matrix.multiply(product.address)
+    nbytes = typical.tiles * typical.tile_bytes
+    rows = work.pairs.ceil_div(busy)
+    parts = column_parts(typical.tiles, nbytes, rows, ((call.threads - 1) * 4).ceil_div(matrices))
+    is_tapered = (call.rows <= STREAMING_ROWS) & tapers(matrices * nbytes, call.threads)
+    tasks = is_tapered.select(call.threads * len(TAPER), matrices * parts)
+    shared = (typical.tiles, matrices, parts, is_tapered)
+    with parallel(b, call, tasks, *shared, is_last=is_down) as (b, call, index, (tiles, matrices, parts, is_tapered)):
+        even = (index // parts * tiles + tile for tile in share_of_tiles(tiles, index % parts, parts, call.rows))
+        first, stop = map(is_tapered.select, tapering_share(matrices * tiles, index, call.threads), even)
+        with b.when(first < stop), b.loop(first // tiles, stop.ceil_div(tiles)) as matrix:
+            own = ((first - matrix * tiles).max(0), (stop - matrix * tiles).min(tiles))
+            _multiply(b, _Work(call), matrix // projections, matrix % projections, own, is_down)
+
+
+def _multiply(
+    b: Builder, work: _Work, busy: Value, projection: Value, tiles: tuple[Value, Value], is_down: bool
+) -> None:
+    job = work.job
+    expert = work.busy_experts[busy].to(I64)
+    place = work.first_place[expert].to(I64)
+    product = Product.on_stack(b, rows=work.first_place[expert + 1].to(I64) - place)
+    if is_down:
+        matrix = Matrix(job.down, expert)
+        product.packed_x = work.packed_intermediate + place * job.packed_intermediate_bytes
+        product.packed_x_stride = job.packed_intermediate_bytes
+        product.row_list = 0
+        product.output = work.result(place)
+        product.output_stride = job.result_bytes // 4
+    else:
+        matrix = Matrix(work.first.matrices, projection * job.experts + expert)
+        product.packed_x = work.packed_x + matrix.packed_x_offset
+        product.packed_x_stride = work.first.packed_x_bytes
+        product.row_list = work.token_at + place
+        product.output = work.intermediate(place) + projection * matrix.outputs
+        product.output_stride = job.intermediate_bytes // 4
+    product.matrix = matrix.address
+    product.first_tile, product.stop_tile = tiles
+    matrix.multiply(product.address)
 
 
 def _sum_experts(b: Builder, call: _Call, token: Value) -> None:

@@ -28,7 +28,7 @@ _STEP, _BASE, _TOTAL, START = range(4)
 def each_group(
     b: Builder, size: int, packed_x_bytes: int, at_once: int = 1
 ) -> Iterator[tuple[Matrix, list[tuple[Value, Value]]]]:
-    """The frame of a `Matrix.pack_x`. For some groups, yields the addresses of their floats and of their packed form."""
+    """The frame of a `Matrix.pack_x`. Yields some groups, each as the address of its floats and of its bytes."""
     matrix = Matrix.parameter(b)
     row = b.parameter(FLOATS)
     packed_x = b.parameter()

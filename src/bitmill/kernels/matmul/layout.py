@@ -6,6 +6,8 @@ one column, and nothing is ever summed across lanes.
 
     codes:       [tile][chunk][line][column]
     parameters:  [tile][block][column]     one such array each for scales, zero points and offsets
+
+Parameters of 2 or 4 bits are dealt out to a line's 32-bit words in turn, so that one shift spreads them over lanes.
 """
 
 from __future__ import annotations
@@ -66,8 +68,10 @@ class Layout:
 
     @property
     def span(self) -> int:
-        """The fewest inputs that make whole chunks, and whole groups or pieces. K is padded to this."""
-        return LARGEST_GROUP if self.kernel == "float" else max(self.group, CHUNK)
+        """Inputs that make whole chunks, and whole groups or pieces. K is padded to this."""
+        # Finding a superblock's many parameters costs less for each weight in a longer span.
+        has_superblocks = any((parameter.block or 0) >= 256 for parameter in self.block_parameters)
+        return LARGEST_GROUP if self.kernel == "float" or has_superblocks else max(self.group, CHUNK)
 
     def code_bytes(self, inputs: int) -> int:
         """What a tile's codes take, for so many inputs."""

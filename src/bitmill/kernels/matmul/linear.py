@@ -11,18 +11,17 @@ from bitmill.kernels.matmul.layout import TILE
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import Matrix, Product
 from bitmill.kernels.matmul.shared_input import InputCall, SharedInput, pack_x_rows, shared_input
-from bitmill.runtime.calls import RowsOf, parallel, share, tapering_share
+from bitmill.runtime.calls import TAPER, RowsOf, parallel, share, tapering_share, tapers
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.plan import STREAMING_ROWS, Step
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import F32
 from bitmill.simd.values import Value
 
 _STREAMED_BYTES = 4 << 20  # With few rows weights are read once, and longer runs stream better.
-_TAPERED_BYTES = 512 << 10  # For each thread. With less, starting more streams costs what tapering gains.
-_FEW_ROWS = 4
 _SMALLEST_TASK = 24 << 10  # Bytes of weights times rows. Less is not worth another thread's time.
 _FEWEST_ROWS = 48
+_TASKS_PER_THREAD = 8  # With many rows.
 
 
 class _Call(InputCall):
@@ -33,19 +32,22 @@ def step(matrices: Sequence[Packed], x: Place, y: Place) -> Step:
     """The outputs of several matrices lie side by side in y."""
     settings, packed_x_bytes = shared_input(matrices)
     work = sum((matrix.outputs + TILE) * (matrix.inputs + TILE) for matrix in matrices)
-    return Step(jit.native(project), settings, _Call.bind(x=x, y=y), scratch_per_row=packed_x_bytes, work_per_row=work)
+    # The arena and the model cache keep them end to end.
+    streamed = (matrices[0].codes.ctypes.data, sum(each.nbytes for each in matrices[:-1]) + matrices[-1].codes.nbytes)
+    operands = _Call.bind(x=x, y=y)
+    return Step(jit.native(project), settings, operands, packed_x_bytes, work_per_row=work, streamed=streamed)
 
 
 def column_parts(tiles: Value, nbytes: Value, rows: Value, threads: Value) -> Value:
     """Into how many tasks to cut so many tiles."""
     helpful_threads = (nbytes * rows // _SMALLEST_TASK).min(threads).max(1)
-    per_task = (rows <= _FEW_ROWS).select(_STREAMED_BYTES, rows.builder.target.tuning.task_bytes)
+    per_task = (rows <= STREAMING_ROWS).select(_STREAMED_BYTES, rows.builder.target.tuning.task_bytes)
     return (nbytes.ceil_div(per_task * helpful_threads) * helpful_threads).min(tiles).max(1)
 
 
 def share_of_tiles(tiles: Value, index: Value, parts: Value, rows: Value) -> tuple[Value, Value]:
     """With many rows, in whole panels."""
-    together = (rows <= _FEW_ROWS).select(1, panel_tiles(tiles.builder))
+    together = (rows <= STREAMING_ROWS).select(1, panel_tiles(tiles.builder))
     first, stop = share(tiles.ceil_div(together), index, parts)
     return first * together, (stop * together).min(tiles)
 
@@ -62,13 +64,21 @@ def project(b: Builder) -> None:
         tiles.value += matrix.tiles
         nbytes.value += matrix.tiles * matrix.tile_bytes
     across = column_parts(tiles.value, nbytes.value, call.rows, call.threads)
-    tapers = (call.rows <= _FEW_ROWS) & (call.threads > 1) & (nbytes.value >= call.threads * _TAPERED_BYTES)
-    across = tapers.select(across.max(call.threads * 3), across)
-    down = ((call.threads - 1) * 8).ceil_div(across).min(call.rows // _FEWEST_ROWS).max(1)
-    with parallel(b, call, across * down, across, down, tapers, tiles.value) as (b, call, index, known):
-        across, down, tapers, all_tiles = known
-        tapering = tapering_share(all_tiles, index % across, across)
-        first, stop = map(tapers.select, tapering, share_of_tiles(all_tiles, index % across, across, call.rows))
+    is_tapered = (call.rows <= STREAMING_ROWS) & tapers(nbytes.value, call.threads)
+    across = is_tapered.select(call.threads * len(TAPER), across)
+    wanted = (call.threads > 1).select(call.threads * _TASKS_PER_THREAD, 1)
+    panels = tiles.value.ceil_div(panel_tiles(b))  # Columns are cut first, since each cut of rows unpacks them again.
+    across = (call.rows >= _FEWEST_ROWS).select(across.max(wanted).min(panels).max(1), across)
+    down = (wanted // across).min(call.rows // _FEWEST_ROWS).max(1)
+    with parallel(b, call, across * down, across, down, is_tapered, tiles.value, is_last=True) as (
+        b,
+        call,
+        index,
+        known,
+    ):
+        across, down, is_tapered, all_tiles = known
+        tapering = tapering_share(all_tiles, index, call.threads)
+        first, stop = map(is_tapered.select, tapering, share_of_tiles(all_tiles, index % across, across, call.rows))
         _multiply(b, call, (first, stop), share(call.rows, index // across, down))
 
 

@@ -94,7 +94,11 @@ def pack_parameters(b: Builder, stored_bits: int, bits: int) -> None:
                     line[ragged] = source[blocks * ragged]
             with b.loop(0, (job.chunks - first).min(_BLOCKS_AT_ONCE)) as block:
                 out = job.tiles + (tile * job.tile_bytes + (first + block) * (TILE * bits // 8))
-                out.store(bit_stream((lines + block * TILE).load(TILE).view(U8), min(bits, 8)))
+                line = (lines + block * TILE).load(TILE)
+                if bits < 8:
+                    dealt = line.shuffle(column for word in range(bits) for column in range(word, TILE, bits))
+                    line = bit_stream(dealt, bits)
+                out.store(line.view(U8))
 
     call = Call.parameter(b)
     job = Packing(call.settings)

@@ -68,11 +68,10 @@ class Panels:
         with b.loop(start, product.rows, rows_per_pass) as first_row:
             rows = (product.rows - first_row).min(rows_per_pass)
             whole_rows = rows.ceil_div(tallest) * tallest
-            with b.loop(
-                0, whole_rows + tallest
-            ) as row:  # After the last come the next panel's first, to be prefetched.
-                further = row // whole_rows * spans_per_panel * self.span_bytes
-                addresses[row] = product.packed_x_row(b, first_row + (row % whole_rows).min(rows - 1)) + further
+            with b.loop(0, whole_rows) as row:
+                addresses[row] = product.packed_x_row(b, first_row + row.min(rows - 1))
+            with b.loop(0, tallest) as row:  # After the last rows come the next panel's first, to be prefetched.
+                addresses[whole_rows + row] = addresses[row] + spans_per_panel * self.span_bytes
             run.pace = b.constant(I64, self.layout.code_bytes(self.layout.span) * tallest).ceil_div(whole_rows)
             with b.loop(product.first_tile, product.stop_tile, self.tiles) as tile:
                 is_plain = (tile + self.tiles <= product.stop_tile) & (tile * TILE + width <= matrix.outputs)

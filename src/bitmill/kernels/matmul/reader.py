@@ -8,19 +8,18 @@ from bitmill.kernels.matmul.records import Matrix, ParameterArray
 from bitmill.simd import numerics
 from bitmill.simd.records import CACHE_LINE
 from bitmill.simd.tiles import DotTile
-from bitmill.simd.types import F32, I8, I16, I32, U8, U16, U32, Type
-from bitmill.simd.values import Operand, Value, concatenate
+from bitmill.simd.types import F32, I8, I16, I32, U8, U16, U32
+from bitmill.simd.values import Operand, Value
 
 
-def _small_integers(address: Value, lanes: int, bits: int) -> Value:
-    count = min(lanes, 32 // bits)
-    shifts = address.builder.constant(I32[count], range(0, count * bits, bits))
-    words = address.view(Type("unsigned", count * bits))
-    parts = [words[word].to(I32) >> shifts for word in range(lanes // count)]
-    return (concatenate(parts) & (1 << bits) - 1).to(F32)
+def _small_integers(line: Value, column: Value, lanes: int, bits: int) -> Value:
+    """See `layout`. The line is `bits` words, which a vector repeats."""
+    words = line.view(U32).load(bits).repeat(lanes // bits)
+    shifts = words.builder.constant(U32[lanes], [lane // bits * bits for lane in range(lanes)]) + column.to(U32)
+    return (words >> shifts & (1 << bits) - 1).to(I32).to(F32)
 
 
-# For each `Blockwise.storage`: (address, lanes) to floats.
+# For each `Blockwise.storage` of whole bytes: (address, lanes) to floats.
 _LOADERS: dict[str, Callable[[Value, int], Value]] = {
     "float32": lambda at, lanes: at.view(F32).load(lanes),
     "float16": lambda at, lanes: at.builder.target.from_half(at.view(U16).load(lanes)),
@@ -31,8 +30,6 @@ _LOADERS: dict[str, Callable[[Value, int], Value]] = {
     "float8_e4m3fn": lambda at, lanes: at.builder.target.from_half(at.view(I8).load(lanes).to(I16) << 7 & 0xBFFF) * 256,
     "int8": lambda at, lanes: at.view(I8).load(lanes).to(I32).to(F32),
     "uint8": lambda at, lanes: at.load(lanes).to(I32).to(F32),
-    "uint4": lambda at, lanes: _small_integers(at, lanes, 4),
-    "uint2": lambda at, lanes: _small_integers(at, lanes, 2),
 }
 
 
@@ -57,6 +54,7 @@ class Reader:
         self.layout = weights.layout
         self._weights = weights
         self._tile = tile
+        self._loaded: dict[tuple[BlockParameter, int, Value], Value] = {}
         self.index = index
         self.length = length
         self.codes = weights.codes + index * self.layout.code_bytes(length) + tile * weights.tile_bytes
@@ -71,16 +69,16 @@ class Reader:
                 if k <= offset * self.length // nbytes < k + 4:
                     (codes + (ahead + offset)).prefetch(level)
         for parameter in self.layout.block_parameters:
-            if parameter.block and k % parameter.block == 0:
+            if k in self._new_lines(parameter):
                 # As many inputs ahead as the codes, in whole lines.
                 ahead = max(tuning.near_bytes, tuning.far_bytes) * parameter.line_bytes
-                lines = -(-ahead // (self.layout.code_bytes(parameter.block) * CACHE_LINE))
+                lines = -(-ahead // (self.layout.code_bytes(parameter.block or 0) * CACHE_LINE))
                 for offset in range(0, parameter.line_bytes, CACHE_LINE):
                     (self._line(parameter, k) + (lines * CACHE_LINE + offset)).prefetch()
 
     def prefetch_parameters(self) -> None:
         for parameter in self.layout.block_parameters:
-            for k in range(0, self.length, parameter.block or self.length):
+            for k in self._new_lines(parameter):
                 for offset in range(0, parameter.line_bytes, CACHE_LINE):
                     (self._line(parameter, k) + offset).prefetch(level=2)
 
@@ -117,24 +115,36 @@ class Reader:
         coding = self.layout.coding
         return _LOADERS[str(coding.name)](self.codes + column * (coding.width // 8) + self.layout.code_bytes(k), lanes)
 
-    def scale(self, k: int, column: Operand, lanes: int) -> Value:
+    def scale(self, k: int, column: Value, lanes: int) -> Value:
         scale = self._product(self.layout.scales, k, column, lanes)
         unit = self.layout.coding.unit
         return scale if unit == 1 else scale * unit
 
-    def zero(self, k: int, column: Operand, lanes: int) -> Value:
+    def zero(self, k: int, column: Value, lanes: int) -> Value:
         zeros = self.layout.zeros
         return self._product((zeros,), k, column, lanes) if zeros else self._weights.zero.splat(lanes)
 
-    def offset(self, k: int, column: Operand, lanes: int) -> Value:
+    def offset(self, k: int, column: Value, lanes: int) -> Value:
         return self._product(self.layout.offsets, k, column, lanes)
 
-    def _product(self, parameters: tuple[BlockParameter, ...], k: int, column: Operand, lanes: int) -> Value:
-        def load(parameter: BlockParameter) -> Value:
-            within = column * (parameter.bits // 8) if parameter.bits >= 8 else column // (8 // parameter.bits)
-            return _LOADERS[parameter.storage](self._line(parameter, k) + within, lanes)
+    def _product(self, parameters: tuple[BlockParameter, ...], k: int, column: Value, lanes: int) -> Value:
+        return reduce(Value.__mul__, (self._parameter(parameter, k, column, lanes) for parameter in parameters))
 
-        return reduce(Value.__mul__, map(load, parameters))
+    def _parameter(self, parameter: BlockParameter, k: int, column: Value, lanes: int) -> Value:
+        is_constant = (parameter.block or 0) % self.length == 0
+        if (key := (parameter, 0 if is_constant else k, column)) not in self._loaded:
+            line = self._line(parameter, k)
+            if parameter.bits < 8:
+                self._loaded[key] = _small_integers(line, column, lanes, parameter.bits)
+            else:
+                self._loaded[key] = _LOADERS[parameter.storage](line + column * (parameter.bits // 8), lanes)
+        return self._loaded[key]
+
+    def _new_lines(self, parameter: BlockParameter) -> range:
+        """The inputs at which it may move on to another cache line."""
+        if parameter.block is None:
+            return range(0)
+        return range(0, self.length, parameter.block * max(CACHE_LINE // parameter.line_bytes, 1))
 
     def _line(self, parameter: BlockParameter, k: int) -> Value:
         values, tile_bytes = self._weights.block_parameters[parameter.index]

@@ -27,7 +27,7 @@ BY_TARGET = {
 
 # What was measured, by LLVM's name of a CPU and by target, with the figure that chose each setting.
 BY_CPU: dict[tuple[str, str], dict[str, Any]] = {
-    ("icelake-server", "avx512"): {"streams": 6, "near_bytes": 1024, "fewest_for_panels": 12, "panel_rows": 288},
+    ("icelake-server", "avx512"): {"streams": 4, "near_bytes": 1024, "fewest_for_panels": 12, "panel_rows": 288},
     ("znver3", "avx2"): {
         "streams": 3,  # Four are no faster on one thread, and often slower on two.
         "near_bytes": 768,  # Further ahead, prefetches hold up each other.
