@@ -1,6 +1,7 @@
 """From a name or a path to a `Model`."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 from bitmill.checkpoints import model_cache, recipe
 from bitmill.checkpoints.opening import find_checkpoint
@@ -51,13 +52,16 @@ def load_with_progress(
         raise ValueError(f"kv_bits must be 16 or 8, not {kv_bits!r}.")
     source = find_checkpoint(name, revision)
     read_config(source.config)  # Settings are refused before tensors are.
-    conventions = Conventions(source.text, source.config)
-    source.graph()  # And both before any rounding.
-    checkpoint = recipe.at_width(source, bits)
-    require_memory(str(name), recipe.estimated_bytes(source, bits), "Choose fewer bits")
-    entry = model_cache.Entry(source, "own" if source.is_quantized else bits or recipe.DEFAULT_BITS, kernel)
-    if cached := entry.read():
-        return Model(conventions, Decoder(*cached, int(kv_bits)))
+    with ThreadPoolExecutor(1) as helper:  # Building the tokenizer takes as long as all the rest of a warm start.
+        building = helper.submit(Conventions, source.text, source.config)
+        source.graph()
+        checkpoint = recipe.at_width(source, bits)
+        require_memory(str(name), recipe.estimated_bytes(source, bits), "Choose fewer bits")
+        entry = model_cache.Entry(source, "own" if source.is_quantized else bits or recipe.DEFAULT_BITS, kernel)
+        if cached := entry.read():
+            decoder = Decoder(*cached, int(kv_bits))
+            return Model(building.result(), decoder)
+        conventions = building.result()  # Any refusal comes before the rounding.
     checkpoint = checkpoint.without_copied_head()
     decoder = Decoder.load(checkpoint.graph(), checkpoint.tensors, kernel, progress, int(kv_bits))
     kernels = {stack.layout.kernel for stack in decoder.weights.stacks}

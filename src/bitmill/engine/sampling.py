@@ -1,6 +1,7 @@
 """Choosing the next token, and knowing when to stop."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 import numpy as np
 
@@ -16,7 +17,12 @@ class Sampler:
         self._settings = settings
         self._prompt_length = len(prompt)
         self._seen = list(prompt)
-        self._random = np.random.default_rng(None if seed is None else checks.integer("seed", seed, 0, 2**64))
+        self._seed = None if seed is None else checks.integer("seed", seed, 0, 2**64)
+
+    @cached_property
+    def _random(self) -> "np.random.Generator":
+        """Only when it is needed, since NumPy takes a while to import it."""
+        return np.random.default_rng(self._seed)
 
     def __call__(self, logits: Floats) -> int:
         """It may change the logits."""

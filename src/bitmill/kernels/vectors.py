@@ -10,11 +10,11 @@ from bitmill.simd.values import Value
 LANES = 16
 
 
-def each_vector(b: Builder, count: Value) -> Iterator[tuple[Value, int]]:
+def each_vector(b: Builder, count: Value, lanes: int = LANES) -> Iterator[tuple[Value, int]]:
     """Yields (index, lanes) in a loop over whole vectors, and again in a loop over what is left."""
-    whole = count // LANES * LANES
-    with b.loop(0, whole, LANES) as index:
-        yield index, LANES
+    whole = count // lanes * lanes
+    with b.loop(0, whole, lanes) as index:
+        yield index, lanes
     with b.loop(whole, count) as index:
         yield index, 1
 

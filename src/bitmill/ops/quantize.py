@@ -1,26 +1,35 @@
 """Rounds float weights to codes."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from bitmill import checks, jit
 from bitmill.kernels.quantize import encode, search
+from bitmill.kernels.rowwise import halves
 from bitmill.quant.blockwise import block_count
 from bitmill.quant.coding import TERNARY, Coding, coding_for
 from bitmill.quant.floats import Floats, small_float
 from bitmill.quant.fp4 import quantize_fp4
 from bitmill.quant.quantized import Quantized, from_stream
-from bitmill.runtime.places import Argument
+from bitmill.runtime.calls import Call
+from bitmill.runtime.places import Argument, Buffer, Place
 from bitmill.runtime.plan import Plan, Step
-from bitmill.simd.types import U8
+from bitmill.simd.records import Memory
+from bitmill.simd.types import F32, U16
 
-_WEIGHTS_AT_ONCE = 1 << 17
+_PROBED_AT_ONCE = 1 << 14  # Most weights show at once that they cannot be kept exactly.
+_ROUNDED_AT_ONCE = 1 << 19
 # By width: how far the best scale of 32 weights may lie below the one that covers them.
 _SHRINK = {1: 0.7, 2: 0.55, 3: 0.35, 4: 0.2, 5: 0.1, 6: 0.05, 7: 0.03, 8: 0.015}
+_WIDENING: dict[str, Callable[[Place, Place], Step]] = {
+    "float16": partial(halves.step, widen=True),
+    "bfloat16": halves.from_bfloat16_step,
+}
 
 
 class _Default(int):
@@ -49,30 +58,35 @@ def quantize(
             raise ValueError(f"bits={bits!r} has blocks of {coding.block}, not {block_size}. Leave block_size out.")
         return quantize_fp4(weights, coding)
     *leading, inputs = weights.shape
-    rows = weights.reshape(math.prod(leading), inputs)
+    matrices = weights if weights.ndim == 3 else weights[None]
     block = min(block_size or inputs, inputs)
     symmetric = bool(symmetric) or coding == TERNARY
 
-    scales = np.zeros((len(rows), block_count(inputs, block_size)), np.float32)
+    scales = np.zeros((math.prod(leading), block_count(inputs, block_size)), np.float32)
     zeros = np.full_like(scales, coding.zero)
-    if not _keep_exactly(rows, block, coding, symmetric, scales, zeros):
-        _search(rows, block, coding, symmetric, scales, zeros)
+    if not _keep_exactly(matrices, block, coding, symmetric, scales, zeros):
+        _search(matrices, block, coding, symmetric, scales, zeros)
         if not np.isfinite(scales).all():
             checks.finite_float32("floats", weights)
         scales = _to_16_bits(scales)
-        zeros = zeros.astype(np.float16).astype(np.float32)
+        if coding.width == 1:  # Any other's are whole.
+            zeros = zeros.astype(np.float16).astype(np.float32)
 
-    stream = _encode(rows, block, coding, scales, zeros)
+    stream = _encode(matrices, block, coding, scales, zeros)
+    stream = stream.reshape(*leading, stream.shape[-1])
     scales, zeros = (array.reshape(*leading, array.shape[-1]) for array in (scales, zeros))
-    return from_stream(weights.shape, coding, stream.reshape(*leading, stream.shape[-1]), scales, zeros, block_size)
+    return from_stream(weights.shape, coding, stream, scales, None if symmetric else zeros, block_size)
 
 
-def _in_parts(rows: NDArray[Any]) -> Iterator[tuple[slice, Floats]]:
-    count = max(_WEIGHTS_AT_ONCE // max(rows.shape[1], 1), 1)
-    for start in range(0, len(rows) if rows.size else 0, count):
-        with np.errstate(over="ignore"):
-            floats = np.ascontiguousarray(rows[start : start + count], np.float32)
-        yield slice(start, start + count), floats
+def _in_parts(matrices: NDArray[Any], weights_at_once: int, dtype: DTypeLike) -> Iterator[tuple[slice, NDArray[Any]]]:
+    """Rows, and where they are among those of all the matrices."""
+    _, rows, inputs = matrices.shape
+    count = max(weights_at_once // max(inputs, 1), 1)
+    for index, matrix in enumerate(matrices if matrices.size else ()):
+        for start in range(0, rows, count):
+            with np.errstate(over="ignore"):
+                part = np.ascontiguousarray(matrix[start : start + count], dtype)
+            yield slice(index * rows + start, index * rows + start + len(part)), part
 
 
 def _spread(per_block: Floats, block: int, inputs: int) -> Floats:
@@ -80,10 +94,10 @@ def _spread(per_block: Floats, block: int, inputs: int) -> Floats:
 
 
 def _keep_exactly(
-    rows: NDArray[Any], block: int, coding: Coding, symmetric: bool, scales: Floats, zeros: Floats
+    matrices: NDArray[Any], block: int, coding: Coding, symmetric: bool, scales: Floats, zeros: Floats
 ) -> bool:
     """Fills in the scales and zero points if every block holds only 0 and ±a, and the codes can say so."""
-    for part, x in _in_parts(rows):
+    for part, x in _in_parts(matrices, _PROBED_AT_ONCE, np.float32):
         starts = np.arange(0, x.shape[1], block)
         low = np.minimum.reduceat(x, starts, axis=1)
         high = np.maximum.reduceat(x, starts, axis=1)
@@ -100,16 +114,14 @@ def _keep_exactly(
     return True
 
 
-def _search(rows: NDArray[Any], block: int, coding: Coding, symmetric: bool, scales: Floats, zeros: Floats) -> None:
+def _search(matrices: NDArray[Any], block: int, coding: Coding, symmetric: bool, scales: Floats, zeros: Floats) -> None:
     # A longer block has rarer extremes, which it pays to clip harder.
     shrink = min(_SHRINK[coding.width] * (1 + (block.bit_length() - 6) / 8), 0.85)
     shrinks = (1 + shrink / 11 * (np.arange(search.GUESSES) - 11)).astype(np.float32)
-    settings = search.Search.fill(inputs=rows.shape[1], block=block, shrinks=shrinks)
-    arguments = _arguments(rows, scales)
-    step = Step(jit.native(search.search, coding, symmetric), settings, search.SearchCall.bind(**arguments))
-    plan = Plan([step], *arguments.values())
-    for part, x in _in_parts(rows):
-        plan(len(x), x, scales[part], zeros[part])
+    settings = search.Search.fill(inputs=matrices.shape[-1], block=block, shrinks=shrinks)
+    _each_row(
+        jit.native(search.search, coding, symmetric), settings, search.SearchCall, matrices, scales=scales, zeros=zeros
+    )
 
 
 def _to_16_bits(scales: Floats) -> Floats:
@@ -119,17 +131,32 @@ def _to_16_bits(scales: Floats) -> Floats:
     return scales.astype(np.float16 if fits else small_float("bfloat16")).astype(np.float32)
 
 
-def _encode(rows: NDArray[Any], block: int, coding: Coding, scales: Floats, zeros: Floats) -> NDArray[np.uint8]:
-    stream = np.empty((len(rows), -(-rows.shape[1] * coding.width // 8)), np.uint8)
-    arguments = _arguments(rows, scales) | {"stream": Argument(stream.shape[1], U8)}
-    settings = encode.Encoding.fill(inputs=rows.shape[1], block=block)
-    plan = Plan(
-        [Step(jit.native(encode.encode, coding), settings, encode.EncodeCall.bind(**arguments))], *arguments.values()
+def _encode(matrices: NDArray[Any], block: int, coding: Coding, scales: Floats, zeros: Floats) -> NDArray[Any]:
+    inputs = matrices.shape[-1]
+    stream = np.empty((len(scales), -(-inputs * coding.width // 8)), np.uint8)
+    settings = encode.Encoding.fill(inputs=inputs, block=block)
+    _each_row(
+        jit.native(encode.encode, coding),
+        settings,
+        encode.EncodeCall,
+        matrices,
+        scales=scales,
+        zeros=zeros,
+        stream=stream,
     )
-    for part, x in _in_parts(rows):
-        plan(len(x), x, scales[part], zeros[part], stream[part])
     return stream
 
 
-def _arguments(rows: NDArray[Any], scales: Floats) -> dict[str, Argument]:
-    return {"weights": Argument(rows.shape[1]), "scales": Argument(scales.shape[1]), "zeros": Argument(scales.shape[1])}
+def _each_row(
+    function: int, settings: Memory, call: type[Call], matrices: NDArray[Any], **arrays: NDArray[Any]
+) -> None:
+    """Runs a kernel on the weights as float32, and on arrays that have a row for each of theirs."""
+    inputs = matrices.shape[-1]
+    widen = _WIDENING.get(matrices.dtype.name) if matrices.dtype.isnative else None
+    given = Argument(inputs, U16 if widen else F32)
+    floats = Buffer(inputs) if widen else given
+    others = {name: Argument(array.shape[1], call.declared[name].element) for name, array in arrays.items()}
+    steps = [*([widen(given, floats)] if widen else []), Step(function, settings, call.bind(weights=floats, **others))]
+    plan = Plan(steps, given, *others.values())
+    for part, rows in _in_parts(matrices, _ROUNDED_AT_ONCE, matrices.dtype if widen else np.float32):
+        plan(len(rows), rows, *(array[part] for array in arrays.values()))

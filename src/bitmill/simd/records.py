@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -34,6 +34,11 @@ class Memory:
         self.bytes[:] = np.frombuffer(data, np.uint8)
         self.address = self.bytes.ctypes.data
         self._referents = referents
+
+    @staticmethod
+    def join(parts: Iterable[Memory]) -> Memory:
+        listed = list(parts)
+        return Memory(b"".join(part.bytes.tobytes() for part in listed), [*listed])
 
 
 class Field:
@@ -99,6 +104,14 @@ class Record:
     def fill(cls, **values: FieldValue) -> Memory:
         """One record in memory. Fields that are left out are zero."""
         return cls.fill_array([values])
+
+    @classmethod
+    def fill_series(cls, name: str, numbers: Sequence[int], **values: FieldValue) -> Memory:
+        """Records that differ in one field. A model has thousands of experts, so it fills one and copies it."""
+        first = cls.fill(**values)
+        words = np.tile(first.bytes.view(np.int64), (len(numbers), 1))
+        words[:, cls.fields[name].offset // _SLOT] = numbers
+        return Memory(words.tobytes(), [first])
 
     @classmethod
     def fill_array(cls, rows: Iterable[Mapping[str, FieldValue]]) -> Memory:

@@ -142,7 +142,7 @@ def _gemma(vocabulary: _Vocabulary) -> dict[str, Any]:
 def _listed_merges(vocabulary: _Vocabulary) -> dict[str, Any]:
     ids = vocabulary.ids
     pairs = (merge.split(" ") for merge in vocabulary.settings.get("merges", list, []))
-    merges = [pair for pair in pairs if len(pair) == 2 and all(piece in ids for piece in (*pair, "".join(pair)))]
+    merges = [pair for pair in pairs if len(pair) == 2 and pair[0] in ids and pair[1] in ids and "".join(pair) in ids]
     return {"type": "BPE", "vocab": ids, "merges": merges}
 
 

@@ -15,6 +15,7 @@ MAX_ITEMS = 1 << 20  # Strings in one array. The largest vocabularies have half 
 MAX_ENTRIES = 1 << 16  # Keys, and tensors.
 _MAX_HEADER_BYTES = 256 << 20
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_LENGTH = struct.Struct("<Q")
 _STRING = 8
 _ARRAY = 9
 
@@ -105,7 +106,7 @@ class _Cursor:
         if (kind := self._number("I")) == _STRING:
             count = self._count(min(MAX_ITEMS, self._strings_left), 8)
             self._strings_left -= count
-            return [self._string() for _ in range(count)]
+            return self._strings(count)
         dtype = np.dtype(self._form(kind))
         return np.frombuffer(self._take(self._number("Q") * dtype.itemsize), dtype)
 
@@ -115,7 +116,20 @@ class _Cursor:
         return "<" + _NUMBERS[kind]
 
     def _string(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+        return self._strings(1)[0]
+
+    def _strings(self, count: int) -> list[str]:
+        """One tight loop, because a vocabulary has hundreds of thousands."""
+        content = self._content
+        strings = []
+        stop = self._at
+        for _ in range(count):
+            start = stop + 8
+            if start > self._end or (stop := start + _LENGTH.unpack_from(content, stop)[0]) > self._end:
+                raise self._damaged("it runs past the end")
+            strings.append(content[start:stop].decode("utf-8", "replace"))
+        self._at = stop
+        return strings
 
     def _number(self, form: str) -> Any:
         return struct.unpack(form, self._take(struct.calcsize(form)))[0]

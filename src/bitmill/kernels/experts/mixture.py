@@ -21,7 +21,7 @@ from bitmill.runtime.calls import TAPER, RowsOf, each_row, parallel, tapering_sh
 from bitmill.runtime.places import Place, Region
 from bitmill.runtime.plan import STREAMING_ROWS, Step, whole_lines
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import CACHE_LINE, Field, Record
+from bitmill.simd.records import CACHE_LINE, Field, Memory, Record
 from bitmill.simd.types import BYTES, F32, I32, I64
 from bitmill.simd.values import Value
 
@@ -62,7 +62,7 @@ class Mixture:
             experts=self.experts,
             k=k,
             first=first,
-            down=Matrix.fill_array(matrix for stack in self.down for matrix in stack.matrices()),
+            down=Memory.join(stack.matrices() for stack in self.down),
             activation=self.activation.record(),
             **sizes,
         )

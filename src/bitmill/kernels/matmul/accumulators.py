@@ -31,7 +31,7 @@ def store(
         sums = accumulators + row * width
         out = corner + row * stride
         with b.when(bias.ne(0)):
-            sums.store(sums.load(TILE) + (bias + first_column).load(TILE))
+            sums.store(sums.load(TILE) + (bias + (matrix.earlier_tiles * TILE + first_column)).load(TILE))
         with b.when(columns >= TILE):
             out.store(sums.load(TILE))
         with b.when(columns < TILE), b.loop(0, columns) as column:

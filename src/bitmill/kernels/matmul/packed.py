@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from bitmill import jit
 from bitmill.kernels.matmul import arena, dot, floating, lut, packer
 from bitmill.kernels.matmul.layout import CHUNK, TILE, Layout
-from bitmill.kernels.matmul.records import ParameterArray
+from bitmill.kernels.matmul.records import Matrix, ParameterArray
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Plan, Step, whole_lines
-from bitmill.simd.records import CACHE_LINE, FieldValue
+from bitmill.simd.records import CACHE_LINE, Memory
 
 KERNELS = {"lut": lut, "dot": dot, "float": floating}
 
@@ -61,32 +61,29 @@ class Packed:
         )
         self.__dict__.update(state, codes=codes, block_parameters=tuple(parameters))
 
-    def matrices(self) -> list[dict[str, FieldValue]]:
-        """The fields of each one's `Matrix`, with kernels compiled for the current target."""
+    def matrices(self, packed_x_offset: int = 0) -> Memory:
+        """Each one's `Matrix`, with kernels compiled for the current target."""
         kernel = KERNELS[self.layout.kernel]
-        shared: dict[str, FieldValue] = {
-            "outputs": self.outputs,
-            "inputs": self.inputs,
-            "padded_inputs": self.padded_inputs,
-            "tiles": self.codes.shape[1],
-            "tile_bytes": self.codes.shape[2],
-            "order": self.order,
-            "zero": self.zero,
-            "top": self.layout.coding.top,
-            "pack_x": jit.native(kernel.pack_x, self.layout),
-            "multiply": jit.native(kernel.multiply, self.layout),
-        }
-        return [
-            shared
-            | {
-                "codes": self.codes[index],
-                "block_parameters": ParameterArray.fill_array(
-                    {"values": s[index], "tile_bytes": s.shape[2]} for s in self.block_parameters
-                ),
-                "bias": None if self.bias is None else self.bias[index],
-            }
-            for index in range(len(self))
-        ]
+        _, tiles, tile_bytes = self.codes.shape
+        parameters = ({"values": array, "tile_bytes": array.shape[2]} for array in self.block_parameters)
+        return Matrix.fill_series(
+            "earlier_tiles",
+            [index * tiles for index in range(len(self))],
+            outputs=self.outputs,
+            inputs=self.inputs,
+            padded_inputs=self.padded_inputs,
+            tiles=tiles,
+            tile_bytes=tile_bytes,
+            codes=self.codes,
+            block_parameters=ParameterArray.fill_array(parameters),
+            bias=self.bias,
+            order=self.order,
+            zero=self.zero,
+            top=self.layout.coding.top,
+            pack_x=jit.native(kernel.pack_x, self.layout),
+            packed_x_offset=packed_x_offset,
+            multiply=jit.native(kernel.multiply, self.layout),
+        )
 
 
 def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:

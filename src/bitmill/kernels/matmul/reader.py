@@ -38,11 +38,13 @@ class Weights:
 
     def __init__(self, layout: Layout, matrix: Matrix) -> None:
         self.layout = layout
-        self.codes = matrix.codes
+        self.codes = matrix.codes + matrix.earlier_tiles * matrix.tile_bytes
         self.tile_bytes = matrix.tile_bytes
         self.zero = matrix.zero
         arrays = (ParameterArray(matrix.block_parameters, parameter.index) for parameter in layout.block_parameters)
-        self.block_parameters = [(array.values, array.tile_bytes) for array in arrays]
+        self.block_parameters = [
+            (array.values + matrix.earlier_tiles * array.tile_bytes, array.tile_bytes) for array in arrays
+        ]
 
 
 class Reader:

@@ -12,6 +12,7 @@ class Matrix(Record):
     padded_inputs = Field()
     tiles = Field()
     tile_bytes = Field()
+    earlier_tiles = Field()  # Of the matrices before it in a stack, which shares the next three.
     codes = Field(BYTES)
     block_parameters = Field(BYTES)  # An array of `ParameterArray`.
     bias = Field(FLOATS)  # Padded to whole tiles, or null.

@@ -2,18 +2,20 @@
 
 from collections.abc import Hashable, Sequence
 
+import numpy as np
+
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import Matrix
 from bitmill.runtime.calls import Call, RowsOf, parallel_rows
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import CACHE_LINE, Field, FieldValue, Memory, Record
-from bitmill.simd.types import BYTES, F32
+from bitmill.simd.records import CACHE_LINE, Field, Memory, Record
+from bitmill.simd.types import BYTES, F32, I64
 
 
 class SharedInput(Record):
     matrices = Field(BYTES)
     count = Field()
-    forms = Field(BYTES)  # One of the matrices for each form.
+    forms = Field(I64.pointer)  # For each form, the index of a matrix that takes it.
     form_count = Field()
     packed_x_bytes = Field()  # A row in all forms.
 
@@ -24,23 +26,25 @@ class InputCall(Call):
 
 def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
     """A `SharedInput`, and its `packed_x_bytes`."""
-    matrices: list[dict[str, FieldValue]] = []
-    forms: dict[Hashable, dict[str, FieldValue]] = {}
-    nbytes = 0
+    matrices: list[Memory] = []
+    forms: list[int] = []
+    offsets: dict[Hashable, int] = {}
+    count = nbytes = 0
     for stack in stacks:
-        own = stack.matrices()
         layout = stack.layout
         rounding = () if layout.kernel == "float" else (layout.group, stack.zero, layout.coding.top)
         form = (layout.kernel, rounding, stack.padded_inputs, id(stack.order))
-        if form not in forms:
-            forms[form] = own[0] | {"packed_x_offset": nbytes}
+        if form not in offsets:
+            offsets[form] = nbytes
             nbytes += stack.packed_x_bytes
-        matrices += [matrix | {"packed_x_offset": forms[form]["packed_x_offset"]} for matrix in own]
+            forms.append(count)
+        matrices.append(stack.matrices(offsets[form]))
+        count += len(stack)
     nbytes |= CACHE_LINE  # An odd number of lines, so that rows do not evict each other.
     record = SharedInput.fill(
-        matrices=Matrix.fill_array(matrices),
-        count=len(matrices),
-        forms=Matrix.fill_array(forms.values()),
+        matrices=Memory.join(matrices),
+        count=count,
+        forms=np.array(forms, np.int64),
         form_count=len(forms),
         packed_x_bytes=nbytes,
     )
@@ -49,9 +53,14 @@ def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
 
 def pack_x_rows(b: Builder, call: InputCall, shared: SharedInput) -> None:
     """From x to the start of its scratch memory."""
-    with parallel_rows(b, call, call.rows, Matrix(shared.forms).inputs, shared.address) as (b, call, row, (address,)):
+    with parallel_rows(b, call, call.rows, Matrix(shared.matrices).inputs, shared.address) as (
+        b,
+        call,
+        row,
+        (address,),
+    ):
         shared = SharedInput(address)
         with b.loop(0, shared.form_count) as form:
-            matrix = Matrix(shared.forms, form)
+            matrix = Matrix(shared.matrices, shared.forms[form])
             packed_x = call.scratch + (row * shared.packed_x_bytes + matrix.packed_x_offset)
             matrix.pack_x(matrix.address, call.x[row], packed_x)

@@ -2,7 +2,7 @@
 
 Each lane starts from its own guess, and then alternates two moves that both lower the error:
 round the weights to codes, and fit the scale and zero point to those codes by least squares.
-Nothing here is fused, so every CPU gives the same answer.
+Every CPU that has fused multiply-add gives the same answer.
 """
 
 from bitmill.kernels.vectors import LANES, each_vector
@@ -10,11 +10,14 @@ from bitmill.quant.coding import Coding
 from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
+from bitmill.simd.numerics import ROUNDER
 from bitmill.simd.records import Field, Record
 from bitmill.simd.types import F32, FLOATS
 from bitmill.simd.values import Value
 
 GUESSES = 16
+_UNROLL = 8
+_LARGEST = 2.0**127
 
 
 class Search(Record):
@@ -78,20 +81,26 @@ def _search_block(
         scale = b.variable(shrinks.load(GUESSES) * (high - low).max(1) / coding.top)
         zero = b.variable(allowed(coding.top / 2 - (high + low) * 0.5 / scale.value))
 
+    fma = b.target.fma
     error = b.variable(scale.value)
     with b.loop(0, 2 if coding.width > 2 else 3):
         # With d = code - zero and r = weight / scale - d: the sums of d, r, d * d, r * d and r * r.
         sums = [b.variable(scale.value.like(0)) for _ in range(5)]
-        per_step = 1 / scale.value
-        floor = -zero.value
-        ceiling = coding.top - zero.value
-        with b.loop(0, count) as k:
-            exact = x[k] * per_unit * per_step
-            nearest = numerics.rounded(exact - floor) + floor if coding.width == 1 else numerics.rounded(exact)
-            d = nearest.max(floor).min(ceiling)
-            r = exact - d
-            for total, term in zip(sums, (d, r, d * d, r * d, r * r), strict=True):
-                total.value += term
+        per_step = (per_unit / scale.value).max(-_LARGEST).min(_LARGEST)
+        # Whole numbers are rounded and clamped beside ROUNDER. At 1 bit, d is whole only with the zero point added.
+        floor = -zero.value if coding.width == 1 else ROUNDER - zero.value
+        ceiling = floor + coding.top
+        for k, count_at_once in each_vector(b, count, _UNROLL):
+            for weight in (x[k + i].splat(GUESSES) for i in range(count_at_once)):
+                if coding.width == 1:
+                    d = (fma(weight, per_step, zero.value) > 0.5).select(ceiling, floor)
+                else:
+                    d = fma(weight, per_step, ROUNDER).max(floor).min(ceiling) - ROUNDER
+                r = fma(weight, per_step, -d)
+                for total, term in zip(sums[:2], (d, r), strict=True):
+                    total.value += term
+                for total, (left, right) in zip(sums[2:], ((d, d), (r, d), (r, r)), strict=True):
+                    total.value = fma(left, right, total.value)
         d, r, dd, rd, rr = (total.value for total in sums)
         if not symmetric:
             n = count.to(F32)

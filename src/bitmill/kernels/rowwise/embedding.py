@@ -28,7 +28,7 @@ class _Table(Record):
 def step(table: Packed, scale: float, tokens: Place, y: Place) -> Step:
     """y is each token's row of the table, times `scale`."""
     assert table.layout.kernel != "lut" and table.order is None
-    settings = _Table.fill(matrix=Matrix.fill_array(table.matrices()), scale=scale)
+    settings = _Table.fill(matrix=table.matrices(), scale=scale)
     return Step(jit.native(embed, table.layout), settings, _Call.bind(tokens=tokens, y=y))
 
 

@@ -1,10 +1,13 @@
-"""Steps that convert rows between float16 and float32."""
+"""Steps that convert rows between float16 or bfloat16 and float32."""
+
+from collections.abc import Callable
 
 from bitmill import jit
 from bitmill.kernels.vectors import each_vector
 from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.runtime.places import Place
 from bitmill.runtime.plan import Step
+from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
 from bitmill.simd.types import F32, U16
@@ -24,16 +27,23 @@ def step(halves: Place, floats: Place, *, widen: bool) -> Step:
     return Step(jit.native(convert, widen), _Row.fill(length=floats.width), _Call.bind(halves=halves, floats=floats))
 
 
+def from_bfloat16_step(halves: Place, floats: Place) -> Step:
+    return Step(jit.native(from_bfloat16), _Row.fill(length=floats.width), _Call.bind(halves=halves, floats=floats))
+
+
 def convert(b: Builder, widen: bool) -> None:
+    _each_vector(b, b.target.from_half if widen else b.target.to_half, widen)
+
+
+def from_bfloat16(b: Builder) -> None:
+    _each_vector(b, numerics.from_bfloat16, widen=True)
+
+
+def _each_vector(b: Builder, function: Callable[[Value], Value], widen: bool) -> None:
     def convert_row(b: Builder, call: _Call, row: Value) -> None:
-        length = _Row(call.settings).length
-        halves = call.halves[row]
-        floats = call.floats[row]
-        for i, lanes in each_vector(b, length):
-            if widen:
-                floats[i] = b.target.from_half((halves + i).load(lanes))
-            else:
-                halves[i] = b.target.to_half((floats + i).load(lanes))
+        source, result = (call.halves[row], call.floats[row]) if widen else (call.floats[row], call.halves[row])
+        for i, lanes in each_vector(b, _Row(call.settings).length):
+            result[i] = function((source + i).load(lanes))
 
     call = _Call.parameter(b)
     each_row(b, call, call.rows, _Row(call.settings).length // 4, convert_row)
