@@ -25,9 +25,9 @@ def lut_over_dot(bits):
 
 def main():
     target = targets.current()
-    rows, vectors = target.tuning.dot_tile
-    tiles = [Tile(height, vectors) for height in (rows - 2, rows + 2) if height > 0]
-    tunings, findings = zip(*tuning.tune({**saved.CANDIDATES, "dot_tile": tiles}), strict=True)
+    usual = target.tuning.panel_tile
+    tiles = {Tile(rows, vectors) for rows in (usual.rows, 6) for vectors in (2, usual.vectors)}
+    tunings, findings = zip(*tuning.tune({**saved.CANDIDATES, "panel_tile": sorted(tiles)}), strict=True)
     with targets.trying(tunings[-1]):
         speeds = {bits: lut_over_dot(bits) for bits in range(1, lut.WIDEST + 1)}
     widths = tuple(

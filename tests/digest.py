@@ -55,7 +55,7 @@ def model_outputs(rng):
             tensor = bitmill.quantize(floats(rng, *shape) / 8, bits=4) if shape[1:] else floats(rng, *shape)
             tensors[name] = lambda tensor=tensor: tensor
         graph = read_config(Settings(family, CONFIG | {"model_type": family})).graph(tensors)
-        decoder = Decoder.load(graph, tensors, "dot")
+        decoder = Decoder.load(graph, tensors, "dot", kv_bits=8 if family == "gpt_oss" else 16)
         sequence = decoder.sequence()
         for count in (290, 1):
             yield decoder.step([Feed(sequence, rng.integers(0, 70, count).tolist(), count)])

@@ -136,14 +136,28 @@ def test_bad_ids(folder):
         model.logits([0] * 701)
 
 
-@pytest.mark.parametrize("name", ["k", "v"])
-def test_a_key_or_value_beyond_float16_is_an_error(tmp_path, name):
+@pytest.mark.parametrize("factor", [2.0**-40, 2.0**17, 2.0**40])
+def test_keys_and_values_may_have_any_size(folder, tmp_path, factor):
     tensors = random_tensors()
-    tensors[f"model.layers.1.self_attn.{name}_proj.weight"] *= 2.0**17
-    model = bitmill.load(write_model(tmp_path, tensors), bits=16)
-    for run in (lambda: model.logits(IDS[:9]), lambda: model.generate("Hi"), lambda: model.generate("H", raw=True)):
-        with pytest.raises(ValueError, match="beyond 65504"):
-            run()
+    for name, power in {"q": -1, "k": 1, "v": 1, "o": -1}.items():
+        tensors[f"model.layers.1.self_attn.{name}_proj.weight"] *= factor**power
+    found = bitmill.load(write_model(tmp_path / "scaled", tensors), bits=16).logits(IDS[:70])
+    assert error(found, llama_logits(read_tensors(folder), IDS[:70])) < 2e-3
+
+
+def test_a_kv_cache_of_8_bits(folder):
+    whole, small = (bitmill.load(folder, bits=16, kv_bits=bits) for bits in (16, 8))
+    found = small.logits(IDS)
+    assert 2e-3 < error(found[:150], llama_logits(read_tensors(folder), IDS[:150])) < 0.03
+    assert same_bits(pickle.loads(pickle.dumps(small)).logits(IDS), found)
+    sequences = [model._decoder.sequence() for model in (whole, small)]
+    for model, sequence in zip((whole, small), sequences, strict=True):
+        model._decoder.step([Feed(sequence, IDS[:599])])
+    assert same_bits(small._decoder.step([Feed(sequences[1], IDS[599:])])[0], found[599])
+    assert 0.5 < sequences[1].pool.used_bytes / sequences[0].pool.used_bytes < 0.55
+    for bad in (4, "8", 8.0, None):
+        with pytest.raises(ValueError, match="kv_bits must be 16 or 8"):
+            bitmill.load(folder, kv_bits=bad)
 
 
 def test_lut_runs_the_layers_that_it_can(folder):

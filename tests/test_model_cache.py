@@ -1,17 +1,21 @@
-"""The cache of rounded models."""
+"""The cache of packed models."""
 
 import os
 import shutil
 import time
 
 import pytest
+from gguf_files import Type, write_llama
 from support import same_bits
 from tiny_model import random_tensors, write_model
 
 import bitmill
+from bitmill import caches
+from bitmill.caches import housekeeping
 from bitmill.checkpoints import model_cache, recipe
 from bitmill.engine import loading
-from bitmill.jit import cache, housekeeping
+from bitmill.graph import weights
+from bitmill.jit import cache
 
 
 @pytest.fixture
@@ -33,19 +37,38 @@ def age(path, days):
     os.utime(path, (time.time() - days * 86400,) * 2)
 
 
-def test_a_second_start_rounds_nothing(folder, models, monkeypatch):
-    first = logits(folder)
+@pytest.mark.parametrize("is_gguf", [False, True])
+def test_a_second_start_maps_its_weights(folder, models, monkeypatch, is_gguf):
+    source = write_llama(folder / "m.gguf", random_tensors(), Type.Q4_0) if is_gguf else folder
+    first = logits(source)
     monkeypatch.setattr(recipe, "quantize", None)
-    assert same_bits(logits(folder), first)
+    monkeypatch.setattr(weights, "pack", None)
+    assert same_bits(logits(source), first)
+    assert not any(stack.codes.flags.writeable for stack in loading.load_decoder(source).weights.stacks)
 
 
-def test_a_flipped_bit_in_any_file_is_repaired(folder, models):
+def test_each_width_and_kernel_has_its_own_entry(folder, models):
+    settings = [{"bits": 4}, {"bits": 5}, {"bits": 16}, {"kernel": "lut"}, {"kernel": "float"}]
+    first, second = ([bitmill.load(folder, **each).logits(range(9)).tobytes() for each in settings] for _ in range(2))
+    assert (first == second, len(set(first))) == (True, len(settings))
+
+
+def test_any_damage_is_repaired(folder, models):
     expected = logits(folder)
-    for file in sorted(models.glob("*/*")):
-        whole = file.read_bytes()
-        file.write_bytes(whole[:-30] + bytes([whole[-30] ^ 1]) + whole[-29:])
+    (file,) = models.iterdir()
+    whole = file.read_bytes()
+    flipped = [whole[:at] + bytes([whole[at] ^ 1]) + whole[at:][1:] for at in (0, len(whole) // 2, -30, -20, -1)]
+    for damaged in (*flipped, whole[:-1], whole[:9], b"", whole + b"0"):
+        file.write_bytes(damaged)
         assert same_bits(logits(folder), expected)
-        assert file.read_bytes() == whole
+        assert file.read_bytes() != damaged
+
+
+def test_the_cache_does_not_fill_a_disk(folder, models, monkeypatch):
+    usage = shutil.disk_usage(folder)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=100_000))
+    logits(folder)
+    assert not list(models.iterdir())
 
 
 @pytest.mark.skipif(os.name == "nt", reason="Python gives no time of change there")
@@ -59,17 +82,16 @@ def test_new_weights_of_the_same_size_and_date_replace_the_old(folder, models):
 
 def test_the_key_covers_all_of_the_code(tmp_path, monkeypatch):
     copy = shutil.copytree(bitmill.__path__[0], tmp_path / "bitmill")
-    monkeypatch.setattr(model_cache, "__file__", str(copy / "checkpoints" / "model_cache.py"))
-    before = model_cache._code.__wrapped__()
+    monkeypatch.setattr(caches, "__file__", str(copy / "caches" / "__init__.py"))
+    before = caches.code_digest.__wrapped__()
     (copy / "quant" / "fp4.py").write_text("")
-    assert model_cache._code.__wrapped__() != before
+    assert caches.code_digest.__wrapped__() != before
 
 
-@pytest.mark.parametrize("when", ["Quantizing", "Loading"])
 @pytest.mark.parametrize("other", ["starts too", "empties the cache"])
-def test_what_another_process_does_meanwhile(folder, models, when, other):
-    meanwhile = [lambda: logits(folder) if other == "starts too" else shutil.rmtree(models)]
-    found = logits(folder, lambda what, *_: what == when and meanwhile and meanwhile.pop()())
+def test_what_another_process_does_meanwhile(folder, models, other):
+    meanwhile = [lambda: logits(folder) if other == "starts too" else shutil.rmtree(models, ignore_errors=True)]
+    found = logits(folder, lambda *_: meanwhile and meanwhile.pop()())
     assert not meanwhile
     assert same_bits(found, logits(folder))
     assert len(list(models.iterdir())) == 1
@@ -87,7 +109,7 @@ def test_the_least_recently_used_model_makes_room(models, tmp_path, monkeypatch)
         logits(folder)
         entries += set(models.iterdir()) - set(entries)
         age(entries[-1], 3 - len(entries))
-    each = sum(file.stat().st_size for file in entries[0].iterdir())
+    each = entries[0].stat().st_size
     monkeypatch.setenv("BITMILL_CACHE_GB", f"{2.5 * each / 1e9:.9f}")
     logits(folders[0])
     logits(folders[2])

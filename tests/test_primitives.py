@@ -7,7 +7,8 @@ import pytest
 
 from bitmill import jit
 from bitmill.simd import numerics
-from bitmill.simd.types import F32, I8, I16, U8, U16
+from bitmill.simd.types import F32, I8, I16, I32, U8, U16, U32
+from bitmill.simd.values import concatenate
 
 TYPES = {"uint8": U8, "int8": I8, "int16": I16, "uint16": U16, "float32": F32}
 
@@ -34,9 +35,9 @@ def rng():
 
 def test_lookup16(target, rng):
     width = target.vector_bytes
-    indices, tables = rng.integers(0, 16, (50, width), np.uint8), rng.integers(0, 256, (50, 16), np.uint8)
+    indices, tables = rng.integers(0, 256, (50, width), np.uint8), rng.integers(0, 256, (50, 16), np.uint8)
     found = apply(lambda i, t: target.lookup16(t, i), np.uint8, indices.shape, indices, tables, lanes=(width, 16))
-    assert np.array_equal(found, np.take_along_axis(tables, indices, 1))
+    assert np.array_equal(found, np.take_along_axis(tables, indices % 16, 1))
 
 
 @pytest.mark.parametrize("weights", [(1, 1), (1, 2), (4, 8)])
@@ -61,6 +62,57 @@ def test_dot4_is_exact_at_the_extremes(target, rng, largest):
 
     found = apply(dot, np.int32, (8, width // 4), codes, q, lanes=[steps * width] * 2)
     assert np.array_equal(found, (codes.astype(int) * q).sum(axis=(1, 3)))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 3, 4])
+def test_a_tile_of_rows_and_vectors(target, rng, rows):
+    lanes, primitive = target.lanes, target.dot_tile(rows)
+    codes = rng.integers(0, 256, (4, 2, lanes, 4), np.uint8)  # [quad][vector][column][input]
+    q = rng.integers(-127, 128, (rows, 4, 4), np.int8)
+
+    def multiply(all_codes, all_q):
+        b, quads = all_codes.builder, all_codes.split(8)
+        activations = b.stack(I8, q.size)
+        activations.store(all_q)
+        starts = b.stack(I32, 4)
+        starts.store(b.constant(I32[4], [0, 1000, 2000, 3000]))
+        tile = primitive(target, 255, [starts + row for row in range(rows)], 2)
+        for first in range(0, 4, primitive.quads):
+            arranged = [primitive.arrange(quads[2 * first + v :: 2][: primitive.quads]) for v in range(2)]
+            tile.add(arranged, [activations + (16 * row + 4 * first) for row in range(rows)])
+        totals = tile.totals()
+        return concatenate([total for row in range(4) for total in totals[row % rows]])
+
+    found = apply(multiply, np.int32, (4, 2, lanes), codes, q, lanes=[codes.size, q.size])[:rows]
+    assert np.array_equal(
+        found, np.einsum("qvci,rqi->rvc", codes.astype(int), q) + 1000 * np.arange(rows)[:, None, None]
+    )
+
+
+@pytest.mark.parametrize(("mask", "left"), [(0x0F, 0), (0x0F, -4), (0x03, -6), (0x30, 4), (0x30, -2), (0x04, -5)])
+def test_move_bits(target, mask, left):
+    every = np.arange(256, dtype=np.uint8)
+    found = apply(
+        lambda v: target.move_bits(v.view(U32), mask, left), np.uint8, 256, every, lanes=[target.vector_bytes]
+    )
+    assert np.array_equal(found, every.astype(int) << 8 >> 8 - left & mask)
+
+
+def test_add_pair_products(target, rng):
+    pairs, pair = (rng.integers(-32767, 32768, (20, count, 2), np.int16) for count in (target.lanes, 1))
+    pairs[0], pair[0] = 32767, -32767
+
+    def add(many, one):
+        return target.add_pair_products(many.builder.constant(I32[target.lanes], 7), many, one)
+
+    found = apply(add, np.int32, pairs.shape[:2], pairs, pair, lanes=[2 * target.lanes, 2])
+    assert np.array_equal(found, (pairs.astype(int) * pair).sum(-1) + 7)
+
+
+def test_rough_exp2(target):
+    x = np.linspace(-125, 127, 1 << 16, dtype=np.float32)
+    found = apply(numerics.rough_exp2, np.float32, x.size, x, lanes=[16])
+    np.testing.assert_allclose(found, np.exp2(x.astype(float)), rtol=3e-6)
 
 
 def test_every_half_converts(target):

@@ -163,11 +163,10 @@ def test_damaged_cache_entries_are_rebuilt(tmp_path):
     compiled = int(run_python(COUNT_COMPILES, BITMILL_CACHE_DIR=str(tmp_path)))
     entries = sorted((tmp_path / "kernels").iterdir())
     whole = [entry.read_bytes() for entry in entries]
-    damaged = [whole[0][:-9], b"", whole[2][:99] + bytes([whole[2][99] ^ 1]) + whole[2][100:], whole[0]]
-    for entry, content in zip(entries, damaged, strict=False):
-        entry.write_bytes(content)
-    assert len(entries) == compiled
-    assert int(run_python(COUNT_COMPILES, BITMILL_CACHE_DIR=str(tmp_path))) == len(damaged)
+    for index, (entry, content) in enumerate(zip(entries, whole, strict=True)):
+        flipped = content[:35] + bytes([content[35] ^ 1]) + content[36:]
+        entry.write_bytes([content[:-3], b"", flipped, whole[index - 1]][index % 4])
+    assert int(run_python(COUNT_COMPILES, BITMILL_CACHE_DIR=str(tmp_path))) == compiled > 0
     assert [entry.read_bytes() for entry in entries] == whole
 
 

@@ -36,6 +36,12 @@ def test_a_second_process_compiles_nothing(tmp_path):
     assert second == 0
 
 
+def test_a_second_process_generates_no_ir(tmp_path):
+    run_python(ONE_LAYER, BITMILL_CACHE_DIR=str(tmp_path))
+    without = ONE_LAYER.replace("    layer =", "    jit.generate = None\n    layer =")
+    assert run_python(without, BITMILL_CACHE_DIR=str(tmp_path)) == "0"
+
+
 def test_many_python_threads_with_an_empty_cache(tmp_path):
     program = """
         from concurrent.futures import ThreadPoolExecutor

@@ -1,5 +1,6 @@
 """The folder that `bitmill quantize` writes."""
 
+import hashlib
 import json
 import shutil
 import warnings
@@ -18,6 +19,8 @@ from bitmill.formats.stored.tensors import FORMAT_VERSION
 from bitmill.simd import targets
 
 KEPT = Path(__file__).with_name("stored")
+# Of each kept folder's weights, as the release that wrote it read them.
+DIGESTS = {1: "73b002f47f66ec9d", 2: "3750fd965164d3c3", 3: "73b002f47f66ec9d"}
 
 
 def save(source, folder, bits=4, progress=lambda *_: None, **options):
@@ -145,11 +148,15 @@ def test_version_2_as_the_manual_describes_it(tmp_path):
 
 @pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
 def test_a_folder_of_each_version_as_its_release_wrote_it(version):
-    """The logits beside each are that release's. The first two hold settings that were ignored then."""
+    """The first two hold settings that were ignored then."""
+    tensors = (tensor for _, tensor in sorted(bitmill.load_weights(KEPT / f"version{version}").items()))
+    floats = (tensor.dequantize() if isinstance(tensor, bitmill.Quantized) else tensor for tensor in tensors)
+    assert hashlib.sha256(b"".join(map(np.ndarray.tobytes, floats))).hexdigest().startswith(DIGESTS[version])
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = bitmill.load(KEPT / f"version{version}", kernel="float")
     assert len(caught) == (2 if version < 3 else 0)
-    assert error(model.logits(range(40, 48))[-2:], np.load(KEPT / f"version{version}.npy")) < 1e-4
+    # That release's logits, which carry the rounding of its float16 KV cache.
+    assert error(model.logits(range(40, 48))[-2:], np.load(KEPT / f"version{version}.npy")) < np.finfo(np.float16).eps
     assert model.generate("Hi", max_tokens=3)
 
 

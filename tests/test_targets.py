@@ -17,13 +17,14 @@ from bitmill.kernels.experts import mixture, routing
 from bitmill.kernels.matmul import linear, packer
 from bitmill.kernels.matmul.layout import Layout
 from bitmill.kernels.matmul.packed import KERNELS
-from bitmill.kernels.quantize import feedback, search
+from bitmill.kernels.quantize import encode, feedback, search
 from bitmill.kernels.rowwise import elementwise, embedding, halves, norm
 from bitmill.quant.coding import CODINGS, PLAIN_FLOATS
 from bitmill.runtime import plan, workers
 from bitmill.simd import host, targets
 from bitmill.simd.target import Target
 from bitmill.simd.targets import portable
+from bitmill.simd.tuning import table
 from bitmill.simd.types import I64
 
 SYSTEMS = {
@@ -35,15 +36,21 @@ INTENDED = {
     "avx2": (r"vpmaddubsw.*ymm", r"vpshufb.*ymm"),
     "avxvnni": (r"\{vex\}\s+vpdpbusd.*ymm", r"vpshufb.*ymm"),
     "avx512": (r"vpdpbusd.*zmm", r"vpshufb.*zmm"),
+    "avx512 with VBMI": (r"vpdpbusd.*zmm", r"vpermb.*zmm"),
     "avx512 without VNNI": (r"vpmaddubsw.*zmm", r"vpshufb.*zmm"),
     "neon": (r"smlal", r"tbl"),
     "dotprod": (r"sdot", r"tbl"),
+    "i8mm": (r"usmmla|usdot", r"tbl"),
 }
 
 
 def described(name, system=0):
     ((architecture, describe),) = ((a, t[name.split()[0]]) for a, t in targets.TARGETS.items() if name.split()[0] in t)
-    return describe(SYSTEMS[architecture][system], frozenset() if "without" in name else frozenset({"avx512vnni"}))
+    features = {"without": (), "with": ("avx512vnni", "avx512vbmi", "gfni")}.get(
+        [*name.split(), ""][1], ("avx512vnni",)
+    )
+    target = describe(SYSTEMS[architecture][system], frozenset(features))
+    return dataclasses.replace(target, tuning=table.BY_TARGET[target.full_name])
 
 
 def layout(kernel, bits, block):
@@ -61,6 +68,9 @@ def test_one_digest_on_every_target_and_at_every_width(monkeypatch):
         pytest.skip("this CPU has no fused multiply-add")
     lacking = [described(name) for name in ("avxvnni", "avx512", "dotprod") if name not in targets.available()]
     borrowed = [selfcheck.with_portable_primitives(target, plain.triple, plain.features) for target in lacking]
+    if "avx512" in targets.available():  # As Skylake and Cascade Lake run it.
+        older = (described(name) for name in ("avx512 without VNNI", "avx512"))
+        runnable += [dataclasses.replace(t, triple=plain.triple) for t in older if host.features() >= {*t.features}]
     digests = set()
     for target in runnable + borrowed:
         monkeypatch.setattr(targets, "current", lambda target=target: target)
@@ -79,7 +89,16 @@ def test_inner_loops_use_the_intended_instructions_and_do_not_spill(name, kernel
         assert not re.findall(r"%[xyz]mm\d+, -?\d*\(%rsp\)|st[rp]\s+q\d+.*\[sp", block)
 
 
-@pytest.mark.parametrize("name", ["avx2", "avx512", "dotprod", "portable"])
+@pytest.mark.parametrize(
+    ("name", "intended"), [("avx2", "vpmaddwd"), ("avxvnni", "vpdpwssd"), ("avx512", "vpdpwssd"), ("neon", "smlal")]
+)
+def test_attention_multiplies_with_the_intended_instruction(name, intended):
+    text = assembly(described(name), attention.attend, pages.PageLayout(64, 16))
+    multiplies = re.findall(r"\b(vpmaddwd|vpdpwssd|vpmulld|smlal|mla)2?\b", text)
+    assert multiplies.count(intended) > 0.95 * len(multiplies) > 100
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512", "i8mm", "portable"])
 @pytest.mark.parametrize("system", range(3))
 def test_no_system_needs_outside_symbols(name, system):
     target = (
@@ -91,7 +110,9 @@ def test_no_system_needs_outside_symbols(name, system):
         *((packer.pack_codes, "dot", PLAIN_FLOATS["float32"]), (search.search, CODINGS[4], False)),
         *((mixture.mix, "swiglu", True), (routing.route, "softmax", False, True, True)),
         *((function,) for function in (linear.project, plan.run_program, workers.work, workers.parallel_for)),
-        *((function,) for function in (feedback.round_blocks, attention.attend, pages.append, rope.rotate)),
+        *((function,) for function in (feedback.round_blocks, halves.from_bfloat16, rope.rotate)),
+        *((function, pages.PageLayout(80, 16)) for function in (attention.attend, pages.append)),
+        *((encode.encode, CODINGS[3]), (packer.pack_parameters, 8, 4)),
         *((function,) for function in (norm.rms_norm, elementwise.add, elementwise.clip)),
         *((elementwise.glu, "gelu"), (halves.convert, True), (embedding.embed, layout("dot", 6, 32))),
     ]
@@ -132,7 +153,7 @@ def test_an_outside_symbol_is_an_error_and_not_a_crash():
 
 
 def test_a_target_that_the_cpu_lacks_is_refused(monkeypatch):
-    for name in {name for table in targets.TARGETS.values() for name in table} - set(targets.available()):
+    for name in {name for each in targets.TARGETS.values() for name in each} - set(targets.available()):
         monkeypatch.setenv("BITMILL_TARGET", name)
         with pytest.raises(ValueError, match="this CPU lacks"):
             bitmill.Linear(np.eye(2))
@@ -148,6 +169,7 @@ def test_a_target_that_the_cpu_lacks_is_refused(monkeypatch):
         ("x86_64", "avx2 fma f16c avxvnni avx512f avx512bw avx512dq avx512vl avx512vnni", "avx512"),
         ("aarch64", "neon", "neon"),
         ("aarch64", "neon dotprod", "dotprod"),
+        ("aarch64", "neon dotprod i8mm", "i8mm"),
         ("riscv64", "", "portable"),
     ],
 )
@@ -166,8 +188,8 @@ def test_a_sound_target_passes_its_own_check(target, monkeypatch):
 
 def test_a_faulty_primitive_is_caught_before_it_is_used(monkeypatch):
     class Faulty(Target):
-        def dot4(self, largest):
-            return super().dot4(min(largest, 3))
+        def dot4(self, largest, start=None):
+            return super().dot4(min(largest, 3), start)
 
     plain = targets.available()["portable"]
     faulty = Faulty(**vars(plain) | {"checks_itself": True})

@@ -38,7 +38,7 @@ def rename(weights: LazyWeights, family: type[Transformer]) -> LazyTensors:
     interleaved = family.interleaves_experts
 
     def read(name: str) -> Tensor:
-        tensor = weights[name]
+        tensor = weights.borrow(name)
         is_fused = interleaved and name.endswith("_proj")
         return tensor.swapaxes(1, 2) if is_fused and isinstance(tensor, np.ndarray) and tensor.ndim == 3 else tensor
 

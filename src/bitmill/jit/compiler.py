@@ -22,7 +22,7 @@ def _initialize() -> None:
 
 def machine(target: Target, for_linker: bool = False) -> Any:
     _initialize()
-    features = ",".join(f"+{feature}" for feature in target.features)
+    features = ",".join(f"+{feature}" for feature in (*target.features, *target.llvm_hints))
     return llvm.Target.from_triple(_triple(target, for_linker)).create_target_machine(
         features=features, opt=3, reloc="pic", codemodel="small", jit=not for_linker
     )
@@ -35,7 +35,15 @@ def _triple(target: Target, for_linker: bool = False) -> str:
 
 def fingerprint(source: str, target: Target) -> str:
     """A digest of all that the object code depends on."""
-    inputs = (source, _triple(target), target.features, _PASSES, llvm.llvm_version_info, llvmlite.__version__)
+    inputs = (
+        source,
+        _triple(target),
+        target.features,
+        target.llvm_hints,
+        _PASSES,
+        llvm.llvm_version_info,
+        llvmlite.__version__,
+    )
     return hashlib.sha256(repr(inputs).encode()).hexdigest()
 
 

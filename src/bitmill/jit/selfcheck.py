@@ -24,6 +24,7 @@ def with_portable_primitives(target: Target, triple: str, features: tuple[str, .
         "triple": triple,
         "features": features,
         "llvm_cpu": "generic",
+        "llvm_hints": (),
         "converts_halves": False,
         "checks_itself": False,
     }

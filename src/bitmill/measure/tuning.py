@@ -23,7 +23,13 @@ _STREAMED_BYTES = 300e6  # More than a cache holds.
 _ROUNDS = 9
 _NOISE = 1.02  # A smaller gain leaves a setting as it is.
 # The batches that judge each setting. The rest are judged by decode.
-_ROWS = {"panel_bytes": (128,), "task_bytes": (256,), "fewest_for_panels": (16, 32), "dot_tile": (128,)}
+_ROWS = {
+    "panel_bytes": (128,),
+    "panel_rows": (256,),
+    "task_bytes": (512,),
+    "fewest_for_panels": (8, 16, 32),
+    "panel_tile": (128,),
+}
 
 
 @dataclass(frozen=True)
@@ -78,9 +84,9 @@ def _copy(layer: Packed) -> Packed:
 
 
 def workload(layers: list[Packed], batches: Sequence[int]) -> Callable[[], object]:
-    """One row streams all the layers from memory. More rows take one of each shape."""
+    """The more rows, the fewer of the layers. One row takes them all, and so finds none in a cache."""
     x, y = (Argument(max(map(max, _SHAPES))) for _ in range(2))
-    chosen = layers if batches == (1,) else layers[: len(_SHAPES)]
+    chosen = layers[: max(len(layers) * 4 // sum(batches), len(_SHAPES))]
     plan = Plan([linear.step([each], Columns(x, 0, each.inputs), Columns(y, 0, each.outputs)) for each in chosen], x, y)
     arrays = [np.ones((max(batches), argument.width), np.float32) for argument in (x, y)]
     return partial(_run, plan, batches, arrays)

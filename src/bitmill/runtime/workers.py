@@ -14,6 +14,7 @@ from bitmill.simd.values import Operand, Value
 MAX_THREADS = 1024
 _PAUSES_PER_ROUND = 64  # A round takes one to three microseconds.
 _BYTES_PER_PAUSE = 512
+_MOST_AHEAD = 256 << 10  # Bytes, which must stay in the second-level cache.
 _WORKER_ROUNDS = 200
 _CALLER_ROUNDS = 100
 # A worker's state is its last job's number plus one of these. An announcement is that number plus its helpers.
@@ -72,7 +73,7 @@ class _Waiting:
     def look_ahead(self, thread: Operand) -> None:
         share = self._pool.upcoming_share
         self._next.value = self._pool.upcoming + share * thread
-        self._left.value = share.min(self._b.target.tuning.idle_bytes)
+        self._left.value = share.min(_MOST_AHEAD)
 
     def pause(self) -> None:
         with self._b.when(self._left.value > 0):

@@ -11,6 +11,9 @@ from bitmill.simd.values import Value
 if TYPE_CHECKING:
     from bitmill.simd.target import Target
 
+# Loads what a sum starts from. Some add it last, and have no register for it until then.
+Start = Callable[[], Value]
+
 
 class RunningSum:
     """An unrolled sum, kept in the order written."""
@@ -44,7 +47,7 @@ class Dot4:
 class PairwiseDot4(Dot4):
     """Sums in 16 bits for as long as that is safe."""
 
-    def __init__(self, target: Target, largest: int, start: Value | None) -> None:
+    def __init__(self, target: Target, largest: int, start: Start | None) -> None:
         self._target = target
         # A step adds at most 2 * largest * 127: 43 steps fit at 2 bits, 8 at 4 bits, 1 at 7 bits.
         self._safe_steps = 32767 // (2 * largest * 127)
@@ -61,13 +64,13 @@ class PairwiseDot4(Dot4):
     def total(self) -> Value:
         widened = self._target.add_pairs(self._narrow.value)
         total = self._wide.value + widened if self._wide.terms else widened
-        return total if self._start is None else total + self._start
+        return total if self._start is None else total + self._start()
 
 
 class NibbleDot4(Dot4):
     """Whole bytes are too much for most instructions, so their two halves are summed apart."""
 
-    def __init__(self, target: Target, start: Value | None) -> None:
+    def __init__(self, target: Target, start: Start | None) -> None:
         self._low = target.dot4(15, start)
         self._high = target.dot4(15)
         self.registers = 2 * self._low.registers
@@ -83,9 +86,9 @@ class NibbleDot4(Dot4):
 class FusedDot4(Dot4):
     """One instruction that sums straight into 32 bits."""
 
-    def __init__(self, instruction: Callable[[Value, Value, Value], Value], start: Value | None) -> None:
+    def __init__(self, instruction: Callable[[Value, Value, Value], Value], start: Start | None) -> None:
         self._instruction = instruction  # (sum, codes, activations)
-        self._sum = start
+        self._sum = start() if start else None
 
     def add(self, codes: Value, activations: Value) -> None:
         so_far = codes.view(I32).like(0) if self._sum is None else self._sum

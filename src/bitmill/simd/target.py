@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from bitmill.simd.builder import Builder
-from bitmill.simd.sums import Dot4, NibbleDot4, PairwiseDot4
+from bitmill.simd.sums import Dot4, NibbleDot4, PairwiseDot4, Start
 from bitmill.simd.tiles import DotTile
 from bitmill.simd.tuning.settings import Tuning
 from bitmill.simd.types import F16, F32, I16, I32, U8, U16, U32
@@ -23,6 +23,7 @@ class Target:
     triple: str
     features: tuple[str, ...] = ()
     llvm_cpu: str = "generic"  # Whose pipelines LLVM schedules for.
+    llvm_hints: tuple[str, ...] = ()  # Features that only steer its choice of instructions.
     vector_bytes: int = 16
     variant: str = ""  # Tells apart, for tuning, targets that users know by one name.
     tuning: Tuning = field(default_factory=Tuning)
@@ -98,7 +99,7 @@ class Target:
             total = self.pin(total + pairs.shuffle(range(half, pairs.type.lanes, 2)).to(I32) * factors.to(I32))
         return total
 
-    def dot4(self, largest: int, start: Value | None = None) -> Dot4:
+    def dot4(self, largest: int, start: Start | None = None) -> Dot4:
         """A sum of products with codes from 0 to `largest`, from `start` or from zero."""
         return NibbleDot4(self, start) if largest > 127 else PairwiseDot4(self, largest, start)
 

@@ -5,6 +5,7 @@ Codes come as "quads": four consecutive inputs, a byte each, in each column's 32
 
 from __future__ import annotations
 
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from bitmill.simd.types import I32
@@ -20,9 +21,10 @@ class DotTile:
     quads = 1  # How many of them a step takes.
 
     def __init__(self, target: Target, largest: int, starts: list[Value], vectors: int) -> None:
-        """Codes are from 0 to `largest`. Each row's sums start from its scalar in `starts`."""
+        """Codes are from 0 to `largest`. Each row's sums start from the integer at its address in `starts`."""
         self._lanes = target.lanes
-        self._sums = [[target.dot4(largest, start.splat(target.lanes)) for _ in range(vectors)] for start in starts]
+        loads = (cache(partial(self._broadcast, start)) for start in starts)
+        self._sums = [[target.dot4(largest, load) for _ in range(vectors)] for load in loads]
 
     @staticmethod
     def arrange(quads: list[Value]) -> list[Value]:
@@ -32,10 +34,13 @@ class DotTile:
     def add(self, codes: list[list[Value]], activations: list[Value]) -> None:
         """One step, from each vector's arranged codes and the address of each row's activations."""
         for sums, address in zip(self._sums, activations, strict=True):
-            q = address.view(I32).load().splat(self._lanes)
+            q = self._broadcast(address)
             for total, (quad,) in zip(sums, codes, strict=True):
                 total.add(quad, q)
 
     def totals(self) -> list[list[Value]]:
         """[row][vector]"""
         return [[total.total() for total in sums] for sums in self._sums]
+
+    def _broadcast(self, address: Value) -> Value:
+        return address.view(I32).load().splat(self._lanes)

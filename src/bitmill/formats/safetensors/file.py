@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ import safetensors
 from numpy.typing import NDArray
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.files import file_beside, read_json, require_inside
+from bitmill.formats.files import file_beside, mapped, read_json, require_inside
 from bitmill.quant.floats import small_float
 
 WHOLE = "model.safetensors"
@@ -53,15 +53,22 @@ class Safetensors(Mapping[str, NDArray[Any]]):
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.types: dict[str, str] = {}
         self._homes: dict[str, Path] = {}
+        self._starts: dict[str, int] = {}
         for shard in self.files:
-            with _opened(shard) as file:
-                for name in file.keys():  # noqa: SIM118 (not a dict)
-                    if name in self._homes and not self._supersedes(shard, name):
-                        continue
-                    header = file.get_slice(name)
-                    self.shapes[name] = tuple(header.get_shape())
-                    self.types[name] = header.get_dtype()
-                    self._homes[name] = shard
+            self._add(shard)
+
+    def _add(self, shard: Path) -> None:
+        with _opened(shard) as file:
+            slices = ((name, file.get_slice(name)) for name in file.offset_keys())
+            headers = {name: (tuple(each.get_shape()), each.get_dtype()) for name, each in slices}
+        # The library has checked that the tensors end the file, with no gaps.
+        sizes = [_nbytes(*header) for header in headers.values()]
+        starts = dict(zip(headers, accumulate(sizes, initial=shard.stat().st_size - sum(sizes)), strict=False))
+        for name in sorted(headers):
+            if name not in self._homes or self._supersedes(shard, name):
+                self.shapes[name], self.types[name] = headers[name]
+                self._starts[name] = starts[name]
+                self._homes[name] = shard
 
     def _supersedes(self, shard: Path, name: str) -> bool:
         if not (index := self.path / INDEX).exists():
@@ -69,8 +76,14 @@ class Safetensors(Mapping[str, NDArray[Any]]):
         return shard == self.path / _weight_map(index).get(name, "")
 
     def nbytes(self, name: str) -> int:
-        bits = re.search(r"\d+", self.types[name])
-        return math.prod(self.shapes[name]) * (int(bits[0]) if bits else 8) // 8
+        return _nbytes(self.shapes[name], self.types[name])
+
+    def borrow(self, name: str) -> NDArray[Any]:
+        """Floats where they lie in the file, for a reader that soon drops them. It spares a copy."""
+        if self.types[name] not in ("F32", "F16", "BF16") or not self.nbytes(name):
+            return self[name]
+        dtype = small_float("bfloat16") if self.types[name] == "BF16" else f"float{self.types[name][1:]}"
+        return mapped(self._homes[name], self._starts[name], self.nbytes(name)).view(dtype).reshape(self.shapes[name])
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         return self.read([name])[name]
@@ -103,6 +116,11 @@ class Safetensors(Mapping[str, NDArray[Any]]):
 
     def __len__(self) -> int:
         return len(self._homes)
+
+
+def _nbytes(shape: tuple[int, ...], type: str) -> int:
+    bits = re.search(r"\d+", type)
+    return math.prod(shape) * (int(bits[0]) if bits else 8) // 8
 
 
 @contextmanager

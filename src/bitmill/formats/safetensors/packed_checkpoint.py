@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.lazy import Entry, LazyWeights
+from bitmill.formats.lazy import Entry, LazyWeights, Tensor
 from bitmill.formats.safetensors import packed_layers
 from bitmill.formats.safetensors.file import Safetensors
 from bitmill.formats.safetensors.packed_layers import Config, LayerTensors
@@ -28,6 +28,10 @@ class PackedCheckpoint(LazyWeights):
         self.is_quantized = False
         for name in raw:
             self._recognize(name, self._config.get("quant_method"))
+
+    def borrow(self, name: str) -> Tensor:
+        is_plain = self.entries[name].shape is not None
+        return self._raw.borrow(name) if is_plain else self[name]
 
     def _recognize(self, name: str, method: str | None) -> None:
         layer, _, part = name.rpartition(".")

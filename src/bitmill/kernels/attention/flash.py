@@ -14,7 +14,7 @@ from bitmill.kernels.attention.segment import Queries
 from bitmill.kernels.attention.softmax import Softmax
 from bitmill.kernels.tokens import TokensCall
 from bitmill.quant.floats import Floats
-from bitmill.runtime.calls import RowsOf, parallel, parallel_rows
+from bitmill.runtime.calls import RowsOf, parallel, parallel_rows, share
 from bitmill.runtime.places import Place
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
@@ -24,7 +24,7 @@ from bitmill.simd.values import Value
 
 SEGMENT = 4 * PAGE
 _NO_WINDOW = 1 << 30
-_ENOUGH_TASKS = 16  # For each thread. With fewer, threads share the segments of a query.
+_TASKS_PER_THREAD = 8  # Where tiles are too few for that, threads share the segments of a query.
 _SHARED_BYTES = 16 << 20  # Room for those segments' results: some 200,000 positions of 32 heads of 128.
 
 
@@ -90,17 +90,17 @@ def attend(b: Builder, layout: PageLayout) -> None:
     tiles, segments = _cut_into_tiles(b, call)
     queries = call.rows * job.kv_heads * job.group
     has_room = queries * segments * (Softmax.floats(layout) * F32.nbytes) <= _SHARED_BYTES
-    needs_tasks = (call.threads > 1) & (tiles * job.kv_heads < call.threads * _ENOUGH_TASKS)
-    parts = (has_room & needs_tasks).select(segments, 1)
-    with parallel(b, call, tiles * job.kv_heads * parts, tiles, parts, is_last=True) as (task, own, index, known):
-        all_tiles, all_parts = known
+    wanted_parts = (call.threads * _TASKS_PER_THREAD).ceil_div(tiles * job.kv_heads)
+    parts = (has_room & (call.threads > 1)).select(wanted_parts.min(segments), 1)
+    shared = (tiles, parts, segments)
+    with parallel(b, call, tiles * job.kv_heads * parts, *shared, is_last=True) as (task, own, index, copies):
+        all_tiles, all_parts, all_segments = copies
         kv_heads = _Attention(own.settings).kv_heads
-        # The longest first: a sequence's last tile, and its whole segments.
-        part = index // (all_tiles * kv_heads)
-        tile = all_tiles - 1 - index % all_tiles
-        _attend_tile(task, own, layout, tile, index // all_tiles % kv_heads, part, all_parts)
+        tile = all_tiles - 1 - index % all_tiles  # The longest first.
+        taken = share(all_segments, index // (all_tiles * kv_heads), all_parts)
+        _attend_tile(task, own, layout, tile, index // all_tiles % kv_heads, taken, all_segments)
     with b.when(parts > 1):
-        _join_segments(b, call, layout, queries, parts)
+        _join_segments(b, call, layout, queries, segments)
 
 
 def _cut_into_tiles(b: Builder, call: _Call) -> tuple[Value, Value]:
@@ -128,9 +128,15 @@ def _oldest_seen(job: _Attention, position: Value) -> Value:
 
 
 def _attend_tile(
-    b: Builder, call: _Call, layout: PageLayout, tile: Value, kv_head: Value, part: Value, parts: Value
+    b: Builder,
+    call: _Call,
+    layout: PageLayout,
+    tile: Value,
+    kv_head: Value,
+    taken: tuple[Value, Value],
+    segments: Value,
 ) -> None:
-    """With one part, it takes all its segments and writes y. With more, it takes one and leaves its results."""
+    """If it takes all the segments, it joins them and writes y. Otherwise it leaves the results of each."""
     job = _Attention(call.settings)
     first = call.tile_starts[tile]
     count = call.tile_starts[tile + 1] - first
@@ -147,37 +153,34 @@ def _attend_tile(
 
     token = call.token(first // job.group)
     oldest = _oldest_seen(job, queries.positions[0])
-    start = (oldest // SEGMENT + part) * SEGMENT
-    end = queries.positions[count - 1] + 1
-    stop = parts.eq(1).select(end, end.min(start + SEGMENT))
-    with b.loop(start, stop, SEGMENT) as segment:
+    is_whole = (taken[1] - taken[0]).eq(segments)
+    stop = (queries.positions[count - 1] + 1).min((oldest // SEGMENT + taken[1]) * SEGMENT)
+    with b.loop(*taken) as segment:
+        start = (oldest // SEGMENT + segment) * SEGMENT
         with b.loop(0, count) as query:
             Softmax(layout, in_segment, query).clear()
-        with b.loop(segment.max(oldest) // PAGE, stop.min(segment + SEGMENT).ceil_div(PAGE)) as page:
+        with b.loop(start.max(oldest) // PAGE, stop.min(start + SEGMENT).ceil_div(PAGE)) as page:
             following = (page + 1).min((stop - 1) // PAGE)
             own, upcoming = (job.head_page(layout, token, each, kv_head) for each in (page, following))
             queries.attend(own, upcoming, page * PAGE, job.window, in_segment)
         with b.loop(0, count) as query:
-            Softmax(layout, joined, query).join(Softmax(layout, in_segment, query))
-
-    with b.loop(0, count) as query:
-        row, head = place(query)
-        result = Softmax(layout, joined, query)
-        with b.when(parts.eq(1)):
-            _write(b, call, layout, result, row, head)
-        with b.when(parts > 1):
-            left = Softmax(layout, call.segment_results, (row * job.kv_heads * job.group + head) * parts + part)
-            left.clear()
-            left.join(result)
+            with b.when(is_whole):
+                Softmax(layout, joined, query).join(Softmax(layout, in_segment, query))
+            with b.when(~is_whole):
+                row, head = place(query)
+                index = (row * job.kv_heads * job.group + head) * segments + segment
+                Softmax(layout, call.segment_results, index).copy(Softmax(layout, in_segment, query))
+    with b.when(is_whole), b.loop(0, count) as query:
+        _write(b, call, layout, Softmax(layout, joined, query), *place(query))
 
 
-def _join_segments(b: Builder, call: _Call, layout: PageLayout, queries: Value, parts: Value) -> None:
-    with parallel_rows(b, call, queries, parts * Softmax.floats(layout), parts) as (b, call, query, (parts,)):
+def _join_segments(b: Builder, call: _Call, layout: PageLayout, queries: Value, segments: Value) -> None:
+    with parallel_rows(b, call, queries, segments * Softmax.floats(layout), segments) as (b, call, query, (segments,)):
         job = _Attention(call.settings)
         heads = job.kv_heads * job.group
         result = Softmax(layout, b.stack(F32, Softmax.floats(layout)))
         result.clear()
-        with b.loop(query * parts, (query + 1) * parts) as index:
+        with b.loop(query * segments, (query + 1) * segments) as index:
             result.join(Softmax(layout, call.segment_results, index))
         _write(b, call, layout, result, query // heads, query % heads)
 

@@ -1,13 +1,17 @@
 """Some queries that share a KV head, over a run of pages. Each page is read from memory once for all of them."""
 
+from collections.abc import Iterator
+
 from bitmill.kernels.attention.pages import PAGE, HeadPage, PageLayout, to_integers
 from bitmill.kernels.attention.softmax import Softmax
 from bitmill.kernels.matmul.accumulators import strip_vectors
 from bitmill.simd.builder import Builder
-from bitmill.simd.types import F32, I16, I32, I64
+from bitmill.simd.records import CACHE_LINE
+from bitmill.simd.types import F32, I16, I32, I64, U8
 from bitmill.simd.values import Value
 
 _UNROLL = 8  # Dimensions or positions.
+_STREAMS = 4
 
 
 class Queries:
@@ -41,8 +45,16 @@ class Queries:
         weights = b.stack(I16, height * stride)
         kept, totals = (b.stack(F32, height) for _ in range(2))
         multiply = _product_function(b, layout, stride)
-        for line in range(0, 2 * PAGE, 16):
-            (upcoming.key_steps + line).prefetch(level=2)
+
+        def each_row(rows: Value, first: Value, turn: int) -> Iterator[Value]:
+            """Keeps memory busy during the softmax, with the first lines of the upcoming values."""
+            with b.loop(0, rows) as row:
+                with b.when(first.eq(0)):
+                    lines = upcoming.values.view(U8) + (rows * turn + row) * CACHE_LINE
+                    for stream in range(_STREAMS):
+                        (lines + stream * (PAGE * layout.strip * layout.element.nbytes // _STREAMS)).prefetch()
+                yield row
+
         with b.loop(0, self._count, height) as first:
             rows = (self._count - first).min(height)
             filled = (self.positions[first + rows - 1] + 1 - first_position).min(PAGE)
@@ -51,17 +63,19 @@ class Queries:
                 keys, ahead = (each.keys + strip * layout.padded for each in (page, upcoming))
                 multiply(rows, queries, keys, first.eq(0).select(ahead, keys), layout.padded, products + strip)
             # Each part is one long chain of results. In loops of their own, several rows' chains overlap.
-            with b.loop(0, rows) as row:
+            for row in each_row(rows, first, 0):
                 newest = self.positions[first + row] - first_position
                 softmax = Softmax(layout, results, first + row)
                 kept[row] = softmax.score(page, products + row * stride, self._steps[first + row], newest, window)
-            with b.loop(0, rows) as row:
+            for row in each_row(rows, first, 1):
                 totals[row] = Softmax(layout, results, first + row).weigh(page, products + row * stride, kept[row])
-            with b.loop(0, rows) as row:
+            for row in each_row(rows, first, 2):
                 Softmax.round_weights(products + row * stride, totals[row], weights + row * stride)
             with b.loop(0, layout.padded, layout.strip) as strip:
                 values, ahead = (each.values + strip * PAGE for each in (page, upcoming))
                 multiply(rows, weights, values, first.eq(0).select(ahead, values), filled, products + strip)
+            for step in range(0, 2 * PAGE, CACHE_LINE // F32.nbytes):
+                (upcoming.key_steps + step).prefetch()
             with b.loop(0, rows) as row:
                 Softmax(layout, results, first + row).add_values(products + row * stride, kept[row], totals[row])
 
@@ -75,6 +89,7 @@ def _product_function(outer: Builder, layout: PageLayout, stride: int) -> Value:
     ahead = b.parameter(layout.element.pointer)
     count = b.parameter(I64)
     out = b.parameter(I32.pointer)
+    streams = [ahead + count * (layout.strip // _STREAMS * stream) for stream in range(_STREAMS)]
     target = b.target
     lanes = target.lanes
     tile = target.tuning.attention_tile
@@ -85,11 +100,13 @@ def _product_function(outer: Builder, layout: PageLayout, stride: int) -> Value:
             with b.loop(0, count, _UNROLL) as first:
                 corner = strip + (first * layout.strip + column * 2)
                 factors = left + first
-                fetched = ahead + (first * layout.strip + column * _UNROLL)
+                # Several streams through the upcoming strip, as in `gemv`.
+                offset = (first * layout.strip + column * _UNROLL) // _STREAMS
+                lines = range(0, vectors * lanes * _UNROLL // _STREAMS, 8 * CACHE_LINE // layout.bits)
+                places = [(stream, line) for line in lines for stream in range(_STREAMS)]
                 for i in range(0, _UNROLL, 2):
-                    for element in range(0, vectors * lanes * _UNROLL, 512 // layout.bits):
-                        if element // (vectors * lanes * 2) == i // 2:
-                            (fetched + element).prefetch(level=2)
+                    for stream, element in places[len(places) * i // _UNROLL : len(places) * (i + 2) // _UNROLL]:
+                        (streams[stream] + offset + element).prefetch()
                     line = [
                         (corner + (i * layout.strip + 2 * v * lanes)).load(2 * lanes).to(I16) for v in range(vectors)
                     ]

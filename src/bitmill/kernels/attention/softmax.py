@@ -37,6 +37,11 @@ class Softmax:
         for first in range(0, LANES + self._layout.padded, LANES):
             self._denominators[first] = self._b.constant(F32[LANES], 0)
 
+    def copy(self, other: "Softmax") -> None:
+        self._maximum.store(other._maximum.load())
+        for first in range(0, LANES + self._layout.padded, LANES):
+            self._denominators[first] = (other._denominators + first).load(LANES)
+
     def score(self, page: HeadPage, work: Value, step: Value, newest: Value, window: Value) -> Value:
         """Turns a query's products with a page's keys into scores, in place. Returns how much earlier sums shrink.
 

@@ -87,7 +87,7 @@ def _accumulate(tile: Tile, b: Builder, reader: Reader | Unpacked, rows: list[Va
         columns = [strip + vector * lanes for vector in range(vectors)]
         for first in range(0, layout.span, layout.group):
             packed_x = [row + first // layout.group * packed_x_bytes(layout.group) for row in rows]
-            sums = primitive(target, largest, [group.view(I32)[groups.START] for group in packed_x], vectors)
+            sums = primitive(target, largest, [group.view(I32) + groups.START for group in packed_x], vectors)
             for k in range(0, layout.group, 4 * primitive.quads):
                 for quad in range(primitive.quads):
                     reader.prefetch(first + k + 4 * quad, strip, vectors * lanes)

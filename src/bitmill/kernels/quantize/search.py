@@ -5,6 +5,9 @@ round the weights to codes, and fit the scale and zero point to those codes by l
 Every CPU that has fused multiply-add gives the same answer.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from bitmill.kernels.vectors import LANES, each_vector
 from bitmill.quant.coding import Coding
 from bitmill.runtime.calls import Call, RowsOf, each_row
@@ -12,10 +15,11 @@ from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.numerics import ROUNDER
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import F32, FLOATS
+from bitmill.simd.types import F32, FLOATS, I64
 from bitmill.simd.values import Value
 
 GUESSES = 16
+_BLOCKS_AT_ONCE = 16  # Each move is made for all in turn, so that their divisions overlap.
 _UNROLL = 8
 _LARGEST = 2.0**127
 
@@ -32,88 +36,138 @@ class SearchCall(Call):
     zeros = RowsOf(F32)
 
 
+class _Block(Record):
+    """Its scales are searched in units of its largest weight."""
+
+    x = Field(FLOATS)
+    count = Field()
+    unit = Field(F32)
+    per_unit = Field(F32)
+    poison = Field(F32)  # NaN if a weight is not finite, else 0.
+
+
+class _Guesses:
+    """A vector of each. With d = code - zero and r = weight / scale - d, the last five are sums over the block."""
+
+    NAMES = ("scale", "zero", "per_step", "error", "d", "r", "dd", "rd", "rr")
+
+    def __init__(self, floats: Value, block: Value) -> None:
+        self._floats = floats + block * (len(self.NAMES) * GUESSES)
+
+    def get(self, *names: str) -> list[Value]:
+        return [(self._floats + self.NAMES.index(name) * GUESSES).load(GUESSES) for name in names]
+
+    def set(self, **vectors: Value) -> None:
+        for name, vector in vectors.items():
+            self._floats[self.NAMES.index(name) * GUESSES] = vector
+
+
 def search(b: Builder, coding: Coding, symmetric: bool) -> None:
     """A block that is not finite gets a scale of NaN."""
 
     def search_row(b: Builder, call: SearchCall, row: Value) -> None:
         job = Search(call.settings)
         blocks = job.inputs.ceil_div(job.block)
-        with b.loop(0, blocks) as block:
-            first = block * job.block
-            x = call.weights[row] + first
-            found = _search_block(b, x, (job.inputs - first).min(job.block), job.shrinks, coding, symmetric)
-            call.scales[row][block], call.zeros[row][block] = found
+        records = b.stack(I64, _BLOCKS_AT_ONCE * len(_Block.fields))
+        vectors = b.stack(F32, _BLOCKS_AT_ONCE * len(_Guesses.NAMES) * GUESSES)
+        with b.loop(0, blocks, _BLOCKS_AT_ONCE) as first:
+
+            @contextmanager
+            def each_block() -> Iterator[tuple[Value, _Block, _Guesses]]:
+                with b.loop(0, (blocks - first).min(_BLOCKS_AT_ONCE)) as index:
+                    yield first + index, _Block(records, index), _Guesses(vectors, index)
+
+            with each_block() as (index, block, guesses):
+                block.x = call.weights[row] + index * job.block
+                block.count = (job.inputs - index * job.block).min(job.block)
+                _guess(b, block, guesses, job.shrinks, coding, symmetric)
+            with b.loop(0, 2 if coding.width > 2 else 3):
+                with each_block() as (_, block, guesses):
+                    _round(b, block, guesses, coding, symmetric)
+                with each_block() as (_, block, guesses):
+                    _fit(block, guesses, coding, symmetric)
+            with each_block() as (index, block, guesses):
+                error, scale, zero = guesses.get("error", "scale", "zero")
+                lane = numerics.lane_of_least(error)
+                call.scales[row][index] = scale.lane(lane) * block.unit + block.poison
+                call.zeros[row][index] = zero.lane(lane)
 
     call = SearchCall.parameter(b)
     each_row(b, call, call.rows, Search(call.settings).inputs * GUESSES, search_row)
 
 
-def _search_block(
-    b: Builder, x: Value, count: Value, shrinks: Value, coding: Coding, symmetric: bool
-) -> tuple[Value, Value]:
+def _guess(b: Builder, block: _Block, guesses: _Guesses, shrinks: Value, coding: Coding, symmetric: bool) -> None:
     extremes = {lanes: [b.variable(b.constant(F32[lanes], 0)) for _ in range(3)] for lanes in (LANES, 1)}
-    for k, lanes in each_vector(b, count):
+    x = block.x
+    for k, lanes in each_vector(b, block.count):
         part = (x + k).load(lanes)
         least, most, not_finite = extremes[lanes]
         least.value = least.value.min(part)
         most.value = most.value.max(part)
         not_finite.value += part - part
-    lowest, highest, poison = (
+    lowest, highest, block.poison = (
         combine(vector.value.fold(combine), rest.value)
         for combine, vector, rest in zip((Value.min, Value.max, Value.__add__), *extremes.values(), strict=True)
     )
-    # From here on, weights are in units of the largest.
-    unit = highest.max(-lowest)
-    per_unit = 1 / unit.max(numerics.SMALLEST_DIVISOR)
+    block.unit = unit = highest.max(-lowest)
+    block.per_unit = per_unit = 1 / unit.max(numerics.SMALLEST_DIVISOR)
     low = lowest * per_unit
     high = highest * per_unit
-
-    def allowed(zero: Value) -> Value:
-        inside = zero.max(0).min(coding.top)
-        return inside if coding.width == 1 else numerics.rounded(inside)
-
     if symmetric:
         # There is one more code below the zero point than above it, and the largest weight gets it.
         flips = (high > -low) & b.constant(F32, coding.zero).ne(coding.top / 2)
-        scale = b.variable(shrinks.load(GUESSES) * flips.select(b.constant(F32, -1), 1) / coding.zero)
-        zero = b.variable(scale.value.like(coding.zero))
+        scale = shrinks.load(GUESSES) * flips.select(b.constant(F32, -1), 1) / coding.zero
+        zero = scale.like(coding.zero)
     else:
-        scale = b.variable(shrinks.load(GUESSES) * (high - low).max(1) / coding.top)
-        zero = b.variable(allowed(coding.top / 2 - (high + low) * 0.5 / scale.value))
+        scale = shrinks.load(GUESSES) * (high - low).max(1) / coding.top
+        zero = _allowed(coding.top / 2 - (high + low) * 0.5 / scale, coding)
+    guesses.set(scale=scale, zero=zero, per_step=_per_step(block, scale))
 
+
+def _round(b: Builder, block: _Block, guesses: _Guesses, coding: Coding, symmetric: bool) -> None:
     fma = b.target.fma
-    error = b.variable(scale.value)
-    with b.loop(0, 2 if coding.width > 2 else 3):
-        # With d = code - zero and r = weight / scale - d: the sums of d, r, d * d, r * d and r * r.
-        sums = [b.variable(scale.value.like(0)) for _ in range(5)]
-        per_step = (per_unit / scale.value).max(-_LARGEST).min(_LARGEST)
-        # Whole numbers are rounded and clamped beside ROUNDER. At 1 bit, d is whole only with the zero point added.
-        floor = -zero.value if coding.width == 1 else ROUNDER - zero.value
-        ceiling = floor + coding.top
-        for k, count_at_once in each_vector(b, count, _UNROLL):
-            for weight in (x[k + i].splat(GUESSES) for i in range(count_at_once)):
-                if coding.width == 1:
-                    d = (fma(weight, per_step, zero.value) > 0.5).select(ceiling, floor)
-                else:
-                    d = fma(weight, per_step, ROUNDER).max(floor).min(ceiling) - ROUNDER
-                r = fma(weight, per_step, -d)
-                for total, term in zip(sums[:2], (d, r), strict=True):
-                    total.value += term
-                for total, (left, right) in zip(sums[2:], ((d, d), (r, d), (r, r)), strict=True):
-                    total.value = fma(left, right, total.value)
-        d, r, dd, rd, rr = (total.value for total in sums)
-        if not symmetric:
-            n = count.to(F32)
-            slope = (rd * n - r * d) / (dd * n - d * d).max(0.25)
-            moved = allowed(zero.value - (r - slope * d) / n / (slope + 1).max(0.25))
-            shift = zero.value - moved
-            zero.value = moved
-            dd = dd + shift * (2 * d + shift * n)
-            rd = rd + shift * (r - d - shift * n)
-            rr = rr - shift * (2 * r - shift * n)
-        slope = rd / dd.max(2.0**-10)
-        error.value = (rr - slope * rd) * scale.value * scale.value
-        scale.value *= (slope + 1).max(2.0**-10)
+    zero, per_step = guesses.get("zero", "per_step")
+    sums = {name: b.variable(zero.like(0)) for name in ("dd", "rd", "rr", *(() if symmetric else ("d", "r")))}
+    # Whole numbers are rounded and clamped beside ROUNDER. At 1 bit, the zero point is not whole.
+    floor = -zero if coding.width == 1 else ROUNDER - zero
+    ceiling = floor + coding.top
+    x = block.x
+    for k, count in each_vector(b, block.count, _UNROLL):
+        for weight in (x[k + i].splat(GUESSES) for i in range(count)):
+            if coding.width == 1:
+                d = (fma(weight, per_step, zero) > 0.5).select(ceiling, floor)
+            else:
+                d = fma(weight, per_step, ROUNDER).max(floor).min(ceiling) - ROUNDER
+            r = fma(weight, per_step, -d)
+            for name, (left, right) in {"dd": (d, d), "rd": (r, d), "rr": (r, r)}.items():
+                sums[name].value = fma(left, right, sums[name].value)
+            if not symmetric:
+                sums["d"].value += d
+                sums["r"].value += r
+    guesses.set(**{name: total.value for name, total in sums.items()})
 
-    lane = numerics.lane_of_least(error.value)
-    return scale.value.lane(lane) * unit + poison, zero.value.lane(lane)
+
+def _fit(block: _Block, guesses: _Guesses, coding: Coding, symmetric: bool) -> None:
+    scale, dd, rd, rr = guesses.get("scale", "dd", "rd", "rr")
+    if not symmetric:
+        zero, d, r = guesses.get("zero", "d", "r")
+        n = block.count.to(F32)
+        slope = (rd * n - r * d) / (dd * n - d * d).max(0.25)
+        moved = _allowed(zero - (r - slope * d) / ((slope + 1).max(0.25) * n), coding)
+        shift = zero - moved
+        guesses.set(zero=moved)
+        dd = dd + shift * (2 * d + shift * n)
+        rd = rd + shift * (r - d - shift * n)
+        rr = rr - shift * (2 * r - shift * n)
+    slope = rd / dd.max(2.0**-10)
+    fitted = scale * (slope + 1).max(2.0**-10)
+    guesses.set(error=(rr - slope * rd) * scale * scale, scale=fitted, per_step=_per_step(block, fitted))
+
+
+def _allowed(zero: Value, coding: Coding) -> Value:
+    inside = zero.max(0).min(coding.top)
+    return inside if coding.width == 1 else numerics.rounded(inside)
+
+
+def _per_step(block: _Block, scale: Value) -> Value:
+    return (block.per_unit / scale).max(-_LARGEST).min(_LARGEST)

@@ -2,7 +2,7 @@
 
 from bitmill.simd.target import Target
 from bitmill.simd.targets.avx2 import Avx2
-from bitmill.simd.targets.avxvnni import Vnni
+from bitmill.simd.targets.avxvnni import HINTS, Vnni
 
 _FEATURES = ("avx2", "fma", "f16c", "avx512f", "avx512bw", "avx512dq", "avx512vl")
 _LATER = ("avx512vnni", "avx512vbmi", "gfni")  # Cascade Lake has only the first.
@@ -15,6 +15,7 @@ def describe(triple: str, features: frozenset[str]) -> Target:
         triple,
         features=(*_FEATURES, *(feature for feature in _LATER if has_vnni and feature in features)),
         llvm_cpu="icelake-server",
+        llvm_hints=HINTS,
         vector_bytes=64,
         variant="" if has_vnni else "without VNNI",
         converts_halves=True,

@@ -3,16 +3,18 @@
 from dataclasses import dataclass
 from functools import partial
 
-from bitmill.simd.sums import Dot4, FusedDot4
+from bitmill.simd.sums import Dot4, FusedDot4, Start
 from bitmill.simd.target import Target
 from bitmill.simd.targets.avx2 import Avx2
 from bitmill.simd.types import I32, I64, U8, U32
 from bitmill.simd.values import Value
 
+HINTS = ("fast-dpwssd",)  # Else LLVM splits vpdpwssd in two for its latency, and halves its rate.
+
 
 @dataclass(frozen=True)
 class Vnni(Avx2):
-    def dot4(self, largest: int, start: Value | None = None) -> Dot4:
+    def dot4(self, largest: int, start: Start | None = None) -> Dot4:
         """vpdpbusd never saturates, so any code will do."""
         return FusedDot4(partial(_sum_products, "vpdpbusd"), start)
 
@@ -49,6 +51,7 @@ def describe(triple: str, features: frozenset[str]) -> Target:
         triple,
         features=("avx2", "fma", "f16c", "avxvnni", *features & {"gfni"}),
         llvm_cpu="alderlake",
+        llvm_hints=HINTS,
         vector_bytes=32,
         converts_halves=True,
         checks_itself=True,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from bitmill.simd.sums import Dot4, FusedDot4
+from bitmill.simd.sums import Dot4, FusedDot4, Start
 from bitmill.simd.target import Target
 from bitmill.simd.targets.dotprod import sum_products
 from bitmill.simd.targets.neon import Neon
@@ -14,7 +14,7 @@ from bitmill.simd.values import Value, concatenate
 
 @dataclass(frozen=True)
 class I8mm(Neon):
-    def dot4(self, largest: int, start: Value | None = None) -> Dot4:
+    def dot4(self, largest: int, start: Start | None = None) -> Dot4:
         return FusedDot4(partial(sum_products, "usdot"), start)
 
     def dot_tile(self, rows: int) -> type[DotTile]:
@@ -28,7 +28,9 @@ class _MatrixTile(DotTile):
 
     def __init__(self, target: Target, largest: int, starts: list[Value], vectors: int) -> None:
         self._target = target
-        pairs = (concatenate(starts[row : row + 2]).repeat(2) for row in range(0, len(starts), 2))
+        pairs = (
+            concatenate([start.load() for start in starts[row : row + 2]]).repeat(2) for row in range(0, len(starts), 2)
+        )
         self._blocks = [[pair] * (2 * vectors) for pair in pairs]  # [two rows][two columns]
 
     @staticmethod

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bitmill.simd.builder import Builder
-from bitmill.simd.sums import Dot4, NibbleDot4, RunningSum
+from bitmill.simd.sums import Dot4, NibbleDot4, RunningSum, Start
 from bitmill.simd.target import Target
 from bitmill.simd.types import I8, I16, I32, U16
 from bitmill.simd.values import Value
@@ -19,7 +19,7 @@ class Neon(Target):
         both = unsigned.builder.intrinsic("llvm.aarch64.neon.uaddlp.v8i16.v16i8", U16[8], unsigned)
         return [both * even, *([(unsigned.view(U16) >> 8) * (odd - even)] if odd != even else [])]
 
-    def dot4(self, largest: int, start: Value | None = None) -> Dot4:
+    def dot4(self, largest: int, start: Start | None = None) -> Dot4:
         return NibbleDot4(self, start) if largest > 127 else _WideningDot4(largest, start)
 
     def pin(self, value: Value) -> Value:
@@ -34,7 +34,7 @@ class _WideningDot4(Dot4):
 
     registers = 2
 
-    def __init__(self, largest: int, start: Value | None) -> None:
+    def __init__(self, largest: int, start: Start | None) -> None:
         self._safe_steps = 32767 // (largest * 127)  # 17 at 4 bits, 2 at 7 bits.
         self._halves = (RunningSum(), RunningSum())
         self._wide = RunningSum()
@@ -49,7 +49,7 @@ class _WideningDot4(Dot4):
 
     def total(self) -> Value:
         total = self._wide.value + self._widened() if self._wide.terms else self._widened()
-        return total if self._start is None else total + self._start
+        return total if self._start is None else total + self._start()
 
     def _widened(self) -> Value:
         b = self._halves[0].value.builder

@@ -11,9 +11,10 @@ CANDIDATES = {
     "far_bytes": (0, 1536, 3072, 6144),
     "streams": (1, 2, 3, 4, 6),
     "near_bytes": (256, 512, 768, 1536),
-    "panel_bytes": (6 << 10, 12 << 10, 24 << 10),
+    "panel_bytes": (12 << 10, 18 << 10, 24 << 10),
+    "panel_rows": (72, 144, 288),
     "task_bytes": (128 << 10, 256 << 10, 512 << 10),
-    "fewest_for_panels": (12, 24, 48),
+    "fewest_for_panels": (7, 12, 24, 48),
 }
 
 

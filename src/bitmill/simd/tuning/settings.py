@@ -21,7 +21,6 @@ class Tuning(NamedTuple):
     streams: int = 3  # Distant tiles that a thread reads in turn, with few rows.
     near_bytes: int = 768  # Between a read of codes and their prefetch into the first level of the cache.
     far_bytes: int = 0  # Likewise into the second level, or 0 for no such prefetch.
-    idle_bytes: int = 256 << 10  # The most that a waiting thread prefetches.
 
     fewest_for_panels: int = 24  # Rows. With fewer, unpacking a panel costs `dot` more than it saves.
     panel_bytes: int = 18 << 10  # A panel stays in the first level.

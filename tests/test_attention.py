@@ -1,0 +1,90 @@
+"""The attention step alone, against float64."""
+
+import numpy as np
+import pytest
+from support import error, gaussian, guarded_bytes, same_bits
+
+import bitmill
+from bitmill.kernels.attention import flash, pages
+from bitmill.kernels.attention.pages import PAGE, Heads, PageLayout
+from bitmill.runtime.places import Argument
+from bitmill.runtime.plan import Plan
+from bitmill.simd.types import I64
+
+
+def attend(heads, q, k, v, cuts, bits=16, window=None, sinks=None):
+    """In steps that end at `cuts`, on pages that start full of NaN."""
+    tokens = Argument(3, I64)
+    places = [Argument(array.shape[1]) for array in (q, k, v, q)]
+    settings = {"scale": heads.size**-0.5, "window": window, "sinks": sinks}
+    steps = [
+        pages.append_step(heads, bits, 0, 1, tokens, *places[1:3]),
+        flash.step(heads, bits, 0, 1, **settings, tokens=tokens, q=places[0], y=places[3]),
+    ]
+    plan = Plan(steps, tokens, *places)
+    memory = [guarded_bytes(heads.kv_heads * PageLayout(heads.size, bits).nbytes) for _ in range(0, len(q), PAGE)]
+    table = np.array([page.ctypes.data for page in memory])
+    rows = np.array([(0, position, table.ctypes.data) for position in range(len(q))])
+    y = np.empty_like(q)
+    for first, stop in zip((0, *cuts), (*cuts, len(q)), strict=True):
+        plan(stop - first, *(array[first:] for array in (rows, q, k, v, y)))
+    return y
+
+
+def expected(heads, q, k, v, window=None, sinks=None):
+    q, k, v = (array.astype(float).reshape(len(q), -1, heads.size).swapaxes(0, 1) for array in (q, k, v))
+    k, v = (array.repeat(heads.queries // heads.kv_heads, 0) for array in (k, v))
+    age = np.subtract.outer(*[np.arange(q.shape[1])] * 2)
+    scores = np.where((age >= 0) & (age < (window or np.inf)), q @ k.swapaxes(1, 2) / heads.size**0.5, -np.inf)
+    top = scores.max(-1, keepdims=True)
+    odds = np.exp(scores - top)
+    total = odds.sum(-1, keepdims=True) + (0 if sinks is None else np.exp(sinks[:, None, None] - top))
+    return (odds / total @ v).swapaxes(0, 1).reshape(len(age), -1)
+
+
+def operands(heads, length):
+    rng = np.random.default_rng(0)
+    return [gaussian(rng, length, count * heads.size) for count in (heads.queries, heads.kv_heads, heads.kv_heads)]
+
+
+@pytest.mark.parametrize(
+    ("heads", "bits", "window"), [(Heads(6, 2, 64), 16, None), (Heads(3, 3, 10), 16, 300), (Heads(7, 1, 96), 8, 70)]
+)
+def test_error_and_the_same_bits_however_threads_share_the_context(target, heads, bits, window):
+    q, k, v = operands(heads, 800)
+    sinks = np.linspace(-3, 9, heads.queries, dtype=np.float32) if window else None
+    bitmill.set_num_threads(1)
+    whole = attend(heads, q, k, v, (), bits, window, sinks)
+    assert error(whole, expected(heads, q, k, v, window, sinks)) < {16: 1e-3, 8: 0.015}[bits]
+    for threads in (2, 5):
+        bitmill.set_num_threads(threads)
+        cuts = (1, 63, 255, 256, 257, 510, 514, 515, 767, 768, 769, 799)
+        assert same_bits(attend(heads, q, k, v, cuts, bits, window, sinks), whole)
+
+
+@pytest.mark.parametrize("size", [64, 512])
+def test_the_largest_sums_fit_32_bits(size):
+    """Equal vectors have the largest product, and a lone dimension makes the largest value."""
+    heads = Heads(1, 1, size)
+    q = np.ones((130, size), np.float32)
+    k = q * np.float32([[1], [-1]] * 65)
+    v = np.zeros_like(q)
+    v[:, 0] = 1
+    assert error(attend(heads, q, k, v, ()), expected(heads, q, k, v)) < 1e-3
+
+
+def test_sharp_attention_with_scores_in_the_hundreds():
+    heads = Heads(2, 1, 64)
+    q, k, v = operands(heads, 600)
+    q *= 100
+    assert error(attend(heads, q, k, v, ()), expected(heads, q, k, v)) < 3e-3
+
+
+@pytest.mark.parametrize("operand", range(3))
+@pytest.mark.parametrize("poison", [np.nan, np.inf])
+def test_what_is_not_finite_spoils_only_the_rows_that_see_it(operand, poison):
+    heads = Heads(2, 1, 64)
+    arrays = operands(heads, 400)
+    arrays[operand][100, 3] = poison
+    spoiled = np.isnan(attend(heads, *arrays, (), window=200)).any(axis=1)
+    assert np.flatnonzero(spoiled).tolist() == list(range(100, 300 if operand else 101))
