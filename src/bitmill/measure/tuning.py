@@ -25,7 +25,7 @@ _NOISE = 1.02  # A smaller gain leaves a setting as it is.
 # The batches that judge each setting. The rest are judged by decode.
 _ROWS = {
     "panel_bytes": (128,),
-    "panel_rows": (256,),
+    "activation_bytes": (256,),
     "task_bytes": (512,),
     "fewest_for_panels": (8, 16, 32),
     "panel_tile": (128,),

@@ -66,7 +66,8 @@ def multiply(b: Builder, layout: Layout) -> None:
     direct = (product.rows < tuning.fewest_for_panels).select(product.rows, 0)
     gemv = Gemv(layout, tuning.dot_tile.rows, layout.span, span_bytes, partial(_accumulate, tuning.dot_tile))
     gemv.run(b, product, direct)
-    panels = Panels(layout, [tile.rows], width // TILE, span_bytes, Unpacked.nbytes(layout, width), unpack, from_panel)
+    heights = [rows for rows in range(1, tile.rows + 1) if b.target.dot_tile(rows) is b.target.dot_tile(tile.rows)]
+    panels = Panels(layout, heights, width // TILE, span_bytes, Unpacked.nbytes(layout, width), unpack, from_panel)
     panels.run(b, product, direct)
 
 

@@ -20,6 +20,10 @@ from bitmill.simd.records import CACHE_LINE, Field, Record
 from bitmill.simd.types import BYTES, F32, FLOATS, I64, U8
 from bitmill.simd.values import Operand, Value
 
+_MOST_ROWS = 288
+_FEWEST_TURNS = 24  # Of a few rows each. With fewer, unpacking a panel would be much of the work.
+_PACED_ROWS = 24  # With so many rows or more, every line of the next panel is prefetched.
+
 
 class _Run(Record):
     """What all the rows of one panel share."""
@@ -53,14 +57,16 @@ class Panels:
         weights = Weights(self.layout, matrix)
         spans = matrix.padded_inputs // self.layout.span
         most_spans = max(tuning.panel_bytes // self.unpacked_bytes, 1)
-        most_rows = -(-tuning.panel_rows // tallest) * tallest
+        most_rows = _MOST_ROWS // tallest * tallest
         panel = b.stack(U8, most_spans * self.unpacked_bytes)
         accumulators = b.stack(F32, most_rows * width)
         zeros = b.stack(F32, width)
         zeros.store(b.constant(F32[width], 0))
         addresses = b.stack(BYTES, most_rows + tallest)
         by_height = {height: self._function(b, height) for height in self.heights}
-        rows_per_pass = _even_part((product.rows - start).ceil_div(tallest), most_rows // tallest) * tallest
+        fitting = b.constant(I64, tuning.activation_bytes // tallest) // (spans.max(1) * self.span_bytes)
+        turns = fitting.max(_FEWEST_TURNS).min(most_rows // tallest)
+        rows_per_pass = _even_part((product.rows - start).ceil_div(tallest), turns) * tallest
         spans_per_panel = _even_part(spans, most_spans)
         last_tile = product.stop_tile - 1
         run = _Run.on_stack(b, panel=panel, tile_bytes=weights.tile_bytes)
@@ -121,13 +127,15 @@ class Panels:
         pace = run.pace
         tile_bytes = run.tile_bytes
         upcoming = b.variable(run.upcoming)
+        fastest_pace = self.layout.code_bytes(self.layout.span) * height // _PACED_ROWS
         with b.loop(0, run.spans) as span:
             activations = [row + span * self.span_bytes for row in rows]
             for following in activations[height:]:
                 for line in range(0, self.span_bytes, CACHE_LINE):
                     (following + line).prefetch()
             for side in range(self.tiles):
-                (upcoming.value + tile_bytes * side).prefetch(level=2)
+                for line in range(0, fastest_pace, CACHE_LINE):
+                    (upcoming.value + tile_bytes * side + line).prefetch(level=2)
             upcoming.value += pace
             self.accumulate(b, panel + span * self.unpacked_bytes, activations[:height], accumulators)
         run.upcoming = upcoming.value
@@ -137,6 +145,6 @@ class Panels:
         return address
 
 
-def _even_part(total: Value, most: int) -> Value:
+def _even_part(total: Value, most: Operand) -> Value:
     """The size of a part, when `total` is cut about equally into the fewest parts of up to `most`."""
     return total.ceil_div(total.ceil_div(most).max(1)).max(1)

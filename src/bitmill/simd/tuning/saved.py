@@ -12,7 +12,7 @@ CANDIDATES = {
     "streams": (1, 2, 3, 4, 6),
     "near_bytes": (256, 512, 768, 1536),
     "panel_bytes": (12 << 10, 18 << 10, 24 << 10),
-    "panel_rows": (72, 144, 288),
+    "activation_bytes": (192 << 10, 384 << 10, 768 << 10),
     "task_bytes": (128 << 10, 256 << 10, 512 << 10),
     "fewest_for_panels": (7, 12, 24, 48),
 }

@@ -23,6 +23,6 @@ class Tuning(NamedTuple):
     far_bytes: int = 0  # Likewise into the second level, or 0 for no such prefetch.
 
     fewest_for_panels: int = 24  # Rows. With fewer, unpacking a panel costs `dot` more than it saves.
-    panel_bytes: int = 18 << 10  # A panel stays in the first level.
-    panel_rows: int = 144  # So many share a panel.
-    task_bytes: int = 256 << 10  # With many rows, a task's weights stay in the second level.
+    panel_bytes: int = 12 << 10  # A panel stays in the first level.
+    activation_bytes: int = 384 << 10  # The rows that share a panel stay in the second level,
+    task_bytes: int = 256 << 10  # and so do a task's weights.

@@ -27,7 +27,19 @@ BY_TARGET = {
 
 # What was measured, by LLVM's name of a CPU and by target, with the figure that chose each setting.
 BY_CPU: dict[tuple[str, str], dict[str, Any]] = {
-    ("icelake-server", "avx512"): {"streams": 4, "near_bytes": 1024, "fewest_for_panels": 12, "panel_rows": 288},
+    ("icelake-server", "avx512"): {
+        "streams": 4,  # Of the speed of six: one 81%, three 94%, four 97%. In whole models, four are as fast.
+        "near_bytes": 1024,  # Beside it: 256 94%, 768 99%, 1536 100%. A second prefetch, further ahead, gains nothing.
+        "panel_tile": Tile(3, 4),  # Beside it: 6 x 2 88%, 6 x 4 87%.
+        "panel_bytes": 18 << 10,  # 12 and 24 KB are within 4%.
+        "fewest_for_panels": 12,  # Beside it: 24 85%.
+        "lut_widths": (1,),  # Over `dot`, decode / prefill: 1.12 / 0.80 at 1 bit, and 1.02 / 0.68 at 2.
+    },
+    ("icelake-server", "avx2"): {
+        "streams": 4,  # Beside it: one 79%, three 97%, six 101%.
+        "near_bytes": 1536,  # Beside it: 256 87%, 768 95%.
+        "lut_widths": (1, 2),  # Over `dot`, decode / prefill: 1.03 / 1.11 at 2 bits, and 1.10 / 0.71 at 3.
+    },
     ("znver3", "avx2"): {
         "streams": 3,  # Four are no faster on one thread, and often slower on two.
         "near_bytes": 768,  # Further ahead, prefetches hold up each other.
