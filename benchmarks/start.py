@@ -2,12 +2,14 @@
 
 python benchmarks/start.py [--write] MODEL=FILE.gguf ... FILE.gguf ...
 
-The pairs are as in model.py. Files are in the page cache, and bitmill's own caches are filled.
+The pairs are as in model.py. The models' files are in the page cache.
 """
 
 import os
+import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -15,26 +17,42 @@ import numpy as np
 import report
 
 ROUNDS = 5
+COLD_ROUNDS = 3
 OURS = "import bitmill, sys; print(repr(bitmill.load(sys.argv[1]).generate('Hello', raw=True, max_tokens=1)))"
 THEIRS = "import llama_cpp, sys; print(llama_cpp.Llama(sys.argv[1], verbose=False)('Hello', max_tokens=1)['object'])"
+NUMPY = "import numpy; print(1)"
 
 
-def start(program, model):
+def start(program, *arguments):
     """Seconds to the first line of output, and the peak of resident memory in MB."""
     began = time.perf_counter()
-    with subprocess.Popen([sys.executable, "-u", "-c", program, model], stdout=subprocess.PIPE) as process:
+    with subprocess.Popen([sys.executable, "-u", "-c", program, *arguments], stdout=subprocess.PIPE) as process:
         assert process.stdout.readline()
         return time.perf_counter() - began, os.wait4(process.pid, 0)[2].ru_maxrss * 1024 / 1e6
 
 
-def compare(model, file):
-    _, *samples = ([start(OURS, model or file), start(THEIRS, file)] for _ in range(1 + ROUNDS))
-    ours, theirs = np.median(samples, axis=0)
+def medians(model, file, rounds, removed=None):
+    def turn():
+        if removed:
+            shutil.rmtree(removed, ignore_errors=True)
+        os.sync()  # Or the last turn's cache entry would be written out during this one.
+        return start(OURS, model or file), start(THEIRS, file), start(NUMPY)
+
+    return np.median([turn() for _ in range(rounds)], axis=0)
+
+
+def compare(model, file, cache):
+    first, _, _ = medians(model, file, COLD_ROUNDS, removed=cache)
+    unseen, _, _ = medians(model, file, COLD_ROUNDS, removed=cache / "models")
+    warm, theirs, numpy = medians(model, file, ROUNDS)
     return {
-        "bitmill runs": "its default" if model else "the same file",
-        "llama.cpp runs": f"{Path(file).stem}, {Path(file).stat().st_size / 1e6:.0f} MB",
-        "Seconds": f"{ours[0]:.1f} against {theirs[0]:.1f}",
-        "Peak memory, MB": f"{ours[1]:.0f} against {theirs[1]:.0f}",
+        "File": Path(file).stem + (", beside our default" if model else ""),
+        "No cache, s": f"{first[0]:.1f}",
+        "Only kernels cached, s": f"{unseen[0]:.2f}",
+        "Warm, s": f"{warm[0]:.2f}",
+        "llama.cpp, s": f"{theirs[0]:.2f}",
+        "Importing NumPy, s": f"{numpy[0]:.3f}",
+        "Peak memory when warm, MB": f"{warm[1]:.0f} against {theirs[1]:.0f}",
     }
 
 
@@ -42,8 +60,10 @@ def main():
     parser = report.parser(__doc__)
     parser.add_argument("pairs", nargs="+")
     arguments = parser.parse_args()
-    rows = (compare(*pair.rpartition("=")[::2]) for pair in arguments.pairs)
-    report.deliver("start", rows, "llama-cpp-python", arguments.write)
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["BITMILL_CACHE_DIR"] = str(cache := Path(folder, "cache"))
+        rows = (compare(*pair.rpartition("=")[::2], cache) for pair in arguments.pairs)
+        report.deliver("start", rows, "llama-cpp-python", arguments.write)
 
 
 if __name__ == "__main__":
