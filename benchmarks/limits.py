@@ -66,7 +66,7 @@ def multiply(b):
         activations = (job.sink + size).view(U8).load(size)
         seen = b.variable(codes.view(I32))
         with b.loop(0, job.count // call.threads, SUMS * STEPS * size):
-            sums = [target.dot4(1) for _ in range(SUMS // target.dot4(1).registers)]
+            sums = [target.dot4(1) for _ in range(SUMS // target.registers_per_sum)]
             operand = seen.value.view(U8)
             for _ in range(STEPS * SUMS // len(sums)):
                 for total in sums:

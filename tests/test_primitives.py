@@ -49,6 +49,7 @@ def test_weigh_pairs(target, rng, weights):
 
 @pytest.mark.parametrize("largest", [1, 2, 3, 7, 15, 24, 31, 63, 127, 255])
 def test_dot4_is_exact_at_the_extremes(target, rng, largest):
+    largest = min(largest, target.largest_code)
     steps, width = 16, target.vector_bytes
     codes = rng.integers(0, largest + 1, (8, steps, width // 4, 4), np.uint8)
     q = rng.integers(-127, 128, codes.shape, np.int8)
@@ -66,7 +67,7 @@ def test_dot4_is_exact_at_the_extremes(target, rng, largest):
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4])
 def test_a_tile_of_rows_and_vectors(target, rng, rows):
-    lanes, primitive = target.lanes, target.dot_tile(rows)
+    lanes, primitive = target.lanes, target.dot_tile(rows, 255)
     codes = rng.integers(0, 256, (4, 2, lanes, 4), np.uint8)  # [quad][vector][column][input]
     q = rng.integers(-127, 128, (rows, 4, 4), np.int8)
 

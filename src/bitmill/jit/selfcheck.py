@@ -33,12 +33,16 @@ def with_portable_primitives(target: Target, triple: str, features: tuple[str, .
 
 def _dot(largest: int) -> Callable[[Target, Value], Value]:
     def dot(target: Target, data: Value) -> Value:
-        total = target.dot4(largest)
+        primitive = target.dot_tile(2, largest)
         size = target.vector_bytes
-        for step in range(_STEPS):
-            activations = (data + (2 * step + 1) * size).view(I8).load(size).max(-127)
-            total.add((data + 2 * step * size).load(size) & largest, activations)
-        return total.total()
+        activations = data.builder.stack(I8, 8 * _STEPS)
+        activations.store(data.view(I8).load(8 * _STEPS).max(-127))
+        tile = primitive(target, largest, [data.view(I32), data.view(I32) + 1], 1)
+        for step in range(0, _STEPS, primitive.quads):
+            quads = [(data + (step + quad) * size).load(size) & largest for quad in range(primitive.quads)]
+            tile.add([primitive.arrange(quads)], [activations + 4 * (row * _STEPS + step) for row in range(2)])
+        (first,), (second,) = tile.totals()
+        return first + second * 3
 
     return dot
 

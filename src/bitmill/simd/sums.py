@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from bitmill.simd.types import I8, I32, U8, U32
+from bitmill.simd.types import I8, I32
 from bitmill.simd.values import Value
 
 if TYPE_CHECKING:
@@ -35,8 +35,6 @@ class Dot4:
     Codes are unsigned bytes, and activations signed bytes from -127 to 127. The sum is exact.
     """
 
-    registers = 1
-
     def add(self, codes: Value, activations: Value) -> None:
         raise NotImplementedError
 
@@ -65,22 +63,6 @@ class PairwiseDot4(Dot4):
         widened = self._target.add_pairs(self._narrow.value)
         total = self._wide.value + widened if self._wide.terms else widened
         return total if self._start is None else total + self._start()
-
-
-class NibbleDot4(Dot4):
-    """Whole bytes are too much for most instructions, so their two halves are summed apart."""
-
-    def __init__(self, target: Target, start: Start | None) -> None:
-        self._low = target.dot4(15, start)
-        self._high = target.dot4(15)
-        self.registers = 2 * self._low.registers
-
-    def add(self, codes: Value, activations: Value) -> None:
-        self._low.add(codes & 15, activations)
-        self._high.add((codes.view(U32) >> 4).view(U8) & 15, activations)
-
-    def total(self) -> Value:
-        return self._low.total() + (self._high.total() << 4)
 
 
 class FusedDot4(Dot4):

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 from bitmill.simd.builder import Builder
-from bitmill.simd.sums import Dot4, NibbleDot4, PairwiseDot4, Start
-from bitmill.simd.tiles import DotTile
+from bitmill.simd.sums import Dot4, PairwiseDot4, Start
+from bitmill.simd.tiles import DotTile, NibbleTile
 from bitmill.simd.tuning.settings import Tuning
 from bitmill.simd.types import F16, F32, I16, I32, U8, U16, U32
 from bitmill.simd.values import Operand, Value, concatenate
@@ -19,6 +20,9 @@ from bitmill.simd.values import Operand, Value, concatenate
 
 @dataclass(frozen=True)
 class Target:
+    largest_code: ClassVar[int] = 127  # That `dot4` takes.
+    registers_per_sum: ClassVar[int] = 1
+
     name: str
     triple: str
     features: tuple[str, ...] = ()
@@ -101,11 +105,11 @@ class Target:
 
     def dot4(self, largest: int, start: Start | None = None) -> Dot4:
         """A sum of products with codes from 0 to `largest`, from `start` or from zero."""
-        return NibbleDot4(self, start) if largest > 127 else PairwiseDot4(self, largest, start)
+        return PairwiseDot4(self, largest, start)
 
-    def dot_tile(self, rows: int) -> type[DotTile]:
-        """The quickest way to multiply so many rows by the same codes."""
-        return DotTile
+    def dot_tile(self, rows: int, largest: int) -> type[DotTile]:
+        """The quickest way to multiply so many rows by the same codes, which are from 0 to `largest`."""
+        return NibbleTile if largest > self.largest_code else DotTile
 
     def from_half(self, bits: Value) -> Value:
         """float16 bit patterns as float32."""

@@ -8,7 +8,7 @@ from __future__ import annotations
 from functools import cache, partial
 from typing import TYPE_CHECKING
 
-from bitmill.simd.types import I32
+from bitmill.simd.types import I32, U8, U32
 from bitmill.simd.values import Value
 
 if TYPE_CHECKING:
@@ -19,6 +19,7 @@ class DotTile:
     """From dot products of four bytes. A target with a matrix instruction has its own."""
 
     quads = 1  # How many of them a step takes.
+    parts = 1  # How many vectors each becomes, each with a sum of its own.
 
     def __init__(self, target: Target, largest: int, starts: list[Value], vectors: int) -> None:
         """Codes are from 0 to `largest`. Each row's sums start from the integer at its address in `starts`."""
@@ -44,3 +45,26 @@ class DotTile:
 
     def _broadcast(self, address: Value) -> Value:
         return address.view(I32).load().splat(self._lanes)
+
+
+class NibbleTile(DotTile):
+    """Whole bytes are too much for most instructions, so their two halves are summed apart."""
+
+    parts = 2
+
+    def __init__(self, target: Target, largest: int, starts: list[Value], vectors: int) -> None:
+        super().__init__(target, 15, starts, vectors)
+        for sums in self._sums:
+            sums += [target.dot4(15) for _ in range(vectors)]
+
+    @staticmethod
+    def arrange(quads: list[Value]) -> list[Value]:
+        (quad,) = quads
+        return [quad & 15, (quad.view(U32) >> 4).view(U8) & 15]
+
+    def add(self, codes: list[list[Value]], activations: list[Value]) -> None:
+        super().add([[halves[half]] for half in range(2) for halves in codes], activations)
+
+    def totals(self) -> list[list[Value]]:
+        vectors = len(self._sums[0]) // 2
+        return [[sums[v].total() + (sums[vectors + v].total() << 4) for v in range(vectors)] for sums in self._sums]

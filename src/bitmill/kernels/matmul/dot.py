@@ -20,7 +20,7 @@ from bitmill.kernels.matmul.unpacked import Unpacked
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.numerics import ROUNDER
-from bitmill.simd.tuning.settings import Tile
+from bitmill.simd.tuning.settings import Tile, Tuning
 from bitmill.simd.types import F32, I8, I32
 from bitmill.simd.values import Value, fold_each
 
@@ -51,23 +51,26 @@ def pack_x(b: Builder, layout: Layout) -> None:
 
 def multiply(b: Builder, layout: Layout) -> None:
     tuning = b.target.tuning
-    tile = tuning.panel_tile
+    tile = _panel_tile(tuning, layout)
     width = panel_tiles(b) * TILE
+    largest = layout.coding.highest_level
+    primitive = b.target.dot_tile(tile.rows, largest)
 
     def unpack(b: Builder, weights: Weights, index: Value, span: Value, unpacked: Value, column: Value) -> None:
-        reader = Reader(weights, index, span, layout.span)
-        Unpacked(layout, unpacked, width).fill(b, reader, column, b.target.dot_tile(tile.rows))
+        Unpacked(layout, primitive, unpacked, width).fill(b, Reader(weights, index, span, layout.span), column)
 
     def from_panel(b: Builder, unpacked: Value, rows: list[Value], accumulators: Value) -> None:
-        _accumulate(tile, b, Unpacked(layout, unpacked, width), rows, accumulators)
+        _accumulate(tile, b, Unpacked(layout, primitive, unpacked, width), rows, accumulators)
 
     product = Product.parameter(b)
     span_bytes = layout.span // layout.group * packed_x_bytes(layout.group)
     direct = (product.rows < tuning.fewest_for_panels).select(product.rows, 0)
     gemv = Gemv(layout, tuning.dot_tile.rows, layout.span, span_bytes, partial(_accumulate, tuning.dot_tile))
     gemv.run(b, product, direct)
-    heights = [rows for rows in range(1, tile.rows + 1) if b.target.dot_tile(rows) is b.target.dot_tile(tile.rows)]
-    panels = Panels(layout, heights, width // TILE, span_bytes, Unpacked.nbytes(layout, width), unpack, from_panel)
+    heights = [rows for rows in range(1, tile.rows + 1) if b.target.dot_tile(rows, largest) is primitive]
+    unpacked_bytes = Unpacked.nbytes(layout, primitive, width)
+    in_registers = tile.vectors * b.target.lanes == width * primitive.parts
+    panels = Panels(layout, heights, width // TILE, span_bytes, unpacked_bytes, unpack, from_panel, in_registers)
     panels.run(b, product, direct)
 
 
@@ -75,15 +78,21 @@ def panel_tiles(b: Builder) -> int:
     return max(b.target.tuning.panel_tile.vectors * b.target.lanes // TILE, 1)
 
 
+def _panel_tile(tuning: Tuning, layout: Layout) -> Tile:
+    largest = layout.coding.highest_level
+    widenings = layout.group * (largest if largest < 128 else 15) * 127 >> 16
+    choices = (tuning.panel_tile.rows, *tuning.widened_panel_rows)
+    return tuning.panel_tile._replace(rows=choices[min(widenings, len(choices) - 1)])
+
+
 def _accumulate(tile: Tile, b: Builder, reader: Reader | Unpacked, rows: list[Value], accumulators: Value) -> None:
     target = b.target
     lanes = b.target.lanes
     layout = reader.layout
-    primitive = target.dot_tile(len(rows))
     largest = layout.coding.highest_level
-    vectors = strip_vectors(
-        b, len(rows), tile.rows, max(tile.vectors // target.dot4(largest).registers, 1), reader.width
-    )
+    primitive = target.dot_tile(len(rows), largest)
+    registers = primitive.parts * target.registers_per_sum
+    vectors = strip_vectors(b, len(rows), tile.rows, max(tile.vectors // registers, 1), reader.width)
     with b.loop(0, reader.width, vectors * lanes) as strip:
         columns = [strip + vector * lanes for vector in range(vectors)]
         for first in range(0, layout.span, layout.group):

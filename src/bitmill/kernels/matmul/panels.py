@@ -9,6 +9,7 @@ A kernel does the same arithmetic here as in `gemv`, and so gives the same bits.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from bitmill.kernels.matmul.accumulators import store
@@ -47,6 +48,7 @@ class Panels:
     unpacked_bytes: int  # Of a panel's span.
     unpack: Callable[[Builder, Weights, Value, Value, Value, Value], None]  # (weights, tile, span, where to, column)
     accumulate: Callable[[Builder, Value, list[Value], Value], None]  # (unpacked, each row's activations, accumulators)
+    in_registers: bool = False  # Whether the accumulators fit there, beside the sums.
 
     def run(self, b: Builder, product: Product, start: Operand) -> None:
         """Multiplies the product's rows from `start` on."""
@@ -104,24 +106,27 @@ class Panels:
                         destination = is_direct.select(corner + row * product.output_stride, sums)
                         for lower, (height, function) in zip((0, *self.heights), by_height.items(), strict=False):
                             with b.when((taken > lower) & (taken <= height)):
-                                function(run.address, addresses + row, first.eq(0).select(zeros, sums), destination)
+                                source = first.eq(0).select(zeros, sums)
+                                function(run.address, addresses + row, source, sums, destination)
                         with b.when(is_last & ~is_direct):
                             with b.loop(tile, (tile + self.tiles).min(product.stop_tile)) as each:
                                 store(b, product, each, first_row + row, taken, sums + (each - tile) * TILE, width)
 
     def _function(self, outer: Builder, height: int) -> Value:
-        """destination = source + panel * activations"""
+        """destination = source + panel * activations. Between panels, both are `kept`."""
         b, address = outer.function()
         run = _Run.parameter(b)
         addresses = b.parameter(BYTES.pointer)
         source = b.parameter(FLOATS)
+        kept = b.parameter(FLOATS)
         destination = b.parameter(FLOATS)
         lanes = b.target.lanes
         width = self.tiles * TILE
         vectors = [(row, column) for row in range(height) for column in range(0, width, lanes)]
-        accumulators = b.stack(F32, height * width)  # In registers, unless a loop over strips indexes them.
-        for row, column in vectors:
-            accumulators[row * width + column] = (source + run.source_stride * row + column).load(lanes)
+        accumulators = b.stack(F32, height * width) if self.in_registers else kept
+        with nullcontext() if self.in_registers else b.when(source.ne(kept)):
+            for row, column in vectors:
+                accumulators[row * width + column] = (source + run.source_stride * row + column).load(lanes)
         rows = [addresses[row] + run.offset for row in range(2 * height)]
         panel = run.panel
         pace = run.pace
@@ -140,8 +145,9 @@ class Panels:
             self.accumulate(b, panel + span * self.unpacked_bytes, activations[:height], accumulators)
         run.upcoming = upcoming.value
         stride = run.destination_stride
-        for row, column in vectors:
-            (destination + stride * row)[column] = (accumulators + (row * width + column)).load(lanes)
+        with nullcontext() if self.in_registers else b.when(destination.ne(kept)):
+            for row, column in vectors:
+                (destination + stride * row)[column] = (accumulators + (row * width + column)).load(lanes)
         return address
 
 

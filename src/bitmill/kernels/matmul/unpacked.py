@@ -1,4 +1,4 @@
-"""A span of some tiles as `dot` keeps it in a panel: a byte for each code, and a float for each parameter.
+"""A span of some tiles as `dot` keeps it in a panel: a byte or two for each code, and a float for each parameter.
 
 codes:       [four inputs][column][input], as the tile primitive arranges them
 parameters:  [group][scale, zero or offset][column]
@@ -19,26 +19,32 @@ def _kinds(layout: Layout) -> list[str]:
 class Unpacked:
     """It answers as the `Reader` that filled it."""
 
-    def __init__(self, layout: Layout, address: Value, width: int) -> None:
+    def __init__(self, layout: Layout, primitive: type[DotTile], address: Value, width: int) -> None:
         self.layout = layout
         self.width = width
+        self._primitive = primitive
         self._codes = address.view(U32)
-        self._parameters = (address + layout.span * width).view(F32)
+        self._parameters = (address + layout.span * width * primitive.parts).view(F32)
         self._kinds = _kinds(layout)
 
     @staticmethod
-    def nbytes(layout: Layout, width: int) -> int:
-        return width * (layout.span + layout.span // layout.group * len(_kinds(layout)) * F32.nbytes)
+    def nbytes(layout: Layout, primitive: type[DotTile], width: int) -> int:
+        parameters = layout.span // layout.group * len(_kinds(layout))
+        return width * (layout.span * primitive.parts + parameters * F32.nbytes)
 
-    def fill(self, b: Builder, reader: Reader, first_column: Value, primitive: type[DotTile]) -> None:
+    def fill(self, b: Builder, reader: Reader, first_column: Value) -> None:
+        primitive = self._primitive
         layout = self.layout
         lanes = b.target.lanes
         with b.loop(0, TILE, lanes) as column:
             place = first_column + column
             for k in range(0, layout.span, 4 * primitive.quads):
-                for quad, codes in enumerate(reader.arranged(primitive, k, column, lanes)):
+                for quad in range(primitive.quads):
                     reader.prefetch(k + 4 * quad, column, lanes)
-                    self._quad(k + 4 * quad, place).store(codes.view(U32))
+                for line, codes in zip(
+                    self._lines(k, place), reader.arranged(primitive, k, column, lanes), strict=True
+                ):
+                    line.store(codes.view(U32))
             for k in range(0, layout.span, layout.group):
                 for kind in self._kinds:
                     self._parameter(kind, k, place).store(getattr(reader, kind)(k, column, lanes))
@@ -47,7 +53,7 @@ class Unpacked:
         """A panel is in the cache already."""
 
     def arranged(self, primitive: type[DotTile], k: int, column: Value, lanes: int) -> list[Value]:
-        return [self._quad(k + 4 * quad, column).load(lanes).view(U8) for quad in range(primitive.quads)]
+        return [line.load(lanes).view(U8) for line in self._lines(k, column)]
 
     def scale(self, k: int, column: Value, lanes: int) -> Value:
         return self._parameter("scale", k, column).load(lanes)
@@ -58,8 +64,11 @@ class Unpacked:
     def offset(self, k: int, column: Value, lanes: int) -> Value:
         return self._parameter("offset", k, column).load(lanes)
 
-    def _quad(self, k: int, column: Value) -> Value:
-        return self._codes + column + k // 4 * self.width
+    def _lines(self, k: int, column: Value) -> list[Value]:
+        """Of the step that starts at input k."""
+        first = k // 4 * self._primitive.parts
+        count = self._primitive.quads * self._primitive.parts
+        return [self._codes + column + line * self.width for line in range(first, first + count)]
 
     def _parameter(self, kind: str, k: int, column: Value) -> Value:
         return (

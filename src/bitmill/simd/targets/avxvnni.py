@@ -14,8 +14,9 @@ HINTS = ("fast-dpwssd",)  # Else LLVM splits vpdpwssd in two for its latency, an
 
 @dataclass(frozen=True)
 class Vnni(Avx2):
+    largest_code = 255  # vpdpbusd never saturates.
+
     def dot4(self, largest: int, start: Start | None = None) -> Dot4:
-        """vpdpbusd never saturates, so any code will do."""
         return FusedDot4(partial(_sum_products, "vpdpbusd"), start)
 
     def add_pair_products(self, total: Value, pairs: Value, pair: Value) -> Value:

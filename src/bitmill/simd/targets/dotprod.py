@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import partial
 
-from bitmill.simd.sums import Dot4, FusedDot4, NibbleDot4, Start
+from bitmill.simd.sums import Dot4, FusedDot4, Start
 from bitmill.simd.target import Target
 from bitmill.simd.targets.neon import Neon
 from bitmill.simd.types import I8
@@ -12,9 +12,11 @@ from bitmill.simd.values import Value
 
 @dataclass(frozen=True)
 class Dotprod(Neon):
+    registers_per_sum = 1
+
     def dot4(self, largest: int, start: Start | None = None) -> Dot4:
         """sdot reads codes as signed."""
-        return NibbleDot4(self, start) if largest > 127 else FusedDot4(partial(sum_products, "sdot"), start)
+        return FusedDot4(partial(sum_products, "sdot"), start)
 
 
 def sum_products(mnemonic: str, total: Value, codes: Value, activations: Value) -> Value:

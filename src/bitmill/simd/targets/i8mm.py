@@ -14,10 +14,13 @@ from bitmill.simd.values import Value, concatenate
 
 @dataclass(frozen=True)
 class I8mm(Neon):
+    largest_code = 255
+    registers_per_sum = 1
+
     def dot4(self, largest: int, start: Start | None = None) -> Dot4:
         return FusedDot4(partial(sum_products, "usdot"), start)
 
-    def dot_tile(self, rows: int) -> type[DotTile]:
+    def dot_tile(self, rows: int, largest: int) -> type[DotTile]:
         return DotTile if rows % 2 else _MatrixTile
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bitmill.simd.builder import Builder
-from bitmill.simd.sums import Dot4, NibbleDot4, RunningSum, Start
+from bitmill.simd.sums import Dot4, RunningSum, Start
 from bitmill.simd.target import Target
 from bitmill.simd.types import I8, I16, I32, U16
 from bitmill.simd.values import Value
@@ -11,6 +11,8 @@ from bitmill.simd.values import Value
 
 @dataclass(frozen=True)
 class Neon(Target):
+    registers_per_sum = 2
+
     def lookup16(self, table: Value, indices: Value) -> Value:
         return table.builder.intrinsic("llvm.aarch64.neon.tbl1.v16i8", table.type, table, indices & 15)
 
@@ -20,7 +22,7 @@ class Neon(Target):
         return [both * even, *([(unsigned.view(U16) >> 8) * (odd - even)] if odd != even else [])]
 
     def dot4(self, largest: int, start: Start | None = None) -> Dot4:
-        return NibbleDot4(self, start) if largest > 127 else _WideningDot4(largest, start)
+        return _WideningDot4(largest, start)
 
     def pin(self, value: Value) -> Value:
         return value.builder.emit(value.type, f'call {value.type} asm sideeffect "", "=w,0"({value})')
@@ -31,8 +33,6 @@ class Neon(Target):
 
 class _WideningDot4(Dot4):
     """smlal keeps a 16-bit sum for each byte. They are added in fours only at the end."""
-
-    registers = 2
 
     def __init__(self, largest: int, start: Start | None) -> None:
         self._safe_steps = 32767 // (largest * 127)  # 17 at 4 bits, 2 at 7 bits.

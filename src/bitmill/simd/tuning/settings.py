@@ -13,6 +13,8 @@ class Tile(NamedTuple):
 class Tuning(NamedTuple):
     dot_tile: Tile = Tile(rows=2, vectors=2)  # With weights straight from memory.
     panel_tile: Tile = Tile(rows=2, vectors=2)  # With weights from a panel.
+    # A panel's rows where a group's sum outgrows 16 bits once, and more often. That takes registers.
+    widened_panel_rows: tuple[int, ...] = ()
     lut_rows: int = 2
     float_tile: Tile = Tile(rows=4, vectors=2)
     attention_tile: Tile = Tile(rows=4, vectors=2)

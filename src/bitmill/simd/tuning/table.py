@@ -43,6 +43,8 @@ BY_CPU: dict[tuple[str, str], dict[str, Any]] = {
     ("znver3", "avx2"): {
         "streams": 3,  # Four are no faster on one thread, and often slower on two.
         "near_bytes": 768,  # Further ahead, prefetches hold up each other.
+        "panel_tile": Tile(6, 2),  # Beside it: 4 x 2 93%, 5 x 2 97%.
+        "widened_panel_rows": (5, 4),  # Six rows reach 92% of five at 4 bits, and 92% of four at 6 bits.
         "lut_widths": (1, 2),  # At 3 bits, `lut` decodes 1.3 to 1.5 times as fast, but its prefill is 24 to 51% slower.
     },
 }
