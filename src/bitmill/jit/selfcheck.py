@@ -36,10 +36,12 @@ def _dot(largest: int) -> Callable[[Target, Value], Value]:
         primitive = target.dot_tile(2, largest)
         size = target.vector_bytes
         activations = data.builder.stack(I8, 8 * _STEPS)
-        activations.store(data.view(I8).load(8 * _STEPS).max(-127))
+        for quad in range(2 * _STEPS):  # From the odd vectors. The even ones are codes.
+            odd = data.view(I8) + (2 * (quad % _STEPS) + 1) * size
+            (activations + 4 * quad).store((odd + 4 * (quad // _STEPS)).load(4).max(-127))
         tile = primitive(target, largest, [data.view(I32), data.view(I32) + 1], 1)
         for step in range(0, _STEPS, primitive.quads):
-            quads = [(data + (step + quad) * size).load(size) & largest for quad in range(primitive.quads)]
+            quads = [(data + 2 * (step + quad) * size).load(size) & largest for quad in range(primitive.quads)]
             tile.add([primitive.arrange(quads)], [activations + 4 * (row * _STEPS + step) for row in range(2)])
         (first,), (second,) = tile.totals()
         return first + second * 3
