@@ -41,6 +41,7 @@ class Queries:
         layout = self._layout
         stride = self._stride
         height = b.target.tuning.attention_tile.rows
+        level = b.target.tuning.deepest_prefetch
         products = b.stack(I32, height * stride)
         weights = b.stack(I16, height * stride)
         kept, totals = (b.stack(F32, height) for _ in range(2))
@@ -52,7 +53,7 @@ class Queries:
                 with b.when(first.eq(0)):
                     lines = upcoming.values.view(U8) + (rows * turn + row) * CACHE_LINE
                     for stream in range(_STREAMS):
-                        (lines + stream * (PAGE * layout.strip * layout.element.nbytes // _STREAMS)).prefetch()
+                        (lines + stream * (PAGE * layout.strip * layout.element.nbytes // _STREAMS)).prefetch(level)
                 yield row
 
         with b.loop(0, self._count, height) as first:
@@ -75,7 +76,7 @@ class Queries:
                 values, ahead = (each.values + strip * PAGE for each in (page, upcoming))
                 multiply(rows, weights, values, first.eq(0).select(ahead, values), filled, products + strip)
             for step in range(0, 2 * PAGE, CACHE_LINE // F32.nbytes):
-                (upcoming.key_steps + step).prefetch()
+                (upcoming.key_steps + step).prefetch(level)
             with b.loop(0, rows) as row:
                 Softmax(layout, results, first + row).add_values(products + row * stride, kept[row], totals[row])
 
@@ -106,7 +107,7 @@ def _product_function(outer: Builder, layout: PageLayout, stride: int) -> Value:
                 places = [(stream, line) for line in lines for stream in range(_STREAMS)]
                 for i in range(0, _UNROLL, 2):
                     for stream, element in places[len(places) * i // _UNROLL : len(places) * (i + 2) // _UNROLL]:
-                        (streams[stream] + offset + element).prefetch()
+                        (streams[stream] + offset + element).prefetch(target.tuning.deepest_prefetch)
                     line = [
                         (corner + (i * layout.strip + 2 * v * lanes)).load(2 * lanes).to(I16) for v in range(vectors)
                     ]

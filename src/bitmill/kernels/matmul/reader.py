@@ -76,7 +76,7 @@ class Reader:
                 ahead = max(tuning.near_bytes, tuning.far_bytes) * parameter.line_bytes
                 lines = -(-ahead // (self.layout.code_bytes(parameter.block or 0) * CACHE_LINE))
                 for offset in range(0, parameter.line_bytes, CACHE_LINE):
-                    (self._line(parameter, k) + (lines * CACHE_LINE + offset)).prefetch()
+                    (self._line(parameter, k) + (lines * CACHE_LINE + offset)).prefetch(tuning.deepest_prefetch)
 
     def prefetch_parameters(self) -> None:
         for parameter in self.layout.block_parameters:

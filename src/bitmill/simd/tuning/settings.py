@@ -28,3 +28,8 @@ class Tuning(NamedTuple):
     panel_bytes: int = 12 << 10  # A panel stays in the first level.
     activation_bytes: int = 384 << 10  # The rows that share a panel stay in the second level,
     task_bytes: int = 256 << 10  # and so do a task's weights.
+
+    @property
+    def deepest_prefetch(self) -> int:
+        """The level of the cache that lines from memory are first fetched to."""
+        return 2 if self.far_bytes else 1

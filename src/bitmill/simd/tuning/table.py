@@ -47,6 +47,23 @@ BY_CPU: dict[tuple[str, str], dict[str, Any]] = {
         "widened_panel_rows": (5, 4),  # Six rows reach 92% of five at 4 bits, and 92% of four at 6 bits.
         "lut_widths": (1, 2),  # At 3 bits, `lut` decodes 1.3 to 1.5 times as fast, but its prefill is 24 to 51% slower.
     },
+    # A prefetch into the first level waits for one of few buffers there, which caps a thread at some 13 GB/s.
+    ("znver4", "avx512"): {
+        "far_bytes": 4096,  # Beside it: 0 88%, 1536 95%. With none, Granite decodes at 55% of the read limit.
+        "streams": 2,  # In Granite, on one thread and on two: one 93% and 99%, three 92% and 98%.
+        "near_bytes": 256,  # Beside it: 768 92%, 1536 87%.
+        "task_bytes": 512 << 10,  # Beside it: 256 KB 96%.
+        "lut_widths": (),  # Over `dot`, decode / prefill: 0.93 / 0.80 at 1 bit, and 0.97 / 0.69 at 2.
+    },
+    ("znver4", "avx2"): {
+        "far_bytes": 1536,  # Beside it: 0 82%, 3072 96%.
+        "streams": 3,  # Beside it: one 100%, two 92%, four 95%.
+        "near_bytes": 512,  # Beside it: 256 99%, 768 99%, 1536 86%.
+        "panel_tile": Tile(6, 2),  # As on Zen 3, and so are the next.
+        "widened_panel_rows": (5, 4),
+        "panel_bytes": 24 << 10,  # Beside it: 12 KB 90%.
+        "lut_widths": (1, 2),  # Over `dot`, decode / prefill: 1.21 / 1.07 at 2 bits, and 1.12 / 0.76 at 3.
+    },
 }
 
 _LINEAGES = (
