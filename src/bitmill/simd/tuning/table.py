@@ -52,7 +52,7 @@ BY_CPU: dict[tuple[str, str], dict[str, Any]] = {
         "far_bytes": 4096,  # Beside it: 0 88%, 1536 95%. With none, Granite decodes at 55% of the read limit.
         "streams": 2,  # In Granite, on one thread and on two: one 93% and 99%, three 92% and 98%.
         "near_bytes": 256,  # Beside it: 768 92%, 1536 87%.
-        "task_bytes": 512 << 10,  # Beside it: 256 KB 96%.
+        "panel_bytes": 18 << 10,  # Beside it: 12 KB 94 to 100%, 24 KB 96%.
         "lut_widths": (),  # Over `dot`, decode / prefill: 0.93 / 0.80 at 1 bit, and 0.97 / 0.69 at 2.
     },
     ("znver4", "avx2"): {
