@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitmill.calibration.blocks import normed
-from bitmill.calibration.layers import blocks_of
+from bitmill.calibration.interpreter import Interpreter, embedded
 from bitmill.calibration.rotation import Rotated
+from bitmill.calibration.windows import Sequences
 from bitmill.checkpoints.opening import open_checkpoint
 from bitmill.engine.batch import Feed
 from bitmill.engine.decoder import Decoder
@@ -19,28 +19,29 @@ def write_text(path, letters=19_000, seed=0):
 
 
 def rotated(folder):
-    source = open_checkpoint(folder).without_copied_head()
-    return Rotated(source.graph(), source.tensors, seed=0)
+    return Rotated(open_checkpoint(folder).without_copied_head(), seed=0)
 
 
 def hidden_and_logits(folder, ids):
     """Of the rotated model, run in floats."""
     model = rotated(folder)
-    tensors = {"embedding": model.embedding()} | model.output()
-    for layer in range(len(model.layers)):
+    tensors = (
+        {"embedding": model.embedding()} | model.outside() | ({} if model.graph.is_tied else {"head": model.head()})
+    )
+    for layer in range(len(model.structure.layers)):
         tensors |= model.layer(layer)
-    checkpoint = replace(open_checkpoint(folder), tensors={name: tensor.copy for name, tensor in tensors.items()})
-    decoder = Decoder.load(checkpoint.graph(), checkpoint.tensors, "float")
+    lazy = {name: tensor.copy for name, tensor in tensors.items()} | model.tables
+    decoder = Decoder.load(replace(open_checkpoint(folder), tensors=lazy).graph(), lazy, "float")
     hidden = decoder.hidden_states([Feed(decoder.sequence(), list(ids), len(ids))])
-    return hidden, decoder.logits(hidden)
+    return hidden[:, : decoder.graph.streams[0].columns], decoder.logits(hidden)
 
 
 def hidden_by_blocks(folder, ids):
     """As calibration computes it."""
     model = rotated(folder)
-    hidden = model.embedding()[ids] * np.float32(model.graph.embedding.scale)
-    for layer in range(len(model.layers)):
-        for block in blocks_of(model, layer, model.layer(layer), [len(ids)]):
-            x = normed(hidden, block.residual.norm)
-            block.forward(hidden, x, block.shares(x))
-    return hidden
+    text = Sequences(np.array(ids), [len(ids)])
+    values = embedded(model, model.embedding()[ids], text)
+    for layer, blocks in enumerate(model.structure.layers):
+        for block in blocks:
+            values = Interpreter(model, model.outside() | model.layer(layer), text).run(block, values)
+    return values[block.output]

@@ -21,10 +21,16 @@ CONFIG = {"vocab_size": 70, "hidden_size": 96, "num_hidden_layers": 2, "head_dim
 CONFIG |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_experts_per_tok": 2, "sliding_window": 37}
 ATTENTION = {"attention_norm": (96,), "q": (96, 96), "k": (48, 96), "v": (48, 96), "o": (96, 96), "mlp_norm": (96,)}
 EXPERTS = {"router": (4, 96), "experts.gate": (4, 64, 96), "experts.up": (4, 64, 96), "experts.down": (4, 96, 64)}
+DELTA_NET = {"attention_norm": (96,), "mixer_in": (96, 96), "mixer_gate": (64, 96), "alpha": (2, 96), "beta": (2, 96)}
+DELTA_NET |= {"conv": (96, 4), "rates": (2,), "time_step_bias": (2,), "mixer_norm": (32,), "mixer_out": (96, 64)}
+DELTA_NET |= {"mlp_norm": (96,)} | EXPERTS
 LAYERS = {
     "qwen3": ATTENTION | {"q_norm": (24,), "k_norm": (24,), "gate": (64, 96), "up": (64, 96), "down": (96, 64)},
     "gpt_oss": ATTENTION | EXPERTS | {"sinks": (4,)},
+    "qwen3_5_text": DELTA_NET,
 }
+SETTINGS = {"qwen3_5_text": {"layer_types": ["linear_attention"] * 2, "linear_num_key_heads": 1}}
+SETTINGS["qwen3_5_text"] |= {"linear_num_value_heads": 2, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 
 
 def floats(rng, *shape):
@@ -47,14 +53,15 @@ def layer_outputs(rng):
 
 
 def model_outputs(rng):
-    """Embeddings, norms, RoPE, attention and routing as well."""
+    """Embeddings, norms, RoPE, attention, recurrence and routing as well."""
     for family, layer in LAYERS.items():
         shapes = {f"{index}.{name}": shape for index in range(2) for name, shape in layer.items()}
         tensors = {}
         for name, shape in (shapes | {"embedding": (70, 96), "norm": (96,)}).items():
             tensor = bitmill.quantize(floats(rng, *shape) / 8, bits=4) if shape[1:] else floats(rng, *shape)
+            tensor = -abs(tensor) if name.endswith("rates") else tensor
             tensors[name] = lambda tensor=tensor: tensor
-        graph = read_config(Settings(family, CONFIG | {"model_type": family})).graph(tensors)
+        graph = read_config(Settings(family, CONFIG | {"model_type": family} | SETTINGS.get(family, {}))).graph(tensors)
         decoder = Decoder.load(graph, tensors, "dot", kv_bits=8 if family == "gpt_oss" else 16)
         sequence = decoder.sequence()
         for count in (290, 1):

@@ -21,8 +21,6 @@ from ort_oracle import nbits_case, one_node, qmoe_case
 from tiny_model import random_tensors, write_model
 
 import bitmill
-from bitmill.checkpoints import recipe, stored
-from bitmill.checkpoints.opening import open_checkpoint
 
 ODD_VALUES = [
     None,
@@ -66,7 +64,7 @@ def samples(root):
         onnx.save(model, path := root / f"{name}.onnx", save_as_external_data=name == "QMoE", size_threshold=0)
         yield path, path, False
     source = write_model(root / "source", tensors, hidden_size=32, rope_scaling={"rope_type": "yarn", "factor": 2.0})
-    stored.save(recipe.quantized(open_checkpoint(source), 4), folder := root / "stored", lambda *_: None)
+    bitmill.quantize_model(source, folder := root / "stored")
     names = (
         "bitmill.json",
         "config.json",

@@ -6,7 +6,8 @@ from support import error, gaussian, guarded_bytes, same_bits
 
 import bitmill
 from bitmill.kernels.attention import flash, pages
-from bitmill.kernels.attention.pages import PAGE, Heads, PageLayout
+from bitmill.kernels.attention.pages import PAGE, Heads
+from bitmill.kernels.tokens import Token
 from bitmill.runtime.places import Argument
 from bitmill.runtime.plan import Plan
 from bitmill.simd.types import I64
@@ -14,7 +15,7 @@ from bitmill.simd.types import I64
 
 def attend(heads, q, k, v, cuts, bits=16, window=None, sinks=None):
     """In steps that end at `cuts`, on pages that start full of NaN."""
-    tokens = Argument(3, I64)
+    tokens = Argument(len(Token.fields), I64)
     places = [Argument(array.shape[1]) for array in (q, k, v, q)]
     settings = {"scale": heads.size**-0.5, "window": window, "sinks": sinks}
     steps = [
@@ -22,9 +23,9 @@ def attend(heads, q, k, v, cuts, bits=16, window=None, sinks=None):
         flash.step(heads, bits, 0, 1, **settings, tokens=tokens, q=places[0], y=places[3]),
     ]
     plan = Plan(steps, tokens, *places)
-    memory = [guarded_bytes(heads.kv_heads * PageLayout(heads.size, bits).nbytes) for _ in range(0, len(q), PAGE)]
+    memory = [guarded_bytes(heads.kv_heads * heads.layout(bits).nbytes) for _ in range(0, len(q), PAGE)]
     table = np.array([page.ctypes.data for page in memory])
-    rows = np.array([(0, position, table.ctypes.data) for position in range(len(q))])
+    rows = np.array([(0, position, table.ctypes.data, 0, position, 0) for position in range(len(q))])
     y = np.empty_like(q)
     for first, stop in zip((0, *cuts), (*cuts, len(q)), strict=True):
         plan(stop - first, *(array[first:] for array in (rows, q, k, v, y)))

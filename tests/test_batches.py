@@ -27,7 +27,7 @@ def poisoned_pages(monkeypatch):
 
 def decoder_of(case, folder, **options):
     golden = read_golden(case)
-    golden["config"]["max_position_embeddings"] = CONTEXT
+    golden["config"].get("text_config", golden["config"])["max_position_embeddings"] = CONTEXT
     return load_decoder(write_case(folder, golden), **options)
 
 
@@ -47,6 +47,7 @@ def random_ids(rng, count):
         ("smollm3-sliding", {"bits": 16}),
         ("granitemoe", {"bits": 8}),
         ("gpt_oss", {}),
+        *((case, {}) for case in ("gemma4", "qwen4_exp_text", "lfm3", "nemotron_h-experts", "deepseek_v3")),
     ],
 )
 @pytest.mark.parametrize("seed", range(3))
@@ -65,7 +66,7 @@ def test_a_sequence_has_the_same_logits_however_it_is_run(case, options, seed, t
         found = decoder.step(feeds)
 
         bitmill.set_num_threads(2)
-        expected = [alone(decoder, sequence.ids)[len(sequence.ids) - outputs :] for sequence, _, outputs in feeds]
+        expected = [alone(decoder, sequence.ids)[len(sequence.ids) - outputs :] for sequence, _, outputs, _ in feeds]
         assert np.isfinite(found).all()
         assert same_bits(found, np.concatenate(expected))
 
@@ -105,12 +106,13 @@ def test_sliding_layers_give_their_pages_back(tmp_path):
 def test_a_chat_starts_afresh_where_a_sliding_layer_has_forgotten(tmp_path):
     decoder = decoder_of("mistral", tmp_path)
     ids = random_ids(np.random.default_rng(0), 600)
-    chat = LastChat(decoder)
+    last_chat = LastChat(decoder)
     for prompt, reused in ((ids, 0), ([*ids[:590], 0, 0], 590), (ids[:100], 0)):
-        sequence = chat.take(prompt)
+        chat = last_chat.take(prompt)
+        sequence = chat.sequence
         assert len(sequence.ids) == reused
         assert same_bits(decoder.step([Feed(sequence, prompt[reused:])]), alone(decoder, prompt)[-1:])
-        chat.keep([sequence])
+        last_chat.keep(chat)
 
 
 def test_feeds_that_would_overrun_memory_are_refused(tmp_path):
@@ -130,6 +132,6 @@ def test_feeds_that_would_overrun_memory_are_refused(tmp_path):
 
 def test_rotations_are_numpys_cosines_and_sines():
     frequencies = 1e4 ** -np.linspace(0, 1, 16)
-    table = Rotations([Rope(tuple(frequencies), 1.5)]).up_to(5000)[:5000]
+    table = Rotations([Rope(32, tuple(frequencies), 1.5)]).up_to(5000)[:5000]
     angles = np.outer(np.arange(5000), frequencies)
     assert abs(table - 1.5 * np.hstack([np.cos(angles), np.sin(angles)])).max() < 1e-7

@@ -78,7 +78,7 @@ def test_a_ruinous_width_warns_and_the_real_bits_are_told(folder):
     [
         ({"model_type": "gemma"}, "architecture 'gemma' is unknown"),
         ({"hidden_act": "mish"}, "activation 'mish' is unknown"),
-        ({"rope_scaling": {"type": "longrope"}}, "RoPE scaling 'longrope' is unknown"),
+        ({"rope_scaling": {"type": "next_year"}}, "RoPE scaling 'next_year' is unknown"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "96"}, "hidden_size must be of type int, not '96'"),

@@ -125,7 +125,7 @@ def test_a_quantized_model_with_rope_freqs(tmp_path):
     [
         ({"tokenizer.ggml.pre": "mystery"}, "pre-tokenizer 'mystery' is unknown"),
         ({"prism.hadamard.block": 128}, r"prism\.hadamard\.block"),
-        ({"llama.rope.scaling.type": "longrope"}, "'longrope' is unknown"),
+        ({"llama.rope.scaling.type": "next_year"}, "'next_year' is unknown"),
         ({"llama.rope.dimension_count": 12}, "part of each head"),
     ],
 )

@@ -7,8 +7,8 @@ import pytest
 from support import error
 
 import bitmill
-from bitmill.calibration.blocks import Key
 from bitmill.calibration.budget import ENCODINGS, Inventory
+from bitmill.calibration.matrices import Key
 from bitmill.calibration.rounding import Encoding, Hessian, uniform
 from bitmill.formats.stored.tensors import to_arrays
 

@@ -79,7 +79,7 @@ def test_an_unknown_key_of_the_tokenizer_warns(tmp_path):
         {"llama.attention.head_count_kv": [2, 4]},
         {"llama.expert_weights_scale": 2.5},
         {"llama.embedding_scale": 12.0},
-        {"llama.pooling_type": 1},
+        {"llama.pooling_type": 9},
         {"general.type": "adapter"},
         {"general.sampling.mirostat": 2},
     ],

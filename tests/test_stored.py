@@ -20,11 +20,12 @@ from bitmill.simd import targets
 
 KEPT = Path(__file__).with_name("stored")
 # Of each kept folder's weights, as the release that wrote it read them.
-DIGESTS = {1: "73b002f47f66ec9d", 2: "3750fd965164d3c3", 3: "73b002f47f66ec9d"}
+DIGESTS = {1: "73b002f47f66ec9d", 2: "3750fd965164d3c3", 3: "73b002f47f66ec9d", 4: "a89f76dcc878e5bf"}
 
 
-def save(source, folder, bits=4, progress=lambda *_: None, **options):
-    stored.save(recipe.quantized(open_checkpoint(source), bits), folder, progress, **options)
+def save(source, folder, bits=4, progress=lambda *_: None, overwrite=False):
+    checkpoint = recipe.quantized(open_checkpoint(source), bits)
+    stored.save_shards(checkpoint, stored.by_layer(checkpoint, progress), folder, 6, overwrite=overwrite)
     return folder
 
 
@@ -88,7 +89,7 @@ def test_version_1_as_the_manual_describes_it(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=4), "format version 4.*Upgrade"),
+        (lambda m: m.update(format_version=5), "format version 5.*Upgrade"),
         (lambda m: m.pop("tensors"), "damaged"),
         (lambda m: m["tensors"]["0.q"].update(bits=8), r"0\.q is damaged: codes must have shape"),
         (lambda m: m["tensors"]["0.q"]["scales"][0].update(type="float32"), r"0\.q is damaged"),

@@ -12,13 +12,14 @@ import bitmill
 from bitmill import jit
 from bitmill.jit import compiler, loader, selfcheck
 from bitmill.kernels.attention import flash as attention
-from bitmill.kernels.attention import pages, rope
+from bitmill.kernels.attention import index, pages, rope
 from bitmill.kernels.experts import mixture, routing
-from bitmill.kernels.matmul import linear, packer
+from bitmill.kernels.matmul import heads, linear, packer
 from bitmill.kernels.matmul.layout import Layout
 from bitmill.kernels.matmul.packed import KERNELS
 from bitmill.kernels.quantize import encode, feedback, search
-from bitmill.kernels.rowwise import elementwise, embedding, halves, norm
+from bitmill.kernels.recurrent import convolution, scan
+from bitmill.kernels.rowwise import elementwise, embedding, grouped, halves, marks, norm
 from bitmill.quant.coding import CODINGS, PLAIN_FLOATS
 from bitmill.runtime import plan, workers
 from bitmill.simd import host, targets
@@ -93,7 +94,7 @@ def test_inner_loops_use_the_intended_instructions_and_do_not_spill(name, kernel
     ("name", "intended"), [("avx2", "vpmaddwd"), ("avxvnni", "vpdpwssd"), ("avx512", "vpdpwssd"), ("neon", "smlal")]
 )
 def test_attention_multiplies_with_the_intended_instruction(name, intended):
-    text = assembly(described(name), attention.attend, pages.PageLayout(64, 16))
+    text = assembly(described(name), attention.attend, pages.PageLayout(64, 64, 16), None)
     multiplies = re.findall(r"\b(vpmaddwd|vpdpwssd|vpmulld|smlal|mla)2?\b", text)
     assert multiplies.count(intended) > 0.95 * len(multiplies) > 100
 
@@ -111,7 +112,10 @@ def test_no_system_needs_outside_symbols(name, system):
         *((mixture.mix, "swiglu", True), (routing.route, "softmax", False, True, True)),
         *((function,) for function in (linear.project, plan.run_program, workers.work, workers.parallel_for)),
         *((function,) for function in (feedback.round_blocks, halves.from_bfloat16, rope.rotate)),
-        *((function, pages.PageLayout(80, 16)) for function in (attention.attend, pages.append)),
+        *((attention.attend, pages.PageLayout(80, 64, 16), "mask"), (pages.append, pages.PageLayout(80, 64, 16))),
+        *((scan.scan, 32, True), (convolution.convolve, 4, 1, "silu"), (index.select, 4, 4), (marks.mark, "type")),
+        *((function,) for function in (grouped.copy, grouped.weigh, grouped.dot, norm.layer_norm, heads.project_heads)),
+        (elementwise.apply, "exact_gelu"),
         *((encode.encode, CODINGS[3]), (packer.pack_parameters, 8, 4)),
         *((function,) for function in (norm.rms_norm, elementwise.add, elementwise.clip)),
         *((elementwise.glu, "gelu"), (halves.convert, True), (embedding.embed, layout("dot", 6, 32))),

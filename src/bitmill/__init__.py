@@ -13,6 +13,7 @@ __all__ = [
     "Quantized",
     "get_num_threads",
     "load",
+    "load_encoder",
     "load_weights",
     "onnx",
     "quantize",
@@ -24,7 +25,7 @@ __all__ = [
 if TYPE_CHECKING:
     from bitmill import onnx
     from bitmill.calibration.quantize_model import quantize_model
-    from bitmill.engine.loading import load
+    from bitmill.engine.loading import load, load_encoder
     from bitmill.formats.errors import FormatError
     from bitmill.formats.weights import load_weights
     from bitmill.ops.linear import Linear
@@ -42,6 +43,7 @@ else:
         "Quantized": "quant.quantized",
         "get_num_threads": "runtime.pool",
         "load": "engine.loading",
+        "load_encoder": "engine.loading",
         "load_weights": "formats.weights",
         "quantize": "ops.quantize",
         "quantize_model": "calibration.quantize_model",

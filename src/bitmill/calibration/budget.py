@@ -8,18 +8,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitmill.calibration.blocks import Key
+from bitmill.calibration.matrices import Key
 from bitmill.calibration.rounding import Encoding, Hessian
 from bitmill.calibration.windows import WINDOWS, window_length
 from bitmill.checkpoints import recipe
-from bitmill.checkpoints.checkpoint import Checkpoint, layer_of
+from bitmill.checkpoints.checkpoint import Checkpoint, is_table, layer_of
+from bitmill.formats.lazy import Tensor
+from bitmill.graph.operations import Experts, Linear
 from bitmill.graph.recording import Graph
+from bitmill.ops.quantize import quantize
 from bitmill.quant.floats import Floats
 
 WIDTHS = range(2, 9)
 ENCODINGS = [Encoding(bits, block) for bits in WIDTHS for block in (128, 64, 32)]  # From the smallest.
 TRIAL = Encoding(4, 64)
 _SAMPLED_ROWS = 64
+_NEAREST = Encoding(8, 32)  # With a 16-bit scale for each block.
 
 KlCosts = dict[Key, list[float]]  # What each of `ENCODINGS` would add to the KL divergence.
 
@@ -31,24 +35,37 @@ def relative_losses(weights: Floats, hessian: Hessian) -> list[float]:
     return [loss / (losses[ENCODINGS.index(TRIAL)] or 1) for loss in losses]
 
 
+def rounded_to_nearest(name: str, floats: Floats) -> Tensor:
+    """For what calibration leaves alone. That is a few small matrices: those of single heads, or outside the layers."""
+    if recipe.fewest_bits(name) is None:
+        return floats
+    return quantize(floats, bits=_NEAREST.bits, block_size=_NEAREST.block, symmetric=True)
+
+
 @dataclass(frozen=True)
 class Inventory:
     shapes: dict[Key, tuple[int, int]]  # Of the matrices to quantize.
     other_bytes: int
-    weights: int  # All that the float model has.
+    weights: int  # All that the float model has, but for tables.
 
     @staticmethod
     def of(source: Checkpoint, graph: Graph) -> "Inventory":
         shapes: dict[Key, tuple[int, int]] = {}
-        other_bytes = 2 * graph.hidden_size**2 * graph.is_tied
+        dense = {each.weights for each in graph.all_of(Linear)}
+        stacks = {name for each in graph.all_of(Experts) for name in each.projections}
+        calibrated = {name for name in dense | stacks if layer_of(name).isdecimal()} | {"embedding", "head"}
+        other_bytes = 2 * graph.hidden_size**2 * ("before_head" in dense)
         weights = 0
-        for name, read in sorted(source.tensors.items()):
-            shape = np.shape(read())  # type: ignore[arg-type]
-            weights += math.prod(shape)
-            if recipe.fewest_bits(name) is None or len(shape) < 2:
-                other_bytes += math.prod(shape) * (2 if name.endswith(".router") else 4)
+        for name, read in sorted(item for item in source.tensors.items() if not is_table(item[0])):
+            tensor = np.asarray(read())
+            (*rows, inputs) = shape = tensor.shape
+            weights += tensor.size
+            if recipe.fewest_bits(name) is None:
+                other_bytes += tensor.size * (2 if name in dense else 8 if tensor.dtype.kind == "i" else 4)
+            elif name in calibrated:
+                shapes |= {Key(name, e): (shape[-2], inputs) for e in (range(shape[0]) if shape[2:] else [None])}
             else:
-                shapes |= {Key(name, e): (shape[-2], shape[-1]) for e in (range(shape[0]) if shape[2:] else [None])}
+                other_bytes += math.prod(rows) * (-(-inputs * _NEAREST.bits // 8) + 2 * -(-inputs // _NEAREST.block))
         return Inventory(shapes, other_bytes, weights)
 
     def nbytes(self, encodings: Mapping[Key, Encoding]) -> int:

@@ -2,8 +2,9 @@
 
 import os
 import tempfile
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
@@ -15,7 +16,9 @@ from bitmill.calibration.fitting import fit
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import uniform
 from bitmill.calibration.sensitivity import measure_sensitivity
+from bitmill.calibration.structure import Structure
 from bitmill.checkpoints import recipe, stored
+from bitmill.checkpoints.checkpoint import is_table
 from bitmill.checkpoints.opening import find_checkpoint, open_checkpoint
 from bitmill.formats.stored.tensors import StoredTensors
 from bitmill.models import read_config
@@ -32,7 +35,7 @@ PathLike = str | os.PathLike[str]
 @dataclass(frozen=True)
 class Report:
     nbytes: int  # The whole folder's.
-    bits_per_weight: float  # All tensors' bits, over the float model's weights.
+    bits_per_weight: float  # All tensors' bits, over the float model's weights. Tables that stay in files do not count.
     # These need a calibration, and are measured on text that it did not see.
     perplexity: float | None = None
     float_perplexity: float | None = None
@@ -67,15 +70,25 @@ def quantize_model(
     source = find_checkpoint(hub_name_or_path)
     if source.is_quantized:
         raise ValueError(f"{hub_name_or_path} is quantized already. Run it as it is, or start from the float model.")
-    read_config(source.config)
+    is_causal = read_config(source.config).is_causal
     tokenizer = Conventions(source.text, source.config).tokenizer
     weights = source.float_weights
     source = source.without_copied_head()
-    graph = source.graph()
+    if not is_causal or ("sentence_embedding" in source.config and (calibrated or "head" not in source.tensors)):
+        source = source.for_embedding()
+    source.graph()
+    table_bits = recipe.table_bits(bits)
     if not calibrated:
-        stored.save(recipe.at_width(source, bits), output, progress, overwrite=overwrite)
+        shards = stored.by_layer(
+            recipe.at_width(source, bits or (None if source.predicts else recipe.ENCODER_BITS)), progress
+        )
+        stored.save_shards(source, shards, output, table_bits, overwrite=overwrite)
         return Report(*_size(output, weights))
 
+    if calibration is None and not source.predicts:
+        raise ValueError("A model that embeds cannot write a text to calibrate on. Give one with --calibration.")
+    model = Rotated(source, seed)
+    graph = model.graph
     text = None if calibration is None else windows.from_file(Path(calibration).expanduser(), tokenizer, graph)
     inventory = Inventory.of(source, graph)
     budget = DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
@@ -87,22 +100,28 @@ def quantize_model(
     )
     output.resolve().parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=output.resolve().parent).close()  # Fails now, if the folder could not be written later.
-    text = text or windows.written_by(source, tokenizer, graph, seed, progress)
+    text = text or windows.written_by(source, tokenizer, source.graph(), seed, progress)
+    if not model.turns_stream:
+        warnings.warn(
+            "No rotation of the residual stream is exact for this model, so it is calibrated without one.", stacklevel=2
+        )
 
-    stages = _Stages(progress, len(graph.layer_stages), measures_sensitivity=bits is None)
+    stages = _Stages(progress, model.structure, measures_sensitivity=bits is None)
     with threadpool_limits(get_num_threads()):
         exact = scores.Run(source, text.held_out, stages.advancing("Running the float model"))
-        model = Rotated(graph, source.tensors, seed)
         if bits is None:
-            sensitivity = measure_sensitivity(model, text, stages.advancing("Measuring sensitivity"))
+            sensitivity = measure_sensitivity(model, text, inventory.shapes, stages.advancing("Measuring sensitivity"))
             encodings = inventory.allocate(budget, sensitivity.costs)
             table = sensitivity.table
         else:
             encodings = inventory.at_width(int(bits))
             table = uniform(graph.hidden_size)
         shards = fit(model, text.calibration(), encodings, table, stages.advancing("Quantizing"))
-        stored.save_shards(source, shards, output, overwrite=overwrite)
-    rounded = scores.Run(open_checkpoint(output), text.held_out, stages.advancing("Scoring"))
+        stored.save_shards(source, shards, output, table_bits, overwrite=overwrite)
+    saved = replace(open_checkpoint(output), predicts=source.predicts)
+    rounded = scores.Run(saved, text.held_out, stages.advancing("Scoring"))
+    if not source.predicts:
+        return Report(*_size(output, inventory.weights))
     float_perplexity, perplexity, divergence = scores.compare(exact, rounded)
     return Report(*_size(output, inventory.weights), perplexity, float_perplexity, divergence)
 
@@ -126,18 +145,21 @@ def _check_choices(
 
 
 def _size(folder: Path, weights: int) -> tuple[int, float]:
-    return sum(file.stat().st_size for file in folder.iterdir()), 8 * StoredTensors(folder).nbytes / weights
+    loaded = sum(entry.nbytes for name, entry in StoredTensors(folder).entries.items() if not is_table(name))
+    return sum(file.stat().st_size for file in folder.iterdir()), 8 * loaded / weights
 
 
 class _Stages:
     """One measure of progress for all the work, so that the time left is the whole job's."""
 
-    def __init__(self, progress: Progress, layers: int, *, measures_sensitivity: bool) -> None:
+    def __init__(self, progress: Progress, structure: Structure, *, measures_sensitivity: bool) -> None:
+        layers = len(structure.layers)
+        blocks = sum(map(len, structure.layers))
         # How many steps each stage has, and about how long one takes.
         self._costs = {
             "Running the float model": (layers + 1, 2),
-            "Measuring sensitivity": (2 * layers * measures_sensitivity, 8),
-            "Quantizing": (2 * layers, 18),
+            "Measuring sensitivity": (blocks * measures_sensitivity, 8),
+            "Quantizing": (blocks, 18),
             "Scoring": (layers + 1, 1),
         }
         self._progress = progress

@@ -3,20 +3,21 @@
 An RMS norm without weights commutes with any rotation R. So, once each norm's weights are folded into
 the matrices after it, the residual stream can be h R throughout: matrices that read it become W R,
 and those that write it R' W. Outliers are spread over all columns, and weights come out near Gaussian.
+
+That fails if anything else meets the stream, such as a norm with weights on a block's output. Then it stays as it is.
 """
 
-from itertools import chain
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from bitmill.calibration.structure import Residual, last_norm, residuals
-from bitmill.checkpoints.checkpoint import layer_of
-from bitmill.formats.lazy import LazyTensors
-from bitmill.graph.operations import Attention, Experts, Glu, Linear, RmsNorm
-from bitmill.graph.recording import Graph
+from bitmill.calibration.matrices import Tensors
+from bitmill.calibration.structure import Structure
+from bitmill.checkpoints.checkpoint import Checkpoint, is_table, layer_of
+from bitmill.graph.operations import Add, Attention, Experts, Glu, Linear, Operation, RmsNorm
 from bitmill.quant.floats import Floats
-
-Tensors = dict[str, Floats]
 
 _LARGEST_RESCALING = 16
 
@@ -24,71 +25,95 @@ _LARGEST_RESCALING = 16
 class Rotated:
     """A float checkpoint in the new basis. Each part is read when it is asked for."""
 
-    def __init__(self, graph: Graph, tensors: LazyTensors, seed: int) -> None:
-        self.graph = graph
-        self.layers = [list(residuals(graph, stage)) for stage in graph.layer_stages]
-        self.last_norm = last_norm(graph)
-        self._tensors = tensors
+    def __init__(self, source: Checkpoint, seed: int) -> None:
+        self._tensors = source.tensors
+        self.tables = {name: read for name, read in source.tensors.items() if is_table(name)}
+        self.graph = source.graph()
+        self.turns_stream = _can_turn_stream(Structure(self.graph))
+        if self.turns_stream and self.graph.is_tied:  # Its head cannot take the last norm's weights.
+            identity = {"before_head": lambda: np.eye(self.graph.hidden_size)}
+            self._tensors = source.tensors | identity
+            self.graph = replace(source, tensors=self._tensors).graph()
+        self.structure = Structure(self.graph)
+        self._streams = (
+            {each.inputs[0] for each in self._sums()} | set(self.graph.streams) if self.turns_stream else set()
+        )
         random = np.random.default_rng(seed)
-        self._stream = _orthogonal(random, graph.hidden_size)
-        head_sizes = sorted({attention.heads.size for attention in graph.all_of(Attention)})
+        self._stream = _orthogonal(random, self.graph.hidden_size)
+        head_sizes = sorted({attention.heads.value_size for attention in self.graph.all_of(Attention)})
         self._values = {size: _orthogonal(random, size) for size in head_sizes}
 
     def embedding(self) -> Floats:
-        return self._read(self.graph.embedding.table) @ self._stream
+        table = self._read(self.graph.embedding.table)
+        return table @ self._stream if self.turns_stream else table
 
-    def output(self) -> Tensors:
-        """A tied head cannot take the last norm's weights, so they become a matrix before it."""
-        head = self.graph.head.weights
-        reading = self._read(self.last_norm.weights)[:, None] * self._stream
-        tensors = {self.last_norm.weights: np.ones(len(reading), np.float32)}
-        if f"{head}_bias" in self._tensors:
-            tensors[f"{head}_bias"] = self._read(f"{head}_bias")
+    def head(self) -> Floats:
         if self.graph.is_tied:
-            return tensors | {"before_head": self._stream.T @ reading}
-        return tensors | {head: self._read(head) @ reading}
+            return self.embedding()
+        return self._read("head") @ self._reading(self._read("norm")) if self.turns_stream else self._read("head")
 
-    def layer(self, layer: int) -> Tensors:
-        own = {name: self._read(name) for name in self._tensors if layer_of(name) == str(layer)}
-        for residual in self.layers[layer]:
-            match residual.writer:
-                case Experts(activation=activation) as experts:
-                    gate, up, down = experts.projections
-                    self._rotate_stream(own, residual, [gate, up], down)
-                    if activation.is_linear_in_up:
-                        _scale_rows(own, up, _even_out(own[down], (-2,)))
-                case Linear() as writer:
-                    self._rotate_dense(own, residual, writer)
+    def outside(self) -> Tensors:
+        """All that is in no layer, but for the embedding, the head and tables."""
+        names = (name for name in self._tensors if not layer_of(name).isdecimal() and name not in ("embedding", "head"))
+        own = {name: self._read(name) for name in names if not is_table(name)}
+        if self.turns_stream:
+            reading = self._reading(_take_norm(own, "norm"))
+            own |= {"before_head": self._stream.T @ reading} if self.graph.is_tied else {}
         return own
 
-    def _rotate_dense(self, own: Tensors, residual: Residual, writer: Linear) -> None:
-        """Goes back from the writer, as far as the operations let a rotation or a scale through."""
-        name = writer.weights
-        mixer = residual.maker_of(writer.inputs[0])
-        passes_scales = True
-        if isinstance(mixer, RmsNorm) and mixer.group is None:
-            own[name] *= _take_norm(own, mixer.weights)
-            mixer = residual.maker_of(mixer.inputs[0])
-            passes_scales = False
-        self._rotate_stream(own, residual, [], name)
-        # Attention only averages each head's values, and a gate only multiplies its `up`.
-        source = residual.maker_of(mixer.inputs[-1]) if isinstance(mixer, Attention | Glu) else None
-        match mixer, source:
-            case Attention(heads=heads), Linear(weights=v):
-                self._rotate_values(own, v, name, heads.size)
-                if passes_scales:
-                    by_head = own[name].reshape(-1, heads.kv_heads, heads.queries // heads.kv_heads, heads.size)
-                    _scale_rows(own, v, _even_out(by_head, (0, 2)).ravel())
-            case Glu(activation=activation), Linear(weights=up) if passes_scales and activation.is_linear_in_up:
-                _scale_rows(own, up, _even_out(own[name], (-2,)))
+    def layer(self, layer: int) -> Tensors:
+        own = {name: self._read(name) for name in self._tensors if layer_of(name) == str(layer) and not is_table(name)}
+        for block in self.structure.layers[layer]:
+            for operation in block.operations:
+                if self._streams.intersection(operation.inputs):
+                    self._turn_stream(own, operation)
+            for operation in block.operations:
+                if isinstance(operation, Linear):
+                    self._balance(own, operation)
+                elif isinstance(operation, Experts) and operation.is_gated and operation.activation.is_linear_in_up:
+                    _, up, down = operation.projections
+                    _scale_rows(own, up, _even_out(own[down], (-2,)))
+        return own
 
-    def _rotate_stream(self, own: Tensors, residual: Residual, other_readers: list[str], writer: str) -> None:
-        reading = _take_norm(own, residual.norm.weights)[:, None] * self._stream
-        for name in chain((reader.weights for reader in residual.readers), other_readers):
-            own[name] = own[name] @ reading
-        own[writer] = self._stream.T @ own[writer]
-        if f"{writer}_bias" in own:
-            own[f"{writer}_bias"] = own[f"{writer}_bias"] @ self._stream
+    def _sums(self) -> list[Add]:
+        return [block.last_sum for layer in self.structure.layers for block in layer if block.last_sum]
+
+    def _turn_stream(self, own: Tensors, operation: Operation) -> None:
+        if isinstance(operation, RmsNorm):
+            reading = self._reading(_take_norm(own, str(operation.weights)))
+            for reader in self.structure.readers[operation.output]:
+                for name in _matrices_of(reader)[:-1] if isinstance(reader, Experts) else _matrices_of(reader):
+                    own[name] = own[name] @ reading
+            return
+        for writer in self.structure.writers(operation.inputs[1]) or ():
+            name = _matrices_of(writer)[-1]
+            own[name] = self._stream.T @ own[name]
+            if f"{name}_bias" in own:
+                own[f"{name}_bias"] = own[f"{name}_bias"] @ self._stream
+
+    def _reading(self, norm_weights: Floats) -> Floats:
+        return norm_weights[:, None] * self._stream
+
+    def _balance(self, own: Tensors, matrix: Linear) -> None:
+        """Goes back from a matrix, as far as the operations let a rotation or a scale through."""
+        maker_of = self.structure.maker_of
+        name = matrix.weights
+        mixer = maker_of(matrix.inputs[0])
+        passes_scales = True
+        if isinstance(mixer, RmsNorm) and mixer.group is None and mixer.weights:
+            own[name] *= _take_norm(own, mixer.weights)
+            mixer = maker_of(mixer.inputs[0])
+            passes_scales = False
+        # Attention only averages each head's values, and a gate only multiplies its `up`.
+        match mixer:
+            case Attention(inputs=(_, _, values, *_), heads=heads) if isinstance(v := maker_of(values), Linear):
+                self._rotate_values(own, v.weights, name, heads.value_size)
+                if passes_scales:
+                    by_head = own[name].reshape(-1, heads.kv_heads, heads.queries // heads.kv_heads, heads.value_size)
+                    _scale_rows(own, v.weights, _even_out(by_head, (0, 2)).ravel())
+            case Glu(inputs=(_, linear), activation=activation) if isinstance(up := maker_of(linear), Linear):
+                if passes_scales and activation.is_linear_in_up:
+                    _scale_rows(own, up.weights, _even_out(own[name], (-2,)))
 
     def _rotate_values(self, own: Tensors, v: str, writer: str, head_size: int) -> None:
         rotation = self._values[head_size]
@@ -96,8 +121,33 @@ class Rotated:
         for name in {writer, f"{v}_bias"} & own.keys():
             own[name] = (own[name].reshape(-1, head_size) @ rotation).reshape(own[name].shape)
 
-    def _read(self, name: str) -> Floats:
-        return np.array(self._tensors[name](), np.float32, order="C")
+    def _read(self, name: str) -> NDArray[Any]:
+        array = np.asarray(self._tensors[name]())
+        return np.array(array, array.dtype if array.dtype.kind == "i" else np.float32, order="C")
+
+
+def _can_turn_stream(structure: Structure) -> bool:
+    """Whether only plain norms before matrices read the stream, and only matrices add to it."""
+    graph = structure.graph
+    if not graph.predicts or len(graph.stages[0]) > 1:
+        return False
+    streams = [graph.embedding.output]
+    for stream in streams:
+        for reader in structure.readers[stream]:
+            match reader:
+                case RmsNorm(group=None, weights=str()):
+                    if not all(isinstance(each, Linear | Experts) for each in structure.readers[reader.output]):
+                        return False
+                case Add(inputs=(x, change)) if x is stream and structure.writers(change):
+                    streams.append(reader.output)
+                case _:
+                    return False
+    return True
+
+
+def _matrices_of(operation: Operation) -> list[str]:
+    assert isinstance(operation, Linear | Experts)
+    return operation.projections if isinstance(operation, Experts) else [operation.weights]
 
 
 def _orthogonal(random: np.random.Generator, size: int) -> Floats:

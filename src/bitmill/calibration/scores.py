@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.calibration.layers import run_sequences
 from bitmill.checkpoints.checkpoint import Checkpoint
-from bitmill.engine.batch import KvCache
+from bitmill.engine.batch import Batch, Feed, KvCache
 from bitmill.engine.perplexity import ROWS_AT_ONCE, log_softmax
 from bitmill.graph.lowering import Lowering
 from bitmill.graph.weights import Weights
@@ -21,11 +20,15 @@ class Run:
         graph = checkpoint.graph()
         lowering = Lowering(graph)
         length = windows.shape[1]
-        hidden = np.empty((windows.size, graph.hidden_size), np.float32)
+        tables = Weights().load(graph, lowering.look_ups, checkpoint.tensors, "auto")
+        cache = KvCache(lowering, tables)
+        batch = Batch(cache, [Feed(cache.sequence(), ids) for ids in windows.tolist()])
+        hidden = np.empty((windows.size, lowering.hidden.width), np.float32)
         for stage in graph.stages[:-1]:
             weights = Weights().load(graph, stage, checkpoint.tensors, "auto")
-            plan = lowering.plan(lowering.stage(stage, weights), lowering.hidden)
-            run_sequences(plan, KvCache(lowering, stage), windows.tolist(), hidden)
+            lowering.plan(lowering.stage(stage, weights), lowering.hidden)(
+                batch.rows, batch.tokens, batch.given, hidden
+            )
             advance()
         weights = Weights().load(graph, graph.stages[-1], checkpoint.tensors, "auto")
         self._output = lowering.output_plan(lowering.stage(graph.stages[-1], weights))

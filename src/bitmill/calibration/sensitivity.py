@@ -8,20 +8,21 @@ through rounded matrices of one kind, or in one band of layers, and through floa
 """
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from itertools import chain
 
 import numpy as np
 
-from bitmill.calibration.blocks import Block, Branch, Key, Share, first_emphasis, importance, normed
 from bitmill.calibration.budget import TRIAL, KlCosts, relative_losses
-from bitmill.calibration.layers import blocks_of
+from bitmill.calibration.experts import Expert, Mixture, Share
+from bitmill.calibration.interpreter import Interpreter, Values, embedded, matrix_inputs
+from bitmill.calibration.matrices import Key, importance
 from bitmill.calibration.output import Output
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import Hessian, uniform
+from bitmill.calibration.structure import Block
 from bitmill.calibration.windows import Windows
-from bitmill.graph.operations import Experts
+from bitmill.graph.operations import Experts, Linear
 from bitmill.quant.floats import Floats
 
 _WINDOWS = 16  # Of half the usual length, for more variety.
@@ -39,25 +40,27 @@ class Sensitivity:
     table: Hessian  # The embedding's.
 
 
-def measure_sensitivity(model: Rotated, windows: Windows, advance: Callable[[], None]) -> Sensitivity:
-    """Calls `advance` after each block."""
-    graph = model.graph
+def measure_sensitivity(
+    model: Rotated, windows: Windows, keys: Collection[Key], advance: Callable[[], None]
+) -> Sensitivity:
+    """Of these matrices. Calls `advance` after each block."""
     window = windows.ids.shape[1] // 2
     text = windows.calibration(every=max(len(windows.ids) // _WINDOWS, 1), length=window)
-    hidden = model.embedding()[text.ids] * np.float32(graph.embedding.scale)
-    walk = _Walk(hidden, _PROBED_WINDOWS * window, _kinds(model))
-    bands = {
-        str(layer): layer * min(_BANDS, len(graph.layer_stages)) // len(graph.layer_stages)
-        for layer in range(len(graph.layer_stages))
-    }
+    rows = model.embedding()[text.ids]
+    walk = _Walk(embedded(model, rows, text), _PROBED_WINDOWS * window, keys)
+    walk.probes["embedding"] = embedded(model, uniform(rows.shape[1]).round(rows[: walk.probed], TRIAL).floats, text)
+    layers = model.structure.layers
+    bands = {str(layer): layer * min(_BANDS, len(layers)) // len(layers) for layer in range(len(layers))}
+    outside = model.outside()
     for layer, band in enumerate(bands.values()):
-        walk.probes.setdefault(band, hidden[: walk.probed].copy())
-        for block in blocks_of(model, layer, model.layer(layer), text.lengths):
-            walk.through(block, band)
+        walk.probes.setdefault(band, walk.probed_values())
+        own = outside | model.layer(layer)
+        for block in layers[layer]:
+            walk.through(block, Interpreter(model, own, text), band)
             advance()
 
-    output = Output(model, hidden, walk.probed)
-    measured = {probe: output.divergence(states) for probe, states in walk.probes.items()}
+    output = Output(model, text, walk.values, walk.probed)
+    measured = {probe: output.divergence(values) for probe, values in walk.probes.items()}
     places = {key: (key.kind, bands[key.name.partition(".")[0]]) for key in walk.errors}
     costs = _explain(measured, walk.errors, places)
     table, table_costs = output.tables(measured["embedding"])
@@ -66,73 +69,81 @@ def measure_sensitivity(model: Rotated, windows: Windows, advance: Callable[[], 
     )
 
 
-def _kinds(model: Rotated) -> list[str]:
-    names = []
-    for residual in chain.from_iterable(model.layers):
-        if isinstance(residual.writer, Experts):
-            names += residual.writer.projections
-        else:
-            names += [linear.weights for linear in (*residual.readers, residual.writer)]
-    return list(dict.fromkeys(Key(name).kind for name in names))
-
-
 class _Walk:
-    """The float stream and the probes, on their way through the layers."""
+    """The float stream and the probes, on their way through the layers.
 
-    def __init__(self, hidden: Floats, probed: int, kinds: list[str]) -> None:
-        self._hidden = hidden
+    The probed rows are kept out of the Hessians, because errors are smaller on rows that shaped them.
+    """
+
+    def __init__(self, values: Values, probed: int, keys: Collection[Key]) -> None:
+        self.values = values
         self.probed = probed
-        self.probes: dict[Probe, Floats] = {kind: hidden[:probed].copy() for kind in kinds}
-        self.probes["embedding"] = uniform(hidden.shape[1]).round(hidden[:probed], TRIAL).floats
+        self.probes: dict[Probe, Values] = {key.kind: self.probed_values() for key in keys if key.kind}
         self.errors: dict[Key, float] = {}
         self.curves: dict[str, list[float]] = {}
+        self._keys = keys
 
-    def through(self, block: Block, band: int) -> None:
-        x = normed(self._hidden, block.residual.norm)
-        shares = block.shares(x)
-        inners = block.forward(self._hidden, x, shares)
-        matters = importance(self._hidden)
-        probes = {probe: normed(states, block.residual.norm) for probe, states in self.probes.items()}
-        uses = np.array([share.gains**2 @ matters[share.rows] for share in shares])
-        typical = block.branches[int(np.argsort(uses)[len(uses) // 2])]
+    def probed_values(self) -> Values:
+        return {rows: floats[: self.probed] for rows, floats in self.values.items()}
 
-        def try_branch(branch: Branch, share: Share, inner: Floats) -> tuple[dict[Key, float], list[Floats]]:
-            # The first rows are kept out of the Hessians, because errors are smaller on rows that shaped them.
+    def through(self, block: Block, interpreter: Interpreter, band: int) -> None:
+        before = self.probed_values()
+        exact = interpreter.run(block, self.values, kept=matrix_inputs(block))
+        matters = importance(exact[block.output])
+        trial: dict[Key, Floats] = {}
+        for first, *others in block.units:
+            if isinstance(first, Experts):
+                x = exact[first.inputs[0]]
+                trial |= self._try_experts(interpreter.mixtures[first], x, interpreter.inners[first], matters)
+            elif isinstance(first, Linear):
+                emphasis = np.ones_like(matters) if block.serves_other_tokens(first) else matters / matters.mean()
+                hessian = Hessian.of(exact[first.inputs[0]][self.probed :], emphasis[self.probed :])
+                names = [each.weights for each in (first, *others) if isinstance(each, Linear)]
+                for key in filter(self._keys.__contains__, map(Key, names)):
+                    trial[key] = hessian.round(interpreter.own[key.name], TRIAL).floats
+                    self.curves[key.name] = relative_losses(interpreter.own[key.name], hessian)
+                    found = interpreter.run(block, before, {key: trial[key]})[block.output]
+                    error = _mean_square(found - exact[block.output][: self.probed], matters[: self.probed])
+                    self.errors[key] = error * float(matters.sum())
+        for probe, values in self.probes.items():
+            own = {key: weights for key, weights in trial.items() if probe in (key.kind, band)}
+            self.probes[probe] = interpreter.run(block, values, own)
+        self.values = {rows: floats for rows, floats in exact.items() if rows in block.needed_later}
+
+    def _try_experts(self, mixture: Mixture, x: Floats, inners: list[Floats], matters: Floats) -> dict[Key, Floats]:
+        uses = np.array([share.gains**2 @ matters[share.rows] for share in mixture.shares])
+        typical = mixture.experts[int(np.argsort(uses)[len(uses) // 2])]
+
+        def try_expert(expert: Expert, share: Share, inner: Floats, use: float) -> dict[Key, Floats]:
             rows = share.rows
-            emphasis = share.emphasis * matters[share.rows]
-            emphasis = emphasis / emphasis.mean()
-            count = int(np.searchsorted(rows, self.probed))
-            first = Hessian.of(x[rows[count:]], first_emphasis(emphasis[count:], block.is_attention))
+            emphasis = share.emphasis * matters[rows]
+            emphasis /= emphasis.mean()
+            count = len(share.before(self.probed).rows)
+            first = Hessian.of(x[rows[count:]], emphasis[count:])
             last = Hessian.of(inner[count:], emphasis[count:])
-            matrices = [*((matrix, first) for matrix in branch.first), (branch.last, last)]
+            matrices = [*((matrix, first) for matrix in expert.first), (expert.last, last)]
             trial = {matrix.key: hessian.round(matrix.weights, TRIAL).floats for matrix, hessian in matrices}
-            if branch is typical:
-                self.curves |= {
-                    matrix.key.name: relative_losses(matrix.weights, hessian) for matrix, hessian in matrices
-                }
-
-            changes = []
-            for probe, states in probes.items():
-                own = {key: weights for key, weights in trial.items() if probe in (key.kind, band)}
-                changes.append(branch.with_weights(own)(states[rows[:count]]) * share.gains[:count, None])
+            if expert is typical:
+                self.curves |= {m.key.name: relative_losses(m.weights, hessian) for m, hessian in matrices}
             sample = slice(self.probed)
-            return _errors(branch, trial, x[rows[sample]], inner[sample], emphasis[sample]), changes
+            right = expert.last(inner[sample])
+            for key, weights in trial.items():
+                changed = expert.changed({key: weights})
+                found = changed.last(inner[sample]) if key == expert.last.key else changed(x[rows[sample]])
+                errors[key] = _mean_square(found - right, emphasis[sample]) * use
+            return trial
 
+        errors: dict[Key, float] = {}
         counted = (uses + _LEAST_USE * uses.mean()) / (1 + _LEAST_USE)
-        for share, use, (errors, changes) in zip(shares, counted, block.map(try_branch, shares, inners), strict=True):
-            self.errors |= {key: float(error * use) for key, error in errors.items()}
-            for states, change in zip(self.probes.values(), changes, strict=True):
-                states[share.rows[: len(change)]] += change
+        trials = {
+            key: floats for own in mixture.map(try_expert, inners, counted.tolist()) for key, floats in own.items()
+        }
+        self.errors |= {key: errors[key] for key in trials}  # In an order that threads do not decide.
+        return trials
 
 
-def _errors(branch: Branch, trial: dict[Key, Floats], x: Floats, inner: Floats, emphasis: Floats) -> dict[Key, float]:
-    """The mean squared error in a branch's output, with each matrix in turn rounded."""
-    last = branch.last
-    wrong = {
-        m.key: (branch.with_weights({m.key: trial[m.key]}).inner(x) - inner) @ last.weights.T for m in branch.first
-    }
-    wrong[last.key] = inner @ (trial[last.key] - last.weights).T
-    return {key: float(np.average(np.square(error).sum(axis=1), weights=emphasis)) for key, error in wrong.items()}
+def _mean_square(errors: Floats, emphasis: Floats) -> float:
+    return float(np.average(np.square(errors).sum(axis=1), weights=emphasis))
 
 
 def _explain(

@@ -1,64 +1,112 @@
-"""Finds in a model's graph the form that calibration works on. Each layer must be a run of
+"""Finds in a model's graph the forms that calibration works on."""
 
-hidden += scale * writer(between(readers(norm(hidden))))
-"""
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import groupby
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
-from bitmill.graph.operations import Add, Attention, Experts, Linear, Operation, RmsNorm, Rows
+from bitmill.graph import operations as ops
+from bitmill.graph.operations import Experts, Linear, Operation, Rows
 from bitmill.graph.recording import Graph
 
 
-@dataclass(frozen=True)
-class Residual:
-    norm: RmsNorm
-    readers: list[Linear]  # Of a mixture, only its router.
-    between: list[Operation]
-    writer: Linear | Experts
-    scale: float
+@dataclass(frozen=True, eq=False)
+class Block:
+    """The operations from one value of the residual stream to the next, such as a layer's attention."""
+
+    operations: list[Operation]
+    needed_later: frozenset[Rows]
 
     @property
-    def attention(self) -> Attention | None:
-        return next((operation for operation in self.between if isinstance(operation, Attention)), None)
+    def output(self) -> Rows:
+        return self.operations[-1].output
+
+    @property
+    def units(self) -> Iterator[list[Operation]]:
+        """Matrices that follow each other on one input go together, and any other operation alone."""
+        runs = groupby(self.operations, lambda each: each.inputs if isinstance(each, Linear) else each)
+        return (list(run) for _, run in runs)
+
+    @property
+    def last_sum(self) -> ops.Add | None:
+        return next((each for each in reversed(self.operations) if isinstance(each, ops.Add)), None)
+
+    def serves_other_tokens(self, operation: Operation) -> bool:
+        later = self.operations[self.operations.index(operation) :]
+        return any(isinstance(each, ops.Attention | ops.Recurrent) for each in later)
+
+
+class Structure:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        stages = [list(map(_on_its_own, stage)) for stage in graph.stages]
+        operations = [operation for stage in stages for operation in stage]
+        self._order = {operation: index for index, operation in enumerate(operations)}
+        self._makers = {operation.output: operation for operation in operations}
+        self.readers: dict[Rows, list[Operation]] = defaultdict(list)
+        for operation in operations:
+            for rows in operation.inputs:
+                self.readers[rows].append(operation)
+        self.start = self._block(stages[0])
+        self.layers = [list(map(self._block, _cut(stage))) for stage in stages[1:-1]]
+        head = stages[-1].index(graph.head) if graph.head else len(stages[-1])
+        self.end = self._block(stages[-1][:head])  # Up to any head.
+        self.after_head = stages[-1][head + 1 :]
 
     def maker_of(self, rows: Rows) -> Operation | None:
         """The operation that gives these rows, if no more than one reads them."""
-        operations = [*self.readers, *self.between, self.writer]
-        if sum(operation.inputs.count(rows) for operation in operations) > 1:
-            return None
-        return next((operation for operation in operations if operation.output is rows), None)
+        return self._makers[rows] if len(self.readers[rows]) <= 1 else None
+
+    def writers(self, change: Rows) -> list[Linear | Experts] | None:
+        """The matrices whose outputs add up to these rows, each perhaps times a number. None if it is not so simple."""
+        match self.maker_of(change):
+            case Linear() | Experts() as writer:
+                return [writer]
+            case ops.Weigh(inputs=(x, gains)) if gains.columns == 1:
+                return self.writers(x)
+            case ops.Add(inputs=(x, other), scale=1):
+                first, second = self.writers(x), self.writers(other)
+                return first + second if first and second else None
+        return None
+
+    def last_writer(self, block: Block) -> Linear | Experts | None:
+        """A matrix that can make up for errors in the stream, because it ends the block and is added as it is."""
+        add = block.last_sum
+        writer = max(self.writers(add.inputs[1]) or [], key=self._order.__getitem__, default=None) if add else None
+        return writer if writer and isinstance(self.readers[writer.output][0], ops.Add) else None
+
+    def neurons_of(self, down: Linear) -> list[str]:
+        """If each of its inputs is a neuron of an MLP: the tensors that have a row for each. Otherwise none."""
+        names = []
+        maker = self.maker_of(down.inputs[0])
+        if isinstance(maker, ops.RmsNorm) and maker.group is None and maker.weights:
+            names.append(maker.weights)
+            maker = self.maker_of(maker.inputs[0])
+        if not isinstance(maker, ops.Glu | ops.Activate):
+            return []
+        sources = [each for each in map(self.maker_of, maker.inputs) if isinstance(each, Linear)]
+        return names + [each.weights for each in sources] if len(sources) == len(maker.inputs) else []
+
+    def _block(self, operations: list[Operation]) -> Block:
+        stop = self._order[operations[-1]]
+        later = (rows for rows, readers in self.readers.items() if readers and self._order[readers[-1]] > stop)
+        return Block(operations, frozenset([*later, operations[-1].output]))
 
 
-def residuals(graph: Graph, layer: Sequence[Operation]) -> Iterator[Residual]:
-    pending: list[Operation] = []
-    for operation in layer:
-        if isinstance(operation, Add):
-            yield _residual(graph, pending, operation)
-            pending = []
-        else:
-            pending.append(operation)
-    if pending:
-        raise graph.refuse("a layer of this architecture does not end in the residual stream. Do not calibrate it.")
+def _on_its_own(operation: Operation) -> Operation:
+    """Calibration keeps no cache between layers, so attention gets the earlier layer's keys and values again."""
+    if isinstance(operation, ops.Attention) and operation.source:
+        return replace(operation, inputs=(*operation.inputs, *operation.source.inputs[1:]), source=None)
+    return operation
 
 
-def _residual(graph: Graph, operations: list[Operation], add: Add) -> Residual:
-    stream, change = add.inputs
-    match operations:
-        case [RmsNorm(group=None, scale=1) as norm, *inner, Linear() | Experts() as writer] if (
-            norm.inputs == (stream,) and writer.output is change
-        ):
-            readers = [each for each in inner if isinstance(each, Linear) and each.inputs == (norm.output,)]
-            between = [each for each in inner if each not in readers]
-            if not any(
-                isinstance(each, Linear | Experts) or {stream, norm.output} & {*each.inputs} for each in between
-            ):
-                return Residual(norm, readers, between, writer, add.scale)
-    raise graph.refuse("this architecture's blocks are not a norm, matrices and a sum. Do not calibrate it.")
-
-
-def last_norm(graph: Graph) -> RmsNorm:
-    match graph.stages[-1]:
-        case [RmsNorm(group=None) as norm, Linear()]:
-            return norm
-    raise graph.refuse("this model does not end in a norm and a head. Do not calibrate it.")
+def _cut(layer: list[Operation]) -> Iterator[list[Operation]]:
+    """After each sum past which nothing else of the block is read, while matrices are still to come."""
+    first = 0
+    for stop, operation in enumerate(layer, 1):
+        rest = layer[stop:]
+        spent = {rows for each in layer[first:stop] for rows in (*each.inputs, each.output)} - {operation.output}
+        is_closed = isinstance(operation, ops.Add) and not any(spent.intersection(each.inputs) for each in rest)
+        if not rest or (is_closed and any(isinstance(each, Linear) for each in rest)):
+            yield layer[first:stop]
+            first = stop

@@ -52,7 +52,9 @@ class Windows:
         """
         common = [id for id, _ in Counter(itertools.chain(*windows)).most_common(_FIRST_TOKENS // 2)]
         likely = dict.fromkeys([*sorted(tokenizer.specials.values())[:32], *common, *range(_FIRST_TOKENS)])
-        count = 0 if tokenizer.start else min(_FIRST_TOKENS, len(windows) * len(windows[0]) // 16)
+        count = (
+            0 if tokenizer.start or not graph.is_causal else min(_FIRST_TOKENS, len(windows) * len(windows[0]) // 16)
+        )
         return Windows(
             np.array(windows, np.int64), np.array([id for id in likely if id < graph.vocabulary][:count], np.int64)
         )
@@ -78,7 +80,7 @@ def from_file(file: Path, tokenizer: Tokenizer, graph: Graph) -> Windows:
     """Spread evenly over the text."""
     text = reading.read(file)
     length = window_length(graph)
-    start = tokenizer.start
+    start, end = (tokenizer.start, []) if graph.predicts else tokenizer.around
     if not text.strip():
         raise ValueError(f"{file} is empty. Give a text like those that the model will see, or use --calibrate.")
     stride = max(len(text) // _PASSAGES, _PASSAGE_LETTERS)
@@ -94,7 +96,9 @@ def from_file(file: Path, tokenizer: Tokenizer, graph: Graph) -> Windows:
     if count < WINDOWS:
         warnings.warn(f"{file} has {len(ids):,} tokens. {WINDOWS * length:,} would give a better model.", stacklevel=3)
     firsts = np.arange(count) * (len(ids) // count)
-    return Windows.of([[*start, *ids[first : first + length - len(start)]] for first in firsts], tokenizer, graph)
+    return Windows.of(
+        [[*start, *ids[first : first + length - len(start + end)], *end] for first in firsts], tokenizer, graph
+    )
 
 
 def written_by(source: Checkpoint, tokenizer: Tokenizer, graph: Graph, seed: int, progress: Progress) -> Windows:

@@ -12,10 +12,13 @@ from typing import Any
 import numpy as np
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.lazy import LazyTensors, LazyWeights, Tensor
+from bitmill.formats.lazy import Entry, LazyTensors, LazyWeights, Tensor
 from bitmill.formats.settings import Settings
+from bitmill.formats.stored.tensors import StoredTensors
+from bitmill.formats.tables import Table
 from bitmill.graph.recording import Graph
 from bitmill.models import read_config
+from bitmill.models.edits import rows_of
 from bitmill.quant.quantized import Quantized
 from bitmill.text.files import TextFiles
 
@@ -26,16 +29,26 @@ class Checkpoint:
     config: Settings
     text: TextFiles
     tensors: LazyTensors
-    stored: LazyWeights  # The same tensors, as their files have them.
+    stored: LazyWeights  # The files' own tensors,
+    loaded: list[Entry]  # and those among them that running it brings into memory.
     is_quantized: bool
+    predicts: bool = True  # Or else it is wanted for its embeddings.
 
     @property
     def float_weights(self) -> int:
-        return sum(math.prod(entry.shape or ()) for entry in self.stored.entries.values())
+        return sum(math.prod(entry.shape or ()) for entry in self.loaded)
 
     def graph(self) -> Graph:
         """Refuses a setting or a tensor that the family has no place for."""
-        return read_config(self.config).graph(self.tensors)
+        return read_config(self.config).graph(self.tensors, predicts=self.predicts)
+
+    def for_embedding(self) -> "Checkpoint":
+        if isinstance(self.stored, StoredTensors) and "norm" in self.tensors and np.all(self.tensors["norm"]() == 1):
+            raise ValueError(
+                f"{self.source} was calibrated to write text, which turned its hidden states. Use its float model."
+            )
+        tensors = {name: read for name, read in self.tensors.items() if name not in ("head", "head_bias")}
+        return replace(self, tensors=tensors, predicts=False)
 
     def without_copied_head(self) -> "Checkpoint":
         """A tied model may store its head again. One that differs from the embedding is used, as in transformers."""
@@ -62,23 +75,34 @@ def layer_of(name: str) -> str:
     return name.partition(".")[0]
 
 
-def name_in_layer(names: Mapping[str, str], layer: str, module: str, *, is_bias: bool) -> str | None:
-    """By a family's patterns. One expert's tensor ends in `#` and its number."""
+def is_table(name: str) -> bool:
+    """Whether a tensor stays in its file."""
+    return name.partition("#")[0].endswith(".table")
+
+
+def own_name(names: Mapping[str, str], layer: str | None, module: str, *, is_bias: bool) -> str | None:
+    """By a family's patterns. One expert's tensor, or one shard, ends in `#` and its number."""
     for pattern, own in names.items():
         if found := re.fullmatch(pattern, module):
-            stem, mark, expert = found.expand(own).partition("#")
-            return f"{layer}.{stem}{'_bias' if is_bias else ''}{mark}{expert}"
+            stem, mark, number = found.expand(own).partition("#")
+            return f"{'' if layer is None else f'{layer}.'}{stem}{'_bias' if is_bias else ''}{mark}{number}"
     return None
 
 
-def rows_of(tensor: Tensor, index: Any) -> Tensor:
-    return tensor.take(index) if isinstance(tensor, Quantized) else tensor[index]
+def loaded_entries(weights: LazyWeights, own_names: Mapping[str, str]) -> list[Entry]:
+    return [weights.entries[name] for name, own in own_names.items() if not is_table(own)]
 
 
 def renamed(
-    source: Path, own_names: Mapping[str, str], read: Callable[[str], Tensor], *, interleaved: bool = False
+    weights: LazyWeights, own_names: Mapping[str, str], read: Callable[[str], Tensor], *, interleaved: bool = False
 ) -> LazyTensors:
-    """By bitmill's names, in which one expert's tensor ends in `#` and its number. No two may come to one name."""
+    """By bitmill's names, with experts and shards gathered. No two may come to one name."""
+    source = weights.path
+
+    def table(names: dict[int, str]) -> Table:
+        if sorted(names) != list(range(len(names))):
+            raise FormatError(f"{source}: the shards beside {min(names.values())} have gaps.")
+        return weights.table([names[index] for index in range(len(names))])
 
     def stacked(names: dict[int, str]) -> Tensor | list[Tensor]:
         experts: list[Any] = [read(names[index]) for index in range(len(names)) if index in names]
@@ -99,12 +123,16 @@ def renamed(
         stem, _, expert = claim(own, name).partition("#")
         if expert.isdecimal():
             separate[stem][int(expert)] = name
+        elif is_table(own):
+            tensors[own] = partial(table, {0: name})
         elif "experts.gate_up" in own:
             halves = _split_gate_up(source, own, partial(read, name), interleaved)
             tensors |= {claim(part, name): half for part, half in halves.items()}
         else:
             tensors[own] = partial(read, name)
-    return tensors | {claim(own, min(names.values())): partial(stacked, names) for own, names in separate.items()}
+    for own, names in separate.items():
+        tensors[claim(own, min(names.values()))] = partial(table if is_table(own) else stacked, names)
+    return tensors
 
 
 def _split_gate_up(source: Path, name: str, read: Callable[[], Tensor], interleaved: bool) -> LazyTensors:

@@ -2,51 +2,52 @@
 
 import re
 
-import numpy as np
-
-from bitmill.checkpoints.checkpoint import Checkpoint, name_in_layer, renamed, rows_of
-from bitmill.checkpoints.gguf_settings import config_of, model_type_of
+from bitmill.checkpoints.checkpoint import Checkpoint, loaded_entries, own_name, renamed
+from bitmill.checkpoints.gguf_settings import config_of, drafting_layers
 from bitmill.formats.gguf.file import Gguf
-from bitmill.formats.lazy import LazyTensors, Tensor
 from bitmill.formats.settings import Settings
-from bitmill.models import family_named
-from bitmill.models.transformer import Transformer
+from bitmill.models import read_config
+from bitmill.models.edits import Edits
+from bitmill.models.family import Family
 from bitmill.quant.quantized import Quantized
 from bitmill.text.gguf_vocabulary import read_vocabulary
 
-_OUTSIDE_LAYERS = {"token_embd.weight": "embedding", "output_norm.weight": "norm", "output.weight": "head"}
+# Tensors that stand for settings of RoPE.
+_OF_ROPE = {
+    "rope_freqs.weight": "frequency_divisors",
+    "rope_factors_short.weight": "short_factor",
+    "rope_factors_long.weight": "long_factor",
+}
+_NAME = re.compile(r"(?:blk\.(\d+)\.)?(.+?)(?:\.weight|(\.bias))?")
 
 
 def from_gguf(file: Gguf) -> Checkpoint:
     metadata = Settings(str(file.path), file.metadata)
-    family = family_named(model_type_of(metadata))
-    config = config_of(metadata)
+    entries = config_of(metadata, {key: _numbers(file, name) for name, key in _OF_ROPE.items() if name in file})
     if "token_embd.weight" not in file:
         raise metadata.refuse("the tensor token_embd.weight is missing.")
-    config["vocab_size"] = (file.entries["token_embd.weight"].shape or (0,))[0]
-    config["tie_word_embeddings"] = "output.weight" not in file
-    if "rope_freqs.weight" in file:
-        divisors = file["rope_freqs.weight"]
-        listed = [] if isinstance(divisors, Quantized) else divisors.astype(float).ravel().tolist()
-        config["rope_scaling"]["frequency_divisors"] = listed
-    text = read_vocabulary(metadata, family.gguf_pre_tokenizer)
+    entries["vocab_size"] = (file.entries["token_embd.weight"].shape or (0,))[0]
+    entries["tie_word_embeddings"] = "output.weight" not in file
+    config = Settings(metadata.source, entries)
+    model = read_config(config)
+    text = read_vocabulary(metadata, model.gguf_pre_tokenizer)
+    drafting = tuple(f"blk.{model.layers + layer}." for layer in range(drafting_layers(metadata)))
     metadata.finish()
-    tensors = rename(file, family, config["head_dim"] if family.gguf_pairs_rows else None)
+
+    own_names = {name: own_name_of(name, type(model)) for name in file if name not in _OF_ROPE}
+    own_names = {name: own for name, own in own_names.items() if not name.startswith(drafting)}
+    edits = Edits(metadata.source, renamed(file, own_names, file.__getitem__), is_gguf=True)
+    model.edit(edits)
     is_quantized = any(entry.type not in ("F32", "F16", "BF16") for entry in file.entries.values())
-    return Checkpoint(metadata.source, Settings(metadata.source, config), text, tensors, file, is_quantized)
+    return Checkpoint(metadata.source, config, text, edits.tensors, file, loaded_entries(file, own_names), is_quantized)
 
 
-def rename(file: Gguf, family: type[Transformer], paired_head_size: int | None) -> LazyTensors:
-    def read(name: str) -> Tensor:
-        tensor = file[name]
-        if not paired_head_size or not re.fullmatch(r"blk\.\d+\.attn_[qk]\.\w+", name):
-            return tensor
-        return rows_of(tensor, np.arange(tensor.shape[0]).reshape(-1, paired_head_size // 2, 2).swapaxes(1, 2).ravel())
-
-    return renamed(file.path, {name: _own_name(name, family) for name in file if name != "rope_freqs.weight"}, read)
+def _numbers(file: Gguf, name: str) -> list[float]:
+    tensor = file[name]
+    return [] if isinstance(tensor, Quantized) else list(tensor.astype(float).ravel().tolist())
 
 
-def _own_name(name: str, family: type[Transformer]) -> str:
-    if match := re.fullmatch(r"blk\.(\d+)\.(.+)\.(weight|bias)", name):
-        return name_in_layer(family.gguf_names, match[1], match[2], is_bias=match[3] == "bias") or name
-    return _OUTSIDE_LAYERS.get(name, name)
+def own_name_of(name: str, family: type[Family]) -> str:
+    """A name that is unknown stays as it is."""
+    layer, module, bias = match.groups() if (match := _NAME.fullmatch(name)) else (None, name, None)
+    return own_name(family.gguf_names if layer else family.gguf_outside, layer, module, is_bias=bool(bias)) or name

@@ -22,7 +22,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "expert_gating_func": (1,),  # Softmax.
     "rope.scaling.yarn_ext_factor": (-1, 1),
     **dict.fromkeys(("expert_weights_scale", "expert_group_count"), (0, 1)),
-    **dict.fromkeys(("pooling_type", "use_parallel_residual", "nextn_predict_layers", "expert_shared_count"), (0,)),
+    **dict.fromkeys(("use_parallel_residual", "expert_shared_count"), (0,)),
     **dict.fromkeys(("attention.max_alibi_bias", "attention.temperature_scale", "attention.clamp_kqv"), (0,)),
     **dict.fromkeys(("attn_logit_softcapping", "final_logit_softcapping", "attention.scale"), (0,)),
     **dict.fromkeys(("embedding_scale", "residual_scale", "logit_scale"), (0, 1)),
@@ -35,6 +35,8 @@ _YARN = {
     "yarn_log_multiplier": "mscale_all_dim",
 }
 _NUMBER = (int, float)
+_POOLINGS = {1: "mean", 2: "cls", 3: "lasttoken"}
+_RANKS = 4
 
 
 def model_type_of(metadata: Settings) -> str:
@@ -44,19 +46,25 @@ def model_type_of(metadata: Settings) -> str:
     return known[name]
 
 
-def config_of(metadata: Settings) -> dict[str, Any]:
+def drafting_layers(metadata: Settings) -> int:
+    return _own_keys(metadata).count("nextn_predict_layers", 0, least=0, most=16)
+
+
+def config_of(metadata: Settings, of_rope: dict[str, list[float]]) -> dict[str, Any]:
+    """`of_rope` has the settings that the file keeps as tensors."""
     model_type = model_type_of(metadata)
-    own = metadata.within(f"{metadata.get('general.architecture', str)}.")
+    family = family_named(model_type)
+    own = _own_keys(metadata)
     hidden_size = own.count("embedding_length")
     heads = _in_every_layer(own, "attention.head_count")
     head_size = own.count("attention.key_length", hidden_size // (heads or 1))
     config = {
         "model_type": model_type,
         "hidden_size": hidden_size,
-        "num_hidden_layers": own.count("block_count"),
+        "num_hidden_layers": own.count("block_count") - drafting_layers(metadata),
         "max_position_embeddings": own.get("context_length", int),
         "num_attention_heads": heads,
-        "num_key_value_heads": _in_every_layer(own, "attention.head_count_kv"),
+        "num_key_value_heads": None if family.gguf_varies_heads else _in_every_layer(own, "attention.head_count_kv"),
         "head_dim": head_size,
         "num_experts_per_tok": _in_every_layer(own, "expert_used_count"),
         "norm_topk_prob": own.get("expert_weights_norm", bool),
@@ -65,10 +73,11 @@ def config_of(metadata: Settings) -> dict[str, Any]:
         "sliding_window": own.get("attention.sliding_window", int) or None,
         "rope_theta": own.get("rope.freq_base", _NUMBER),
         "partial_rotary_factor": own.count("rope.dimension_count", head_size) / head_size,
-        "rope_scaling": _rope_scaling(own),
+        "rope_scaling": _rope_scaling(own) | of_rope,
+        "sentence_embedding": _pooling(own),
     }
     config = _stated(config)
-    config |= _stated(family_named(model_type).from_gguf(own, config))
+    config = _stated(config | family.from_gguf(own, config))
 
     own.allow(_HARMLESS)
     own.require("attention.value_length", head_size)
@@ -80,12 +89,23 @@ def config_of(metadata: Settings) -> dict[str, Any]:
     return config
 
 
+def _own_keys(metadata: Settings) -> Settings:
+    return metadata.within(f"{metadata.get('general.architecture', str)}.")
+
+
+def _pooling(own: Settings) -> dict[str, Any] | None:
+    """The file does not say whether to normalize. llama.cpp does."""
+    number = own.count("pooling_type", 0, least=0, most=_RANKS)
+    return {"pooling_mode": [_POOLINGS[number]], "normalize": True} if number in _POOLINGS else None
+
+
 def _stated(entries: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in entries.items() if value is not None}
 
 
 def _in_every_layer(own: Settings, key: str) -> int | None:
-    counts = set(own.several(key, int))
+    """That has any."""
+    counts = set(own.several(key, int)) - {0}
     if len(counts) > 1:
         raise own.refuse(f"{key} differs from layer to layer, which this architecture's do not.")
     return min(counts, default=None)

@@ -1,40 +1,56 @@
 """Checkpoints in transformers' layout."""
 
 import re
+from collections.abc import Collection
 
 import numpy as np
 
-from bitmill.checkpoints.checkpoint import Checkpoint, name_in_layer, renamed
+from bitmill.checkpoints.checkpoint import Checkpoint, loaded_entries, own_name, renamed
 from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import LazyTensors, LazyWeights, Tensor
 from bitmill.formats.safetensors.packed_checkpoint import PackedCheckpoint
 from bitmill.formats.settings import Settings
-from bitmill.models import family_of
-from bitmill.models.transformer import Transformer
+from bitmill.models import read_config, text_config
+from bitmill.models.edits import Edits
+from bitmill.models.family import Family
 from bitmill.text.files import read_text_files
+from bitmill.text.sentences import with_sentence_files
 
-_OUTSIDE_LAYERS = {"model.embed_tokens.weight": "embedding", "model.norm.weight": "norm", "lm_head.weight": "head"}
-_IN_A_LAYER = re.compile(r"model\.layers\.(\d+)\.(.+?)(?:\.weight|([._]bias))?")
+_WRAPPERS = r"(?:(?:model|language_model|backbone|bert|roberta|mpnet)\.)*"
+_NAME = re.compile(rf"{_WRAPPERS}(?:(?:layers|encoder\.layer)\.(\d+)\.)?(.+?)(?:\.weight|\.gamma|([._]bias|\.beta))?")
+# Towers for images and sound, layers that guess further tokens, and RoPE's frequencies, which the config gives.
+_UNUSED = re.compile(
+    rf"{_WRAPPERS}(vision_tower|vision_embedder|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector|mtp)\..*"
+    r"|.*rotary_emb\.inv_freq"
+)
 
 
 def from_hugging_face(weights: PackedCheckpoint) -> Checkpoint:
     folder = weights.path if weights.path.is_dir() else weights.path.parent
     if (adapter := folder / "adapter_config.json").exists():
         raise FormatError(f"{adapter} describes an adapter, which bitmill does not apply. Merge it, or remove it.")
-    config = Settings.read(folder / "config.json")
-    tensors = rename(weights, family_of(config))
-    return Checkpoint(str(folder), config, read_text_files(folder, config), tensors, weights, weights.is_quantized)
+    config = with_sentence_files(text_config(Settings.read(folder / "config.json")), folder)
+    model = read_config(config)
+    own_names = own_names_of(weights, type(model), skipped=range(model.layers, model.layers + model.drafting_layers))
+    edits = Edits(str(folder), rename(weights, type(model), own_names), is_gguf=False)
+    model.edit(edits)
+    text = read_text_files(folder, config)
+    loaded = loaded_entries(weights, own_names)
+    return Checkpoint(str(folder), config, text, edits.tensors, weights, loaded, weights.is_quantized)
 
 
-def own_name(name: str, family: type[Transformer]) -> str:
-    """A name that is unknown stays as it is."""
-    if not (match := _IN_A_LAYER.fullmatch(name)):
-        return _OUTSIDE_LAYERS.get(name, name)
-    layer, module, bias = match.groups()
-    return name_in_layer(family.safetensors_names, layer, module, is_bias=bool(bias)) or name
+def own_names_of(weights: LazyWeights, family: type[Family], skipped: Collection[int] = ()) -> dict[str, str]:
+    """Of the tensors that text needs, outside the `skipped` layers. A name that is unknown stays as it is."""
+    own_names = {}
+    for name in weights:
+        layer, module, bias = match.groups() if (match := _NAME.fullmatch(name)) else (None, name, None)
+        if not _UNUSED.fullmatch(name) and not (layer and int(layer) in skipped):
+            names = family.safetensors_names if layer else family.safetensors_outside
+            own_names[name] = own_name(names, layer, module, is_bias=bool(bias)) or name
+    return own_names
 
 
-def rename(weights: LazyWeights, family: type[Transformer]) -> LazyTensors:
+def rename(weights: LazyWeights, family: type[Family], own_names: dict[str, str]) -> LazyTensors:
     interleaved = family.interleaves_experts
 
     def read(name: str) -> Tensor:
@@ -42,6 +58,4 @@ def rename(weights: LazyWeights, family: type[Transformer]) -> LazyTensors:
         is_fused = interleaved and name.endswith("_proj")
         return tensor.swapaxes(1, 2) if is_fused and isinstance(tensor, np.ndarray) and tensor.ndim == 3 else tensor
 
-    # Older checkpoints saved RoPE's frequencies, which transformers too takes from the config.
-    own_names = {name: own_name(name, family) for name in weights if not name.endswith("rotary_emb.inv_freq")}
-    return renamed(weights.path, own_names, read, interleaved=interleaved)
+    return renamed(weights, own_names, read, interleaved=interleaved)

@@ -51,7 +51,7 @@ class Entry:
     def __init__(self, source: Checkpoint, bits: int | str, kernel: str) -> None:
         files = source.stored.files
         choice = targets.current().tuning.lut_widths if kernel == "auto" else kernel
-        model = [[str(file.resolve()) for file in files], choice, caches.code_digest()]
+        model = [[str(file.resolve()) for file in files], choice, source.predicts, caches.code_digest()]
         # Copying can keep a file's size and its time of modification, but not its time of change.
         stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, files)]
         self._stem = f"{bits}-bit-{_digest(model)}"

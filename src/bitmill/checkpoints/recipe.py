@@ -7,26 +7,31 @@ from functools import partial
 
 import numpy as np
 
-from bitmill.checkpoints.checkpoint import Checkpoint
+from bitmill.checkpoints.checkpoint import Checkpoint, is_table
 from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import LazyTensors, Tensor
+from bitmill.models import read_config
 from bitmill.ops.quantize import quantize
 from bitmill.quant.coding import coding_for
 
 DEFAULT_BITS = 4
+ENCODER_BITS = 8
 UNQUANTIZED = 16
 RUINOUS_BELOW = 4
 
 # For each kind of matrix: the fewest bits it gets, and whether it goes without zero points.
 # Keys and values are small and sensitive. Experts are most of a model's bytes, and forgiving.
+# So are the narrow matrices that a whole layer depends on.
 _KINDS = {
     r"embedding|head": (6, True),
-    r"\d+\.[kv]": (6, True),
-    r"\d+\.[qo]": (4, False),
-    r"\d+\.(gate|up|down)": (0, False),
+    r"\d+\.([kv]|kv_down|[kv]_up|index_[qk]|(to|from)_latent|per_layer_(gate|out)|n_grams\.(key|value))": (6, True),
+    r"per_layer\.projection|(\d+\.attn|\d+\.mlp|output)_mix\.(down|up)": (6, True),
+    r"\d+\.([qo]|q_down|q_turned|attention_gate|mixer_(in|gate|out))": (4, False),
+    r"\d+\.(shared\.)?(gate|up|down)": (0, False),
     r"\d+\.experts\.down": (0, False),
     r"\d+\.experts\.(gate|up)": (0, True),
 }
+_WIDE_BLOCK = 64  # At its usual width, an encoder needs no zero points and fewer scales, which is faster.
 
 
 def check_bits(bits: int | str | None) -> None:
@@ -54,26 +59,37 @@ def at_width(checkpoint: Checkpoint, bits: int | str | None) -> Checkpoint:
         return checkpoint
     if bits is not None and ruins_models(bits):
         advice = "Use 4 or more, or `bitmill quantize --calibrate`."
-        warnings.warn(f"Round-to-nearest at bits={bits} ruins an ordinary model's answers. {advice}", stacklevel=4)
+        warnings.warn(f"Round-to-nearest at bits={bits} ruins an ordinary model's answers. {advice}", stacklevel=5)
     return quantized(checkpoint, bits or DEFAULT_BITS)
 
 
+def table_bits(bits: int | str | None) -> int:
+    """For the tables that a stored folder keeps."""
+    return 32 if bits == UNQUANTIZED else 8 if bits in (7, 8) else 6
+
+
 def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
-    """Each tensor is quantized when it is read."""
+    """Each tensor is quantized when it is read. Tables stay as they are in their files."""
+    is_wide = bits == ENCODER_BITS and not read_config(checkpoint.config).is_causal
 
     def read(name: str, fewest: int, symmetric: bool) -> Tensor:
         floats = checkpoint.tensors[name]()
         assert isinstance(floats, np.ndarray)
         try:
+            if is_wide:
+                return quantize(floats, bits=bits, block_size=_WIDE_BLOCK, symmetric=True)
             return quantize(floats, bits=bits if coding_for(bits).width >= fewest else fewest, symmetric=symmetric)
         except (ValueError, TypeError) as error:
             raise FormatError(f"{checkpoint.source}: the tensor {name} cannot be quantized: {error}") from None
 
     def read_small(name: str) -> Tensor:
         """Norms, biases and routers. As float32, they spare later starts the import of ml_dtypes."""
-        return np.asarray(checkpoint.tensors[name](), np.float32)
+        array = np.asarray(checkpoint.tensors[name]())
+        return array if array.dtype.kind == "i" else array.astype(np.float32, copy=False)
 
-    tensors: LazyTensors = {name: partial(read_small, name) for name in checkpoint.tensors}
+    tensors: LazyTensors = {
+        name: given if is_table(name) else partial(read_small, name) for name, given in checkpoint.tensors.items()
+    }
     for pattern, kind in _KINDS.items():
         tensors |= {name: partial(read, name, *kind) for name in tensors if re.fullmatch(pattern, name)}
     return replace(checkpoint, tensors=tensors, is_quantized=True)
@@ -81,5 +97,5 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
 
 def estimated_bytes(checkpoint: Checkpoint, bits: int | str | None) -> int:
     if checkpoint.is_quantized or bits == UNQUANTIZED:
-        return checkpoint.stored.nbytes
+        return sum(entry.nbytes for entry in checkpoint.loaded)
     return checkpoint.float_weights * (coding_for(bits or DEFAULT_BITS).width + 1) // 8  # Scales add under one bit.

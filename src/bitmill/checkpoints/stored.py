@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any
 
@@ -17,29 +17,33 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from bitmill.caches import housekeeping
-from bitmill.checkpoints.checkpoint import Checkpoint, layer_of
+from bitmill.checkpoints.checkpoint import Checkpoint, is_table, layer_of, loaded_entries
 from bitmill.formats.lazy import LazyTensors, Tensor
 from bitmill.formats.safetensors.file import INDEX
 from bitmill.formats.settings import Settings
-from bitmill.formats.stored.tensors import MANIFEST, StoredTensors, manifest_of, to_arrays
+from bitmill.formats.stored.tables import TableShard, shards_of
+from bitmill.formats.stored.tensors import MANIFEST, TABLE_FILE, StoredTensors, manifest_of, to_arrays
+from bitmill.formats.tables import Table
 from bitmill.runtime.pool import get_num_threads
 from bitmill.runtime.progress import Progress
 from bitmill.text.files import read_text_files
 
-Shard = Mapping[str, Tensor | list[Tensor]]
+Shard = Mapping[str, Tensor | list[Tensor] | TableShard]
 
 
 def from_stored(weights: StoredTensors) -> Checkpoint:
     # Earlier releases saved settings without knowing them, and their folders must still open.
     config = Settings.read(weights.path / "config.json", lenient=weights.version < 3)
     text = read_text_files(weights.path, config)
-    return Checkpoint(str(weights.path), config, text, tensors_of(weights), weights, is_quantized=True)
+    loaded = loaded_entries(weights, {name: name for name in weights})
+    return Checkpoint(str(weights.path), config, text, tensors_of(weights), weights, loaded, is_quantized=True)
 
 
 def tensors_of(weights: StoredTensors) -> LazyTensors:
     tensors: LazyTensors = {name: partial(weights.__getitem__, name) for name in weights if "#" not in name}
     for name, count in Counter(name.partition("#")[0] for name in weights if "#" in name).items():
-        tensors[name] = partial(weights.experts, name, count)
+        shards = [f"{name}#{index}" for index in range(count)]
+        tensors[name] = partial(weights.table, shards) if is_table(name) else partial(weights.experts, name, count)
     return tensors
 
 
@@ -53,17 +57,13 @@ def check_destination(folder: Path, *, overwrite: bool) -> None:
     if not overwrite:
         raise FileExistsError(f"{folder} exists. Choose another name, or add --overwrite to replace its model.")
     ours = {MANIFEST, INDEX, "config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json"}
-    ours |= {".DS_Store", *(path.name for path in folder.glob("model-*.safetensors"))}
+    ours |= {".DS_Store", *(path.name for kind in ("model", "table") for path in folder.glob(f"{kind}-*.safetensors"))}
     if others := [path.name for path in folder.iterdir() if path.name.removeprefix("._") not in ours]:
         raise FileExistsError(f"{folder} also holds {others[0]}, which overwriting would lose. Move it out first.")
 
 
-def save(checkpoint: Checkpoint, folder: Path, progress: Progress, *, overwrite: bool = False) -> None:
-    save_shards(checkpoint, by_layer(checkpoint, progress), folder, overwrite=overwrite)
-
-
-def save_shards(source: Checkpoint, shards: Iterable[Shard], folder: Path, *, overwrite: bool) -> None:
-    """With the settings and tokenizer of `source`. The folder appears whole or not at all."""
+def save_shards(source: Checkpoint, shards: Iterable[Shard], folder: Path, table_bits: int, *, overwrite: bool) -> None:
+    """With the settings, tokenizer and tables of `source`. The folder appears whole or not at all."""
     check_destination(folder, overwrite=overwrite)
     folder = folder.resolve()
     staging = housekeeping.partial_beside(folder)
@@ -71,7 +71,7 @@ def save_shards(source: Checkpoint, shards: Iterable[Shard], folder: Path, *, ov
     housekeeping.remove_partials(folder.parent, re.escape(folder.name), housekeeping.DAY)
     staging.mkdir(parents=True)
     try:
-        write(shards, staging, _settings_of(source))
+        write(chain(shards, _table_shards(source, table_bits)), staging, _settings_of(source))
         for path in staging.iterdir():
             with path.open("r+b") as opened:
                 os.fsync(opened.fileno())
@@ -89,15 +89,23 @@ def save_shards(source: Checkpoint, shards: Iterable[Shard], folder: Path, *, ov
 def by_layer(checkpoint: Checkpoint, progress: Progress) -> Iterator[Shard]:
     """So that memory follows the largest layer."""
     done = 0
+    tensors: dict[str, Any] = {name: read for name, read in checkpoint.tensors.items() if not is_table(name)}
     with ThreadPoolExecutor(min(get_num_threads(), 4)) as pool:
-        for _, group in groupby(sorted(checkpoint.tensors, key=layer_of), key=layer_of):
+        for _, group in groupby(sorted(tensors, key=layer_of), key=layer_of):
             names = sorted(group)
             shard = {}
-            for name, tensor in zip(names, pool.map(lambda name: checkpoint.tensors[name](), names), strict=True):
+            for name, tensor in zip(names, pool.map(lambda name: tensors[name](), names), strict=True):
                 shard[name] = tensor
                 done = done + 1
-                progress("Quantizing", done, len(checkpoint.tensors))
+                progress("Quantizing", done, len(tensors))
             yield shard
+
+
+def _table_shards(source: Checkpoint, bits: int) -> Iterator[Shard]:
+    for name in sorted(filter(is_table, source.tensors)):
+        table = source.tensors[name]()
+        assert isinstance(table, Table)
+        yield from ({f"{name}#{index}": shard} for index, shard in enumerate(shards_of(name, table, bits)))
 
 
 def _settings_of(checkpoint: Checkpoint) -> dict[str, bytes]:
@@ -117,7 +125,7 @@ def write(shards: Iterable[Shard], folder: Path, other_files: Mapping[str, bytes
     described: dict[str, Any] = {}
     homes: dict[str, str] = {}
     for index, shard in enumerate(shards):
-        file = f"model-{index:04}.safetensors"
+        file = TABLE_FILE.format(index) if any(map(is_table, shard)) else f"model-{index:04}.safetensors"
         arrays: dict[str, NDArray[Any]] = {}
         for name, tensor in shard.items():
             listed = (

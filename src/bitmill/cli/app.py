@@ -10,13 +10,14 @@ import typer
 
 from bitmill.cli import terminal
 from bitmill.cli.bench import bench
+from bitmill.cli.embed import embed
 from bitmill.cli.info import info
 from bitmill.cli.perplexity import perplexity
 from bitmill.cli.quantize import quantize
 from bitmill.cli.run import run
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (run, quantize, perplexity, bench, info):
+for command in (run, embed, quantize, perplexity, bench, info):
     app.command()(command)
 
 

@@ -1,15 +1,16 @@
 """The rows of one step, from any number of sequences."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from bitmill.engine.look_ups import look_up
 from bitmill.engine.page_pool import PagePool
 from bitmill.engine.rotations import Rotations
-from bitmill.engine.sequence import LayerMemory, Sequence
+from bitmill.engine.sequence import Sequence
 from bitmill.graph.lowering import Lowering
-from bitmill.graph.operations import Operation
+from bitmill.graph.weights import Weights
 from bitmill.kernels.tokens import Token
 
 _ROWS_AT_ONCE = 512
@@ -22,41 +23,46 @@ class Feed(NamedTuple):
     sequence: Sequence
     ids: list[int]
     outputs: int = 1  # For so many of the last ones, results are wanted.
+    second_text: int | None = None  # In a pair, the position at which it starts.
 
 
 class KvCache:
     """What the sequences of one model share."""
 
-    def __init__(self, lowering: Lowering, operations: Collection[Operation] | None = None) -> None:
-        """With `operations`, only those among them get pages."""
+    def __init__(self, lowering: Lowering, weights: Weights) -> None:
+        self.lowering = lowering
+        self.weights = weights
         self.pool = PagePool()
         self.rotations = Rotations(lowering.ropes)
-        self._columns = len(lowering.attentions)
-        self._layers = {
-            column: LayerMemory(lowering.page_bytes(attention), attention.window)
-            for column, attention in enumerate(lowering.attentions)
-            if operations is None or attention in operations
-        }
 
     def sequence(self) -> Sequence:
-        return Sequence(self.pool, self._layers, self._columns)
+        return Sequence(self.pool, self.lowering.layers, self.lowering.state_bytes)
 
 
 class Batch:
-    """Run its `tokens` and `rotations` through every layer, and then `commit`. Until then, no sequence has grown."""
+    """Run its `tokens` and `given` through every layer, and then `commit`. Until then, no sequence has grown."""
 
     def __init__(self, cache: KvCache, feeds: list[Feed]) -> None:
         self._feeds = feeds
         self.wanted_rows: list[int] = []
-        tokens: list[tuple[int, int, int]] = []
-        for sequence, ids, outputs in feeds:
+        is_causal = cache.lowering.graph.is_causal
+        tokens: list[tuple[int, ...]] = []
+        for sequence, ids, outputs, second_text in feeds:
             sequence.make_room(len(ids))
-            tokens += [(id, position, sequence.table_address) for position, id in enumerate(ids, len(sequence.ids))]
+            memory = (sequence.table_address, sequence.state)
+            last = len(sequence.ids) + len(ids) - 1
+            tokens += [
+                (id, position, *memory, position if is_causal else last, position >= (second_text or last + 1))
+                for position, id in enumerate(ids, len(sequence.ids))
+            ]
             self.wanted_rows += range(len(tokens) - outputs, len(tokens))
         self.rows = len(tokens)
         self.tokens = np.array(tokens, np.int64)
         longest = max(len(feed.sequence.ids) + len(feed.ids) for feed in feeds)
-        self.rotations = cache.rotations.up_to(longest).take(self.tokens[:, _POSITION], axis=0)
+        self.given = cache.rotations.up_to(longest).take(self.tokens[:, _POSITION], axis=0)
+        if look_ups := cache.lowering.look_ups:
+            texts = [(feed.sequence.ids, feed.ids) for feed in feeds if feed.ids]
+            self.given = np.hstack([self.given, *(look_up(each, cache.weights, texts) for each in look_ups)])
 
     def commit(self) -> None:
         for feed in self._feeds:
@@ -64,8 +70,8 @@ class Batch:
 
 
 def batches(cache: KvCache, feeds: Iterable[Feed]) -> Iterator[Batch]:
-    """Of a bounded size, with long feeds cut. Each is committed when the next is asked for."""
-    for pieces in _cut(feeds):
+    """Of a bounded size, with long feeds cut unless it is an encoder's. Each is committed when the next is taken."""
+    for pieces in _cut(feeds) if cache.lowering.graph.is_causal else _whole(feeds):
         batch = Batch(cache, pieces)
         yield batch
         batch.commit()
@@ -74,7 +80,7 @@ def batches(cache: KvCache, feeds: Iterable[Feed]) -> Iterator[Batch]:
 def _cut(feeds: Iterable[Feed]) -> Iterator[list[Feed]]:
     pieces: list[Feed] = []
     room = _ROWS_AT_ONCE
-    for sequence, ids, outputs in feeds:
+    for sequence, ids, outputs, _ in feeds:
         first = 0
         while first < len(ids):
             piece = ids[first : first + room]
@@ -87,3 +93,17 @@ def _cut(feeds: Iterable[Feed]) -> Iterator[list[Feed]]:
                 room = _ROWS_AT_ONCE
     if pieces:
         yield pieces
+
+
+def _whole(feeds: Iterable[Feed]) -> Iterator[list[Feed]]:
+    together: list[Feed] = []
+    rows = 0
+    for feed in feeds:
+        if together and rows + len(feed.ids) > _ROWS_AT_ONCE:
+            yield together
+            together = []
+            rows = 0
+        together.append(feed)
+        rows += len(feed.ids)
+    if together:
+        yield together

@@ -1,13 +1,15 @@
 """Runs a model's graph on tokens. Generation, perplexity and the benchmarks all go through here."""
 
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bitmill.engine.batch import Batch, Feed, KvCache, batches
 from bitmill.engine.sequence import Sequence
 from bitmill.formats.lazy import LazyTensors
-from bitmill.graph.lowering import Lowering
+from bitmill.graph.lowering import Lowering, remembers
 from bitmill.graph.operations import Operation
 from bitmill.graph.recording import Graph
 from bitmill.graph.weights import Weights
@@ -29,14 +31,21 @@ class Decoder:
         self.weights = weights
         self._kv_bits = kv_bits
         lowering = Lowering(graph, kv_bits)
-        self.cache = KvCache(lowering)
-        *stages, last_layer, output = (lowering.stage(stage, weights) for stage in graph.stages)
-        self._stages = [lowering.plan(stage, lowering.hidden) for stage in stages]
-        self._last_layer = lowering.plan(last_layer, lowering.hidden)
-        self._last_keys_and_values = lowering.plan(lowering.until_cached(last_layer), lowering.hidden)
+        self.cache = KvCache(lowering, weights)
+        self._hidden_width = lowering.hidden.width
+        self._output_width = lowering.output.width
+        *stages, output = (lowering.stage(stage, weights) for stage in graph.stages)
+        plans = [lowering.plan(stage, lowering.hidden) for stage in stages]
+        # Past the last layer that later tokens depend on, only wanted rows need go.
+        last = max((index for index, stage in enumerate(graph.stages) if any(map(remembers, stage))), default=0)
+        caching = lowering.until_cached(graph.stages[last], weights) if last else None
+        first_wanted = last + 1 if caching is None else last
+        self._for_all_rows = plans[:first_wanted]
+        self._for_other_rows = [] if caching is None else [lowering.plan(caching, lowering.hidden)]
+        self._for_wanted_rows = plans[first_wanted:]
         self._output = lowering.output_plan(output)
-        steps = [step for stage in (*stages, last_layer, output) for step in stage]
-        self._whole = lowering.plan(steps, lowering.hidden, lowering.logits)
+        steps = [step for stage in (*stages, output) for step in stage]
+        self._whole = lowering.plan(steps, lowering.hidden, lowering.output)
 
     @staticmethod
     def load(
@@ -76,34 +85,32 @@ class Decoder:
             return self.logits(self.hidden_states(feeds))
         self._check(feeds)
         batch = Batch(self.cache, feeds)
-        hidden = np.empty((rows, self.graph.hidden_size), np.float32)
-        logits = np.empty((rows, self.graph.vocabulary), np.float32)
-        self._whole(rows, batch.tokens, batch.rotations, hidden, logits)
+        hidden = np.empty((rows, self._hidden_width), np.float32)
+        logits = np.empty((rows, self._output_width), np.float32)
+        self._whole(rows, batch.tokens, batch.given, hidden, logits)
         batch.commit()
         return logits
 
     def hidden_states(self, feeds: list[Feed]) -> Floats:
         """As `step`, but stops after the last layer."""
         self._check(feeds)
-        results = [np.empty((0, self.graph.hidden_size), np.float32)]
+        results = [np.empty((0, self._hidden_width), np.float32)]
         for batch in batches(self.cache, feeds):
-            tokens = batch.tokens
-            rotations = batch.rotations
-            hidden = np.empty((batch.rows, self.graph.hidden_size), np.float32)
-            for stage in self._stages:
-                stage(batch.rows, tokens, rotations, hidden)
-            wanted = batch.wanted_rows
-            if len(wanted) < batch.rows:  # Of the others, later tokens need only keys and values.
-                self._last_keys_and_values(batch.rows, tokens, rotations, hidden)
-                tokens = tokens[wanted]
-                rotations = rotations[wanted]
-                hidden = hidden[wanted]
-            self._last_layer(len(hidden), tokens, rotations, hidden)
-            results.append(hidden)
+            hidden = np.empty((batch.rows, self._hidden_width), np.float32)
+            arrays: list[NDArray[Any]] = [batch.tokens, batch.given, hidden]
+            for plan in self._for_all_rows:
+                plan(batch.rows, *arrays)
+            if len(batch.wanted_rows) < batch.rows:
+                for plan in self._for_other_rows:
+                    plan(batch.rows, *arrays)
+                arrays = [array[batch.wanted_rows] for array in arrays]
+            for plan in self._for_wanted_rows:
+                plan(len(batch.wanted_rows), *arrays)
+            results.append(arrays[-1])
         return np.concatenate(results)
 
     def logits(self, hidden: Floats) -> Floats:
-        logits = np.empty((len(hidden), self.graph.vocabulary), np.float32)
+        logits = np.empty((len(hidden), self._output_width), np.float32)
         self._output(len(hidden), np.ascontiguousarray(hidden), logits)
         return logits
 
@@ -111,7 +118,7 @@ class Decoder:
         """The kernels would read or write out of bounds."""
         if len({feed.sequence for feed in feeds}) < len(feeds):
             raise ValueError("A sequence may be fed once in a step. Join its tokens.")
-        for sequence, ids, outputs in feeds:
+        for sequence, ids, outputs, _ in feeds:
             if sequence.pool is not self.cache.pool:
                 raise ValueError("This sequence belongs to another model.")
             if ids and not 0 <= min(ids) <= max(ids) < self.graph.vocabulary:

@@ -1,11 +1,16 @@
-"""From a name or a path to a `Model`."""
+"""From a name or a path to a `Model` or an `Encoder`."""
 
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import TypeVar
 
 from bitmill.checkpoints import model_cache, recipe
+from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.opening import find_checkpoint
 from bitmill.engine.decoder import Decoder
+from bitmill.engine.encoder import Encoder
 from bitmill.engine.model import Model
 from bitmill.kernels.attention.pages import KV_BITS
 from bitmill.models import read_config
@@ -13,6 +18,11 @@ from bitmill.ops.choice import check_kernel
 from bitmill.runtime.memory import require_memory
 from bitmill.runtime.progress import Progress, silently
 from bitmill.text.conventions import Conventions
+from bitmill.text.inputs import Inputs
+from bitmill.text.sentences import SentenceSettings
+from bitmill.text.tokenizer import Tokenizer
+
+Text = TypeVar("Text")
 
 
 def load(
@@ -51,21 +61,61 @@ def load_with_progress(
     if not hasattr(kv_bits, "__index__") or kv_bits not in KV_BITS:
         raise ValueError(f"kv_bits must be 16 or 8, not {kv_bits!r}.")
     source = find_checkpoint(name, revision)
-    read_config(source.config)  # Settings are refused before tensors are.
+    if not read_config(source.config).is_causal:
+        raise ValueError(f"{name} is an encoder, and writes no text. Use bitmill.load_encoder, or `bitmill embed`.")
+    text = partial(Conventions, source.text, source.config)
+    return Model(*_load(str(name), source, bits, kernel, progress, int(kv_bits), text))
+
+
+def load_encoder(
+    hub_name_or_path: str | os.PathLike[str], *, bits: int | str = recipe.ENCODER_BITS, revision: str | None = None
+) -> Encoder:
+    """Loads a model that embeds or ranks texts, from a Hugging Face name or address, a folder or a GGUF file.
+
+    A float one is quantized to `bits`, and `bits=16` leaves it unquantized. A quantized model runs as it is stored.
+    """
+    return load_encoder_with_progress(hub_name_or_path, bits, silently, revision)
+
+
+def load_encoder_with_progress(
+    name: str | os.PathLike[str], bits: int | str, progress: Progress, revision: str | None = None
+) -> Encoder:
+    recipe.check_bits(bits)
+    source = find_checkpoint(name, revision).for_embedding()
+    model = read_config(source.config)
+    settings = SentenceSettings.read(source.config)
+    text = partial(Tokenizer, source.text.tokenizer, source.text.tokenizer_config)
+    wanted = None if source.is_quantized and bits == recipe.ENCODER_BITS else bits
+    tokenizer, decoder = _load(str(name), source, wanted, "auto", progress, KV_BITS[0], text)
+    stated = source.text.tokenizer_config.get("model_max_length", (int, float), model.context)
+    longest = max(int(min(settings.longest or stated, model.context)), 4)
+    inputs = Inputs(tokenizer, longest, lowercases=settings.lowercases, separators=model.separators)
+    return Encoder(inputs, settings, decoder)
+
+
+def _load(
+    name: str,
+    source: Checkpoint,
+    bits: int | str | None,
+    kernel: str,
+    progress: Progress,
+    kv_bits: int,
+    build_text: Callable[[], Text],
+) -> tuple[Text, Decoder]:
     with ThreadPoolExecutor(1) as helper:  # Building the tokenizer takes as long as all the rest of a warm start.
-        building = helper.submit(Conventions, source.text, source.config)
+        building = helper.submit(build_text)
         source.graph()
         checkpoint = recipe.at_width(source, bits)
-        require_memory(str(name), recipe.estimated_bytes(source, bits), "Choose fewer bits")
+        require_memory(name, recipe.estimated_bytes(source, bits), "Choose fewer bits")
         entry = model_cache.Entry(source, "own" if source.is_quantized else bits or recipe.DEFAULT_BITS, kernel)
         if cached := entry.read():
-            decoder = Decoder(*cached, int(kv_bits))
-            return Model(building.result(), decoder)
-        conventions = building.result()  # Any refusal comes before the rounding.
+            decoder = Decoder(*cached, kv_bits)
+            return building.result(), decoder
+        text = building.result()  # Any refusal comes before the rounding.
     checkpoint = checkpoint.without_copied_head()
-    decoder = Decoder.load(checkpoint.graph(), checkpoint.tensors, kernel, progress, int(kv_bits))
+    decoder = Decoder.load(checkpoint.graph(), checkpoint.tensors, kernel, progress, kv_bits)
     kernels = {stack.layout.kernel for stack in decoder.weights.stacks}
     if kernel == "lut" and "dot" in kernels and "lut" not in kernels:
         raise ValueError("kernel='lut' takes integer codes of 1 to 4 bits, and no layer has them. Use kernel='auto'.")
     entry.write(decoder.graph, decoder.weights)
-    return Model(conventions, decoder)
+    return text, decoder

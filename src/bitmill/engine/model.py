@@ -138,21 +138,21 @@ class Model:
 
     def _tokens(self, prompt: list[int], max_tokens: int, sampler: Sampler) -> Iterator[int]:
         ends = self._conventions.ends
-        sequence = self._last_chat.take(prompt)
-        worth_keeping = [sequence]
-        fresh = prompt[len(sequence.ids) :]
-        self._timing = timing = Timing(len(fresh))
+        chat = self._last_chat.take(prompt)
+        self._timing = timing = Timing(len(prompt) - len(chat.sequence.ids))
         try:
             for step in range(min(max_tokens, self._decoder.graph.context - len(prompt) + 1)):
                 start = time.perf_counter()
-                fresh = [sampler(self._decoder.step([Feed(sequence, fresh)])[0])]
+                if not step:
+                    chat.read_ahead(prompt)
+                    fresh = prompt[len(chat.sequence.ids) :]
+                fresh = [sampler(self._decoder.step([Feed(chat.sequence, fresh)])[0])]
                 if step:
                     timing.steps = step
                     timing.step_seconds += time.perf_counter() - start
                 else:
                     timing.prompt_seconds = time.perf_counter() - start
-                    if sequence.forgets:  # The next turn may rewrite this answer, which can outlast the window.
-                        worth_keeping.append(sequence.fork())
+                    chat.begin_answer()
                 if fresh[0] in ends:
                     timing.finished = True
                     return
@@ -160,4 +160,4 @@ class Model:
                 yield fresh[0]
             timing.filled_context = timing.new_tokens < max_tokens
         finally:
-            self._last_chat.keep(worth_keeping)
+            self._last_chat.keep(chat)

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.graph.operations import Rope
+from bitmill.models import decimals
 from bitmill.quant.floats import Floats
 
 _POSITIONS_AT_ONCE = 256
@@ -20,7 +21,7 @@ _TERMS = 12  # Within half a turn, the next is under 2e-12.
 class Rotations:
     def __init__(self, ropes: Sequence[Rope]) -> None:
         self._ropes = ropes
-        self._table: Floats = np.empty((0, sum(rope.head_size for rope in ropes)), np.float32)
+        self._table: Floats = np.empty((0, sum(rope.turned for rope in ropes)), np.float32)
         self._filled = 0
         self._lock = threading.Lock()
 
@@ -38,11 +39,15 @@ class Rotations:
 
 
 def _rows(rope: Rope, first: int, stop: int) -> NDArray[np.float64]:
-    turns = np.outer(np.arange(first, stop), np.array(rope.frequencies) / math.tau)
+    turns = np.outer(np.arange(first, stop) - rope.delay, np.array(rope.frequencies) / math.tau)
     angles = (turns - np.rint(turns)) * math.tau
     squares = angles * angles
     cosines = sines = np.ones_like(angles)
     for n in range(2 * _TERMS, 0, -2):
         cosines = 1 - cosines * squares / (n * (n - 1))
         sines = 1 - sines * squares / (n * (n + 1))
-    return np.hstack([cosines * rope.amplitude, sines * angles * rope.amplitude])
+    amplitudes = np.full((stop - first, 1), rope.amplitude)
+    if rope.growth:
+        periods, members = np.unique(np.arange(first, stop) // rope.period, return_inverse=True)
+        amplitudes *= np.array([[1 + rope.growth * decimals.log(1 + each)] for each in periods.tolist()])[members]
+    return np.hstack([cosines * amplitudes, sines * angles * amplitudes])

@@ -1,38 +1,37 @@
-"""A sequence of tokens, and the pages in which each layer keeps what it needs of them."""
+"""A sequence of tokens, and the memory in which each layer keeps what it needs of them."""
 
-from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.engine.page_pool import PagePool
+from bitmill.graph.lowering import LayerMemory
 from bitmill.kernels.attention.pages import PAGE
 
 
-class LayerMemory(NamedTuple):
-    """What a page holds is its layer's own affair. Recurrent state fits as a page with a window of 1."""
-
-    page_bytes: int
-    window: int | None  # How far back the layer looks. None is all the way.
-
-
 class Sequence:
-    """One thread at a time may use it. Its pages go back to the pool when it is dropped."""
+    """One thread at a time may use it. Its pages go back to the pool when it is dropped.
 
-    def __init__(self, pool: PagePool, layers: Mapping[int, LayerMemory], columns: int) -> None:
-        """`layers` go by their column of the page table."""
+    All its recurrent state is one more page. That cannot be rewound, except to the start, so a fork is its snapshot.
+    """
+
+    def __init__(self, pool: PagePool, layers: list[LayerMemory], state_bytes: int) -> None:
         self.ids: list[int] = []
         self.table_address = 0
+        self.state = 0
         self.pool = pool
         self._layers = layers
-        self._table = np.zeros((0, columns), np.int64)  # [page][layer], and 0 where there is none.
+        self._state_bytes = state_bytes
+        self._is_torn = False  # A step has begun to change the state, and has not ended.
+        self._table = np.zeros((0, len(layers)), np.int64)  # [page][layer], and 0 where there is none.
         self._pages = 0  # The rows of the table that are in use.
         self._shared_pages = 0  # Only pages before this one can have other holders.
-        self._first_kept = {layer.window: 0 for layer in layers.values() if layer.window}
+        self._first_kept = {layer.window: 0 for layer in layers if layer.window}
 
     def __del__(self) -> None:
         self._give_back(self._table)
+        self.pool.give_back([self.state] if self.state else [])
 
     def __reduce__(self) -> str:
         raise TypeError("A sequence holds pages of this process. To copy it, use fork.")
@@ -42,10 +41,16 @@ class Sequence:
         """Whether a layer slides, so that only its recent past can be returned to."""
         return bool(self._first_kept)
 
+    @property
+    def is_recurrent(self) -> bool:
+        return self._state_bytes > 0
+
     def fork(self) -> "Sequence":
         """The same tokens so far. A page is copied only when one of the two writes to it."""
-        twin = Sequence(self.pool, self._layers, self._table.shape[1])
-        self.pool.share(self._table[self._table != 0].tolist())
+        twin = Sequence(self.pool, self._layers, self._state_bytes)
+        self.pool.share(filter(None, [*self._table.ravel().tolist(), self.state]))
+        twin.state = self.state
+        twin._is_torn = self._is_torn
         twin._set_table(self._table.copy())
         twin.ids = self.ids.copy()
         twin._first_kept = self._first_kept.copy()
@@ -66,32 +71,41 @@ class Sequence:
         self._give_back(self._table[self._pages :])
         if not length:
             self._first_kept = dict.fromkeys(self._first_kept, 0)
+            self._is_torn = False
 
     def make_room(self, count: int) -> None:
         """Gives it pages of its own for so many more tokens."""
+        if self._state_bytes:
+            if self._is_torn and self.ids:
+                raise ValueError("A step of this sequence was interrupted. Rewind it to 0, or go on from a fork.")
+            self.state = self.pool.for_writing(self.state) if self.state else self.pool.take(self._state_bytes)
+            self._is_torn = True
         first = len(self.ids) // PAGE
         stop = -(-(len(self.ids) + count) // PAGE)
         for page in range(first, min(self._shared_pages, self._pages)):
-            for column in self._layers:
+            for column in range(len(self._layers)):
                 self._table[page, column] = self.pool.for_writing(int(self._table[page, column]))
         self._shared_pages = min(self._shared_pages, first)
         if stop > len(self._table):
             self._set_table(np.pad(self._table, [(0, stop), (0, 0)]))
         for page in range(self._pages, stop):
-            for column, layer in self._layers.items():
+            for column, layer in enumerate(self._layers):
                 self._table[page, column] = self._table[page, column] or self.pool.take(layer.page_bytes)
             self._pages = page + 1
 
     def extend(self, ids: Iterable[int]) -> None:
         """Once every layer has written them. Sliding layers keep one page more than they need, to step back into."""
         self.ids += ids
+        self._is_torn = False
         for window, first in self._first_kept.items():
             if (needed := _first_seen(len(self.ids), window) - 1) > first:
                 self._first_kept[window] = needed
-                for column in (column for column, layer in self._layers.items() if layer.window == window):
+                for column in (column for column, layer in enumerate(self._layers) if layer.window == window):
                     self._give_back(self._table[first:needed, column])
 
     def _remembers(self, length: int) -> bool:
+        if self._state_bytes:
+            return length == len(self.ids) and not self._is_torn
         return all(_first_seen(length, window) >= first for window, first in self._first_kept.items())
 
     def _set_table(self, table: NDArray[np.int64]) -> None:

@@ -8,10 +8,12 @@ from typing import Any
 from numpy.typing import NDArray
 
 from bitmill.formats.errors import FormatError
+from bitmill.formats.tables import Table
 from bitmill.quant.quantized import Quantized
 
 Tensor = Quantized | NDArray[Any]
-LazyTensors = dict[str, Callable[[], Tensor | list[Tensor]]]  # Experts may come as a list.
+Loaded = Tensor | list[Tensor] | Table  # Experts may come as a list.
+LazyTensors = dict[str, Callable[[], Loaded]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,20 @@ class LazyWeights(Mapping[str, Tensor]):
     def borrow(self, name: str) -> Tensor:
         """It may be a view of the file, so do not keep it."""
         return self[name]
+
+    def table(self, names: list[str]) -> Table:
+        """These tensors' rows, one after the other, left where they lie."""
+        try:
+            if len({self.entries[name].type for name in names}) > 1:
+                raise ValueError("its shards differ in type.")
+            return self._table(names)
+        except FormatError:
+            raise
+        except (ValueError, TypeError, LookupError) as error:
+            raise FormatError(f"{self.path}: {names[0]} cannot be used as a table: {error}") from None
+
+    def _table(self, names: list[str]) -> Table:
+        raise ValueError("its format has no rows that can be read alone.")
 
     def __contains__(self, name: object) -> bool:
         return name in self.entries

@@ -42,6 +42,12 @@ class Settings:
         view._prefix += prefix
         return view
 
+    def whole(self) -> Self:
+        """A view of all the keys again."""
+        view = copy.copy(self)
+        view._prefix = ""
+        return view
+
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """A view that has these entries where the file leaves them out. A null is not left out."""
         view = copy.copy(self)

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from bitmill.kernels.attention.index import Index
 from bitmill.kernels.attention.pages import Heads
+from bitmill.kernels.recurrent.scan import ScanHeads
 from bitmill.kernels.rowwise.activation import Activation
 
 if TYPE_CHECKING:
@@ -47,6 +49,15 @@ class Rows:
     graph: Graph = field(repr=False)
     width: Width
 
+    @property
+    def columns(self) -> int:
+        """Once the settings or the weights have settled it."""
+        assert self.width.columns
+        return self.width.columns
+
+    def __mul__(self, other: Rows) -> Rows:
+        return self.graph.glu(self, other, Activation("identity"))
+
     def __add__(self, change: Rows | Scaled) -> Rows:
         return self.graph.add(self, *(change if isinstance(change, Scaled) else (change, 1.0)))
 
@@ -63,12 +74,49 @@ class Scaled(NamedTuple):
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # In radians per position, for each pair of a head's dimensions.
+    head_size: int
+    frequencies: tuple[float, ...]  # In radians per position, for each pair among a head's first dimensions.
     amplitude: float = 1.0
+    delay: int = 0  # A token is turned as if it stood so many positions earlier.
+    growth: float = 0.0  # The amplitude is multiplied by 1 + growth * ln(1 + position // period).
+    period: int = 1
 
     @property
-    def head_size(self) -> int:
+    def turned(self) -> int:
         return 2 * len(self.frequencies)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """As the arguments of `route`."""
+
+    k: int
+    normalize: bool = True
+    scoring: str = "softmax"
+    groups: int = 1
+    top_groups: int = 1
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class NGrams:
+    """For each length from 2 to `longest`, so many heads hash the tokens that end here to a row of a table.
+
+    row = offsets[head] + (XOR over i below the length of  token[t - i] * multipliers[i]) % sizes[head]
+    """
+
+    stem: str  # Of the names of those three tensors.
+    longest: int
+    heads_per_length: int
+    end: int  # Tokens from this one back, and those before the start, count as this one.
+
+    @property
+    def heads(self) -> int:
+        return (self.longest - 1) * self.heads_per_length
+
+    @property
+    def tensors(self) -> list[str]:
+        return [f"{self.stem}.{part}" for part in ("multipliers", "sizes", "offsets")]
 
 
 @dataclass(frozen=True, eq=False)
@@ -86,6 +134,45 @@ class Embed(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class LookUp(Operation):
+    """The token's row of a table that stays in its file, or the rows of its n-grams side by side."""
+
+    table: str
+    n_grams: NGrams | None
+
+
+@dataclass(frozen=True, eq=False)
+class Mark(Operation):
+    """x + table[the token's position, or its type]"""
+
+    table: str
+    by: str
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class Part(Operation):
+    """Some of x's columns, from `first` on."""
+
+    first: int
+
+
+@dataclass(frozen=True, eq=False)
+class Join(Operation):
+    """Each of so many groups of columns is that group of every input in turn."""
+
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
+class HeadLinear(Operation):
+    """x[head] @ weights[head].T"""
+
+    weights: str
+    heads: int
+
+
+@dataclass(frozen=True, eq=False)
 class Linear(Operation):
     """x @ weights.T, plus the tensor `<weights>_bias` if there is one."""
 
@@ -96,10 +183,37 @@ class Linear(Operation):
 class RmsNorm(Operation):
     """scale * weights * x / sqrt(mean(x * x) + epsilon), over each `group` of columns, or over all."""
 
-    weights: str
+    weights: str | None
     epsilon: float
     group: int | None
     scale: float
+    shares_weights: bool  # Among its groups.
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm(Operation):
+    weights: str
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Activate(Operation):
+    """scale * function(slope * x). `gain` names a tensor of one number, which multiplies the scale."""
+
+    function: str
+    slope: float
+    scale: float
+    gain: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Weigh(Operation):
+    """From x and gains: each group of x's columns, times its own gain."""
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Operation):
+    """The dot product of each group of columns in two inputs."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,26 +244,62 @@ class Rotate(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Attention(Operation):
-    """softmax(scale * q @ k.T) @ v, over the token itself and the earlier ones of its sequence, within a window."""
+    """softmax(scale * q @ k.T) @ v, over the token itself and the earlier ones of its sequence, within a window.
+
+    In an encoder, it is over all the sequence's tokens. Its inputs are q, k and v, and then the index's q and k.
+    With a `source` it has only q, and reads the keys and values that the source has cached.
+    """
 
     heads: Heads
     scale: float
     window: int | None
-    sinks: str | None
+    sinks: str | None = None
+    source: Attention | None = None
+    index: Index | None = None
+    bias: str | None = None  # A score's, as [bucket][head].
+    buckets: tuple[int, ...] = ()  # For each position of a key less that of a query, from minus the context on.
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrent(Operation):
+    """It has a state in each sequence, which every token changes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Convolve(Recurrent):
+    """function(each column's weighted sum over the latest tokens + `<weights>_bias`). With no weights, the mean."""
+
+    weights: str | None
+    taps: int
+    dilation: int
+    function: str
+
+
+@dataclass(frozen=True, eq=False)
+class Scan(Recurrent):
+    """From q, k, v and time steps, Mamba-2. From those and betas, and with no skips, gated DeltaNet."""
+
+    heads: ScanHeads
+    rates: str
+    time_step_bias: str
+    skips: str | None
+    limits: tuple[float, float]  # Of a time step.
 
 
 @dataclass(frozen=True, eq=False)
 class Experts(Operation):
-    """From x and a router's logits: the weighted sum of the best k experts' down(activation(gate(x)) * up(x)).
+    """From x and a router's logits: the weighted sum of the chosen experts' down(activation(gate(x)) * up(x)).
 
-    The weights are a softmax over the chosen experts if `normalize`, and otherwise over all.
+    Experts with no gate give down(activation(up(x))).
     """
 
     stem: str
     activation: Activation
-    k: int
-    normalize: bool
+    routing: Routing
+    is_gated: bool
+    selection_bias: str | None
+    gains: str | None
 
     @property
     def projections(self) -> list[str]:
-        return [f"{self.stem}.{part}" for part in ("gate", "up", "down")]
+        return [f"{self.stem}.{part}" for part in ("gate", "up", "down") if self.is_gated or part != "gate"]

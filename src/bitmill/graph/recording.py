@@ -1,30 +1,48 @@
 """Records the operations of a forward function."""
 
+import math
 from collections.abc import Collection, Iterator
+from itertools import accumulate
 from typing import TypeVar
 
 from bitmill.formats.errors import FormatError
-from bitmill.graph import operations
-from bitmill.graph.operations import Operation, Rope, Rows, Width
+from bitmill.graph import operations as ops
+from bitmill.graph.operations import NGrams, Operation, Rope, Routing, Rows, Width
+from bitmill.kernels.attention.index import Index
 from bitmill.kernels.attention.pages import Heads
+from bitmill.kernels.recurrent.scan import ScanHeads
 from bitmill.kernels.rowwise.activation import Activation
 
 Kind = TypeVar("Kind", bound=Operation)
 
 
 class Graph:
-    """Its `stages` are the embedding, each layer, and the output. Only the residual stream passes between them.
+    """Its `stages` are the embedding, each layer, and the output.
+
+    A layer passes on only the residual stream, which its last operation gives. The embedding's stage passes on the
+    stream, and may then make more rows for the layers to read.
 
     Operations name their tensors. Within a layer, the name "q" stands for that layer's "3.q".
     """
 
     def __init__(
-        self, source: str, tensors: Collection[str], *, vocabulary: int, hidden_size: int, context: int, epsilon: float
+        self,
+        source: str,
+        tensors: Collection[str],
+        *,
+        vocabulary: int,
+        hidden_size: int,
+        context: int,
+        epsilon: float,
+        is_causal: bool,
+        predicts: bool,
     ) -> None:
         self.source = source
         self.vocabulary = vocabulary
         self.hidden_size = hidden_size
         self.context = context
+        self.is_causal = is_causal
+        self.predicts = predicts  # Whether it ends in the logits of the next token.
         self.stages: list[list[Operation]] = [[]]
         self._epsilon = epsilon
         self._tensors = frozenset(tensors)
@@ -45,26 +63,94 @@ class Graph:
         return self._prefix + name in self._tensors
 
     def embed(self, table: str, *, scale: float = 1) -> Rows:
-        return self._record(operations.Embed((), self._rows(self.hidden_size), self._use(table), scale))
+        return self._record(ops.Embed((), self._rows(self.hidden_size), self._use(table), scale))
 
-    def linear(self, x: Rows, weights: str) -> Rows:
-        return self._record(operations.Linear((x,), self._rows(), self._use_with_bias(weights)))
+    def look_up(self, table: str, columns: int) -> Rows:
+        return self._record(ops.LookUp((), self._rows(columns), self._use(table), None))
 
-    def rms_norm(self, x: Rows, weights: str, *, group: int | None = None, scale: float = 1) -> Rows:
-        return self._record(operations.RmsNorm((x,), self._like(x), self._use(weights), self._epsilon, group, scale))
+    def n_grams(self, stem: str, columns: int, *, longest: int, heads_per_length: int, end: int) -> Rows:
+        n_grams = NGrams(self._prefix + stem, longest, heads_per_length, end)
+        for name in n_grams.tensors:
+            self._use(name.removeprefix(self._prefix))
+        return self._record(ops.LookUp((), self._rows(columns), self._use(f"{stem}.table"), n_grams))
+
+    def mark(self, x: Rows, table: str, *, by: str, rows: int) -> Rows:
+        return self._record(ops.Mark((x,), self._like(x), self._use(table), by, rows))
+
+    def split(self, x: Rows, *widths: int) -> list[Rows]:
+        x.width.join(Width(sum(widths)))
+        starts = zip(accumulate(widths, initial=0), widths, strict=False)
+        return [self.part(x, first, width) for first, width in starts]
+
+    def part(self, x: Rows, first: int, columns: int) -> Rows:
+        assert first + columns <= x.columns
+        return self._record(ops.Part((x,), self._rows(columns), first))
+
+    def join(self, *parts: Rows, groups: int = 1) -> Rows:
+        return self._record(ops.Join(parts, self._rows(sum(part.columns for part in parts)), groups))
+
+    def repeat(self, x: Rows, columns: int, times: int) -> Rows:
+        x.width.join(Width(columns))
+        return self.join(*[x] * times)
+
+    def linear(self, x: Rows, weights: str, columns: int | None = None) -> Rows:
+        return self._record(ops.Linear((x,), self._rows(columns), self._use_with_bias(weights)))
+
+    def head_linear(self, x: Rows, weights: str, *, heads: int, size: int) -> Rows:
+        return self._record(ops.HeadLinear((x,), self._rows(heads * size), self._use(weights), heads))
+
+    def rms_norm(
+        self,
+        x: Rows,
+        weights: str | None,
+        *,
+        group: int | None = None,
+        groups: int | None = None,
+        scale: float = 1,
+        epsilon: float | None = None,
+    ) -> Rows:
+        """Groups of `group` columns share their weights. So many `groups` each have their own."""
+        size = x.columns // groups if groups else group
+        name = weights and self._use(weights)
+        return self._record(
+            ops.RmsNorm((x,), self._like(x), name, epsilon or self._epsilon, size, scale, group is not None)
+        )
+
+    def layer_norm(self, x: Rows, weights: str) -> Rows:
+        self._use(f"{weights}_bias")
+        return self._record(ops.LayerNorm((x,), self._like(x), self._use(weights), self._epsilon))
 
     def add(self, x: Rows, change: Rows, scale: float) -> Rows:
         """Written `x + change`, or `x + scale * change`."""
-        return self._record(operations.Add((x, change), self._like(x, change), scale))
+        return self._record(ops.Add((x, change), self._like(x, change), scale))
 
     def clip(self, x: Rows, limit: float) -> Rows:
-        return self._record(operations.Clip((x,), self._like(x), limit))
+        return self._record(ops.Clip((x,), self._like(x), limit))
+
+    def activate(self, x: Rows, function: str, *, slope: float = 1, scale: float = 1) -> Rows:
+        return self._record(ops.Activate((x,), self._like(x), function, slope, scale, None))
+
+    def scale(self, x: Rows, by: float | str) -> Rows:
+        """By a number, or by a tensor of one."""
+        factors = (1.0, self._use(by)) if isinstance(by, str) else (by, None)
+        return self._record(ops.Activate((x,), self._like(x), "identity", 1, *factors))
 
     def glu(self, gate: Rows, up: Rows, activation: Activation) -> Rows:
-        return self._record(operations.Glu((gate, up), self._like(gate, up), activation))
+        return self._record(ops.Glu((gate, up), self._like(gate, up), activation))
+
+    def gate(self, x: Rows, gate: Rows, function: str) -> Rows:
+        """x * function(gate)"""
+        return self.glu(gate, x, Activation(function))
+
+    def weigh(self, x: Rows, gains: Rows) -> Rows:
+        return self._record(ops.Weigh((x, gains), self._like(x)))
+
+    def dot(self, x: Rows, other: Rows, *, groups: int) -> Rows:
+        x.width.join(other.width)
+        return self._record(ops.Dot((x, other), self._rows(groups)))
 
     def rope(self, x: Rows, rope: Rope) -> Rows:
-        return self._record(operations.Rotate((x,), self._like(x), rope))
+        return self._record(ops.Rotate((x,), self._like(x), rope))
 
     def attention(
         self,
@@ -76,22 +162,58 @@ class Graph:
         window: int | None = None,
         scale: float | None = None,
         sinks: str | None = None,
+        index: tuple[Index, Rows, Rows] | None = None,
+        bias: str | None = None,
+        buckets: tuple[int, ...] = (),
     ) -> Rows:
-        for rows, count in ((q, heads.queries), (k, heads.kv_heads), (v, heads.kv_heads)):
-            rows.width.join(Width(count * heads.size))
-        scale = heads.size**-0.5 if scale is None else scale
-        sinks = sinks and self._use(sinks)
-        return self._record(operations.Attention((q, k, v), self._like(q), heads, scale, window, sinks))
-
-    def experts(self, x: Rows, logits: Rows, stem: str, activation: Activation, *, k: int, normalize: bool) -> Rows:
-        for part in ("gate", "up", "down"):
-            self._use_with_bias(f"{stem}.{part}")
-        operation = operations.Experts((x, logits), self._like(x), self._prefix + stem, activation, k, normalize)
+        """`index` comes with its own q and k. All layers share the tensor `bias`."""
+        q.width.join(Width(heads.queries * heads.size))
+        k.width.join(Width(heads.kv_heads * heads.size))
+        v.width.join(Width(heads.kv_heads * heads.value_size))
+        operation = ops.Attention(
+            (q, k, v, *(index[1:] if index else ())),
+            self._rows(heads.queries * heads.value_size),
+            heads,
+            heads.size**-0.5 if scale is None else scale,
+            window,
+            sinks and self._use(sinks),
+            index=index[0] if index else None,
+            bias=bias and self._use(bias, in_layer=False),
+            buckets=buckets,
+        )
         return self._record(operation)
 
-    def finish(self, logits: Rows) -> None:
-        logits.width.join(Width(self.vocabulary))
-        self.stages[0][-1].output.width.join(self.stages[-1][-1].inputs[0].width)
+    def attention_again(self, q: Rows, layer: int) -> Rows:
+        """With new queries, on an earlier layer's keys and values."""
+        (source,) = (each for each in self.stages[1 + layer] if isinstance(each, ops.Attention))
+        q.width.join(source.inputs[0].width)
+        output = self._like(source.output)
+        return self._record(ops.Attention((q,), output, source.heads, source.scale, source.window, source=source))
+
+    def convolve(
+        self, x: Rows, weights: str | None, *, taps: int, dilation: int = 1, function: str = "identity"
+    ) -> Rows:
+        name = weights and self._use_with_bias(weights)
+        return self._record(ops.Convolve((x,), self._like(x), name, taps, dilation, function))
+
+    def delta_net(self, q: Rows, k: Rows, v: Rows, time_step: Rows, beta: Rows, heads: ScanHeads) -> Rows:
+        """With the tensors `rates` and `time_step_bias`."""
+        return self._scan((q, k, v, time_step, beta), heads, None, (0, math.inf))
+
+    def mamba(self, x: Rows, b: Rows, c: Rows, time_step: Rows, heads: ScanHeads, limits: tuple[float, float]) -> Rows:
+        """With the tensors `rates`, `time_step_bias` and `skips`."""
+        return self._scan((c, b, x, time_step), heads, self._use("skips"), limits)
+
+    def experts(self, x: Rows, logits: Rows, activation: Activation, routing: Routing, *, gated: bool = True) -> Rows:
+        """With the tensors under `experts`, and any `selection_bias` and `expert_gains`."""
+        bias, gains = (self._use(name) if self.has(name) else None for name in ("selection_bias", "expert_gains"))
+        stem = self._prefix + "experts"
+        operation = ops.Experts((x, logits), self._like(x), stem, activation, routing, gated, bias, gains)
+        for name in operation.projections:
+            self._use_with_bias(name.removeprefix(self._prefix))
+        return self._record(operation)
+
+    def finish(self) -> None:
         if self._unused:
             raise self.refuse(
                 f"this architecture has no place for the tensor {min(self._unused)}, so it would run wrongly."
@@ -103,27 +225,52 @@ class Graph:
     def layer_stages(self) -> list[list[Operation]]:
         return self.stages[1:-1]
 
+    @property
+    def operations(self) -> list[Operation]:
+        return [operation for stage in self.stages for operation in stage]
+
     def all_of(self, kind: type[Kind]) -> list[Kind]:
-        return [operation for stage in self.stages for operation in stage if isinstance(operation, kind)]
+        return [operation for operation in self.operations if isinstance(operation, kind)]
 
     @property
-    def embedding(self) -> operations.Embed:
-        (embedding,) = self.stages[0]
-        assert isinstance(embedding, operations.Embed)
+    def passed_on(self) -> list[Rows]:
+        """What the layers get from the embedding's stage: the stream, and any more."""
+        read = {rows for stage in self.stages[1:] for operation in stage for rows in operation.inputs}
+        return [operation.output for operation in self.stages[0] if operation.output in read]
+
+    @property
+    def streams(self) -> list[Rows]:
+        """The residual stream before each layer, and after the last."""
+        return [self.passed_on[0], *(stage[-1].output for stage in self.layer_stages)]
+
+    @property
+    def output(self) -> Rows:
+        return self.stages[-1][-1].output
+
+    @property
+    def embedding(self) -> ops.Embed:
+        embedding = self.stages[0][0]
+        assert isinstance(embedding, ops.Embed)
         return embedding
 
     @property
-    def head(self) -> operations.Linear:
-        head = self.stages[-1][-1]
-        assert isinstance(head, operations.Linear)
-        return head
+    def head(self) -> ops.Linear | None:
+        matrices = [each for each in self.stages[-1] if isinstance(each, ops.Linear)]
+        return matrices[-1] if self.predicts else None
 
     @property
     def is_tied(self) -> bool:
-        return self.head.weights == self.embedding.table
+        return self.head is not None and self.head.weights == self.embedding.table
 
     def refuse(self, problem: str) -> FormatError:
         return FormatError(f"{self.source}: {problem}")
+
+    def _scan(self, inputs: tuple[Rows, ...], heads: ScanHeads, skips: str | None, limits: tuple[float, float]) -> Rows:
+        widths = [heads.key_heads * heads.key_size] * 2 + [heads.value_heads * heads.value_size]
+        for rows, columns in zip(inputs, [*widths, heads.value_heads, heads.value_heads], strict=False):
+            rows.width.join(Width(columns))
+        names = (self._use("rates"), self._use("time_step_bias"), skips)
+        return self._record(ops.Scan(inputs, self._like(inputs[2]), heads, *names, limits))
 
     def _record(self, operation: Operation) -> Rows:
         self.stages[-1].append(operation)
@@ -137,11 +284,12 @@ class Graph:
             first.width.join(other.width)
         return Rows(self, first.width)
 
-    def _use(self, name: str) -> str:
-        if not self.has(name):
-            raise self.refuse(f"the tensor for {self._prefix}{name} is missing.")
-        self._unused.discard(self._prefix + name)
-        return self._prefix + name
+    def _use(self, name: str, *, in_layer: bool = True) -> str:
+        full_name = self._prefix + name if in_layer else name
+        if full_name not in self._tensors:
+            raise self.refuse(f"the tensor for {full_name} is missing.")
+        self._unused.discard(full_name)
+        return full_name
 
     def _use_with_bias(self, name: str) -> str:
         self._unused.discard(f"{self._prefix}{name}_bias")

@@ -12,6 +12,9 @@ class Token(Record):
     id = Field()
     position = Field()
     page_table = Field(BYTES.pointer)  # Its sequence's: [page][layer].
+    state = Field(BYTES)  # Its sequence's recurrent state, in all layers. At position 0 it holds anything.
+    last_seen = Field()  # The position itself, or in an encoder its sequence's last.
+    type = Field()  # 1 in the second text of a pair.
 
 
 class TokensCall(Call):

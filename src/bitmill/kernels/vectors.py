@@ -1,9 +1,9 @@
 """Loops over a row of floats whose length is known only at run time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from bitmill.simd.builder import Builder
-from bitmill.simd.types import U8, Type
+from bitmill.simd.types import F32, U8, Type
 from bitmill.simd.values import Value
 
 # Not the target's width, so that sums across lanes are in the same order on every CPU.
@@ -17,6 +17,18 @@ def each_vector(b: Builder, count: Value, lanes: int = LANES) -> Iterator[tuple[
         yield index, lanes
     with b.loop(whole, count) as index:
         yield index, 1
+
+
+def row_sum(b: Builder, count: Value, add: Callable[[Value, Value, int], Value]) -> Value:
+    """`add(total, index, lanes)` returns the total with one more vector of terms."""
+    totals = {lanes: b.variable(b.constant(F32[lanes], 0)) for lanes in (LANES, 1)}
+    for i, lanes in each_vector(b, count):
+        totals[lanes].value = add(totals[lanes].value, i, lanes)
+    return totals[LANES].value.sum() + totals[1].value
+
+
+def dot_product(b: Builder, x: Value, y: Value, count: Value) -> Value:
+    return row_sum(b, count, lambda total, i, lanes: b.target.fma((x + i).load(lanes), (y + i).load(lanes), total))
 
 
 def bit_stream(codes: Value, width: int) -> Value:

@@ -7,11 +7,13 @@ import numpy as np
 
 from bitmill.checkpoints import gguf as gguf_model
 from bitmill.checkpoints import hugging_face
+from bitmill.checkpoints.checkpoint import renamed
 from bitmill.formats.gguf.file import Gguf
 from bitmill.formats.lazy import LazyWeights
 from bitmill.formats.safetensors.packed_checkpoint import PackedCheckpoint
 from bitmill.formats.settings import Settings
-from bitmill.models import FAMILIES, family_named
+from bitmill.models import FAMILIES, family_named, text_config
+from bitmill.models.llama import Llama
 
 _NOT_LINEAR = ("embed", "embd", "wte", "wpe", "shared.weight", "bias", ".experts.")
 _FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
@@ -36,14 +38,16 @@ def first_experts(weights: LazyWeights) -> tuple[dict[str, list[Any]], int] | No
     if isinstance(weights, Gguf):
         config = Settings(str(weights.path), weights.metadata)
         key = f"{weights.metadata.get('general.architecture')}.expert_used_count"
-        tensors = gguf_model.rename(weights, family_named("llama"), None)
+        own_names = {name: gguf_model.own_name_of(name, Llama) for name in weights}
+        tensors = renamed(weights, own_names, weights.__getitem__)
     else:
         folder = weights.path if weights.path.is_dir() else weights.path.parent
-        config = Settings.read(folder / "config.json", optional=True)
-        key = "num_experts_per_tok"
+        config = text_config(Settings.read(folder / "config.json", optional=True))
+        key = "top_k_experts" if "top_k_experts" in config else "num_experts_per_tok"
         # A layer can be timed even if its family is unknown.
         model_type = str(config.entries.get("model_type"))
-        tensors = hugging_face.rename(weights, family_named(model_type if model_type in FAMILIES else "llama"))
+        family = family_named(model_type) if model_type in FAMILIES else Llama
+        tensors = hugging_face.rename(weights, family, hugging_face.own_names_of(weights, family))
     layers = sorted(int(name.partition(".")[0]) for name in tensors if name.endswith(".experts.gate"))
     if not layers:
         return None

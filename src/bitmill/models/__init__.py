@@ -3,7 +3,9 @@
 import pkgutil
 
 from bitmill.formats.settings import Settings
+from bitmill.models.family import Family
 from bitmill.models.transformer import Transformer
+from bitmill.text import generation
 
 # By config.json's model_type.
 FAMILIES = {
@@ -19,23 +21,43 @@ FAMILIES = {
     "granitemoe": "granite:GraniteMoe",
     "bitnet": "bitnet:BitNet",
     "gpt_oss": "gpt_oss:GptOss",
+    "bert": "bert:Bert",
+    "xlm-roberta": "bert:XlmRoberta",
+    "mpnet": "bert:MpNet",
 }
+# Those that hold a text model beside towers for images or sound, and its model_type if it states none.
+MULTIMODAL = {
+    **{name.removesuffix("_text"): name for name in FAMILIES if name.endswith("_text")},
+    "mistral3": "mistral",
+    "lfm2_vl": "lfm2",
+    "lfm3_vl": "lfm3",
+}
+_TIED_UNLESS_STATED = ("gemma3", "gemma4", "gemma4_unified", "mistral3", "lfm2_vl", "lfm3_vl")
 
 
-def family_named(model_type: str) -> type[Transformer]:
-    family: type[Transformer] = pkgutil.resolve_name(f"{__name__}.{FAMILIES[model_type]}")
+def family_named(model_type: str) -> type[Family]:
+    family: type[Family] = pkgutil.resolve_name(f"{__name__}.{FAMILIES[model_type]}")
     return family
 
 
-def family_of(config: Settings) -> type[Transformer]:
-    if (name := config.get("model_type", str)) not in FAMILIES:
-        raise config.refuse(f"the architecture {name!r} is unknown. bitmill runs {', '.join(FAMILIES)}.")
-    return family_named(name)
+def text_config(config: Settings) -> Settings:
+    """A multimodal model's text model. Of the keys around it, only a few can bear on text."""
+    if (name := config.get("model_type", str)) not in MULTIMODAL:
+        return config
+    inner = {"model_type": MULTIMODAL[name]} | config.get("text_config", dict, {})
+    around = {key: value for key, value in config.entries.items() if key in generation.KEYS and value is not None}
+    if config.get("tie_word_embeddings", bool, name in _TIED_UNLESS_STATED):
+        around["tie_word_embeddings"] = True
+    return Settings(config.source, inner | around, lenient=config.lenient)
 
 
-def read_config(config: Settings) -> Transformer:
+def read_config(config: Settings) -> Family:
     """Refuses any setting that the family does not account for."""
-    family = family_of(config)
+    config = text_config(config)
+    if (name := config.get("model_type", str)) not in FAMILIES:
+        known = ", ".join(each.removesuffix("_text") for each in FAMILIES)
+        raise config.refuse(f"the architecture {name!r} is unknown. bitmill runs {known}.")
+    family = family_named(name)
     model = family(config.with_defaults(Transformer.defaults | family.defaults))
     config.finish()
     return model

@@ -1,15 +1,17 @@
 """Granite and its mixture of experts: Llama's shape, with four scaling factors."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 from bitmill.formats.settings import Settings
 from bitmill.graph.operations import Rows
 from bitmill.graph.recording import Graph
+from bitmill.models.routing import GGUF_SHARED_EXPERT
 from bitmill.models.transformer import Transformer
 
 
 class Granite(Transformer):
-    gguf_architectures = ("granite",)
+    gguf_architectures: ClassVar[tuple[str, ...]] = ("granite",)
+    gguf_names = Transformer.gguf_names | GGUF_SHARED_EXPERT
     gguf_pairs_rows = True
 
     def __init__(self, config: Settings) -> None:
@@ -24,6 +26,7 @@ class Granite(Transformer):
     @classmethod
     def from_gguf(cls, keys: Settings, config: dict[str, Any]) -> dict[str, Any]:
         """To llama.cpp, 0 means that there is no such factor, and `finetuned` is the switch of RoPE."""
+        keys.allow("ssm.*")  # Granite 4 has these even where no layer is recurrent.
         return {
             "embedding_multiplier": keys.get("embedding_scale", (int, float)) or 1,
             "attention_multiplier": keys.get("attention.scale", (int, float)) or config["head_dim"] ** -0.5,
@@ -32,20 +35,18 @@ class Granite(Transformer):
             "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", bool, True) else "nope",
         }
 
-    def forward(self, g: Graph) -> Rows:
-        h = g.embed("embedding", scale=self.embedding_scale)
-        for layer in g.layers(self.layers):
-            h = self.block(g, h, layer)
-        return self.head(g, g.rms_norm(h, "norm", scale=self.logit_scale))
+    def embed(self, g: Graph) -> Rows:
+        return g.embed("embedding", scale=self.embedding_scale)
 
     def block(self, g: Graph, h: Rows, layer: int) -> Rows:
-        x = g.rms_norm(h, "attention_norm")
+        h += self.residual_scale * self.mixer(g, g.rms_norm(h, "attention_norm"), layer)
+        return h + self.residual_scale * self.feed_forward(g, g.rms_norm(h, "mlp_norm"))
+
+    def mixer(self, g: Graph, x: Rows, layer: int) -> Rows:
         q, k, v = (g.linear(x, name) for name in "qkv")
         if self.has_rope:
             q, k = g.rope(q, self.rope), g.rope(k, self.rope)
-        mixed = g.attention(q, k, v, self.heads, window=self.windows[layer], scale=self.attention_scale)
-        h += self.residual_scale * g.linear(mixed, "o")
-        return h + self.residual_scale * self.feed_forward(g, g.rms_norm(h, "mlp_norm"))
+        return g.linear(g.attention(q, k, v, self.heads, window=self.windows[layer], scale=self.attention_scale), "o")
 
 
 class GraniteMoe(Granite):

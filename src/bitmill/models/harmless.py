@@ -12,7 +12,7 @@ _HARMLESS = """
     architectures auto_map *_name_or_path dtype torch_dtype use_bfloat16 torchscript return_dict output_router_logits
     *attn_implementation* *flash_att* chunk_size_feed_forward is_decoder tie_encoder_decoder tokenizer_class *_token_id
     transformers.js_config unsloth_* is_llama_config max_sequence_length max_seq_len model_max_length seq_length
-    pad_vocab_size_multiple experts_per_token initial_context_length
+    pad_vocab_size_multiple experts_per_token initial_context_length sentence_embedding
 """
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("is_encoder_decoder", "add_cross_attention", "use_mrope", "use_sliding_window"), (False,)),

@@ -9,7 +9,7 @@ from bitmill.models.transformer import Transformer
 
 
 class Llama(Transformer):
-    gguf_architectures: ClassVar[tuple[str, ...]] = ("llama", "mistral3")
+    gguf_architectures: ClassVar[tuple[str, ...]] = ("llama",)
     gguf_pairs_rows = True
 
     @classmethod

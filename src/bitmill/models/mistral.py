@@ -1,12 +1,14 @@
 """Mistral and Mixtral: Llama's block, with a sliding window in every layer. In GGUF they go as Llama."""
 
+from typing import ClassVar
+
 from bitmill.formats.settings import Settings
 from bitmill.models.llama import Llama
 
 
 class Mistral(Llama):
     defaults = {"sliding_window": 4096}
-    gguf_architectures = ()
+    gguf_architectures: ClassVar[tuple[str, ...]] = ()
 
     def slides(self, config: Settings, layer: int) -> bool:
         return True

@@ -155,11 +155,11 @@ def tapering_share(total: Value, index: Value, threads: Value) -> tuple[Value, V
 
 @contextmanager
 def parallel_rows(
-    b: Builder, call: AnyCall, rows: Value, floats_per_row: Operand, *shared: Value
+    b: Builder, call: AnyCall, rows: Value, floats_per_row: Operand, *shared: Value, is_last: bool = False
 ) -> Iterator[Task[AnyCall]]:
     """As `parallel`, for each of `rows`, on only as many threads as the work is worth."""
     parts = (rows * floats_per_row // _SMALLEST_SHARE).min(call.threads * 4).min(rows).max(1)
-    with parallel(b, call, parts, rows, parts, *shared) as (b, call, index, (rows, parts, *copies)):
+    with parallel(b, call, parts, rows, parts, *shared, is_last=is_last) as (b, call, index, (rows, parts, *copies)):
         with b.loop(*share(rows, index, parts)) as row:
             yield b, call, row, copies
 

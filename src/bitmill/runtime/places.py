@@ -48,3 +48,9 @@ def as_columns(place: Place) -> Columns:
 def split(place: Place, widths: list[int]) -> list[Columns]:
     whole = as_columns(place)
     return [Columns(whole.region, whole.first + sum(widths[:index]), width) for index, width in enumerate(widths)]
+
+
+def overlap(one: Place, other: Place) -> bool:
+    a = as_columns(one)
+    b = as_columns(other)
+    return a.region is b.region and a.first < b.first + b.width and b.first < a.first + a.width

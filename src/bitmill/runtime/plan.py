@@ -22,6 +22,7 @@ from bitmill.simd.values import Value
 MOST_OPERANDS = 8
 STREAMING_ROWS = 4  # With so few, a step waits for memory.
 _MOST_ROWS = 512
+_ALL_ROWS = 1 << 40
 _SCRATCH_BUDGET = 32 << 20
 _SECONDS_PER_CALL = 0.5  # Then Python gets a turn, and so a chance to see Ctrl-C.
 _FEWEST_ROWS_PER_THREAD = 16
@@ -136,8 +137,8 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 
 class Plan:
-    def __init__(self, steps: Sequence[Step], *arguments: Argument) -> None:
-        """It is called with an array for each of `arguments`."""
+    def __init__(self, steps: Sequence[Step], *arguments: Argument, uncut: bool = False) -> None:
+        """It is called with an array for each of `arguments`. If `uncut`, each step gets all the rows at once."""
         assert max(len(arguments), *(len(step.operands) for step in steps)) <= MOST_OPERANDS
         starts: dict[Region, int] = {}
         buffer_bytes = 0
@@ -158,6 +159,8 @@ class Plan:
         self.scratch_per_row = buffer_bytes + max(step.scratch_per_row for step in steps)
         self.fixed_scratch = max(step.fixed_scratch for step in steps)
         self.rows_at_once = max(1, min(_MOST_ROWS, _SCRATCH_BUDGET // max(self.scratch_per_row, 1)))
+        if uncut:
+            self.rows_at_once = _ALL_ROWS
         records = _Step.fill_array(
             {
                 "function": step.function,
@@ -178,6 +181,8 @@ class Plan:
         )
         seconds_per_row = max(1, sum(step.work_per_row for step in steps)) / targets.current().products_per_second
         self._rows_per_thread = max(_FEWEST_ROWS_PER_THREAD, int(_SECONDS_PER_CALL / seconds_per_row))
+        if uncut:
+            self._rows_per_thread = _ALL_ROWS
         self._invocation = struct.Struct(f"{len(Invocation.fields) + len(arguments)}q")
         self._entry = _Entry(jit.native(_run_from_python))
 

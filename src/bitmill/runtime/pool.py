@@ -9,6 +9,8 @@ import operator
 import os
 import sys
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from bitmill import jit
@@ -81,6 +83,12 @@ class _Threads:
         return self._teams[threads].address
 
 
+class _Own(threading.local):
+    team = 0
+
+
+_own = _Own()
+_ALONE = Team.fill(threads=1)
 _lock = threading.Lock()
 _count: int | None = None
 _threads: _Threads | None = None
@@ -111,10 +119,20 @@ def get_num_threads() -> int:
     return int(text)
 
 
+@contextmanager
+def alone() -> Iterator[None]:
+    """This thread's calls take no workers. For callers that have work for a thread on every core."""
+    _own.team = _ALONE.address
+    try:
+        yield
+    finally:
+        _own.team = 0
+
+
 def team() -> int:
     """The address of the pool's `Team`. Workers start on first use."""
     global _count, _threads, _team
-    if address := _team:
+    if address := _own.team or _team:
         return address
     with _lock:
         _count = get_num_threads()

@@ -15,6 +15,12 @@ SMALLEST_DIVISOR = 2.0**-119
 
 # The polynomial with the least relative error against 2**r, for |r| up to a half.
 _EXP2_SERIES = (0.99999926, 0.69312181, 0.24024745, 0.05591786, 0.00957010)
+# It meets (share - 1/2) / x at Chebyshev's nodes, as a polynomial in 2 * (x / reach)**2 - 1.
+_NORMAL_REACH = 5
+_NORMAL_SERIES = (
+    *(0.1413638, -0.070295937, 0.051518942, -0.040450711, 0.031464872, -0.023216344, 0.01628707),
+    *(-0.011299743, 0.006667809, -0.0025343223, 0.0014626316, -0.001674031, 0.00070595299),
+)
 
 
 def rounded(x: Value) -> Value:
@@ -57,9 +63,7 @@ def exp(x: Value) -> Value:
     n = rounded(inside * math.log2(math.e))
     coarse_ln2 = 355 / 512  # So few bits that n times it is exact.
     r = fma(n, coarse_ln2 - math.log(2), fma(n, -coarse_ln2, inside))
-    series = r.like(1 / math.factorial(7))
-    for power in range(6, -1, -1):
-        series = fma(series, r, 1 / math.factorial(power))
+    series = _polynomial(r, [1 / math.factorial(power) for power in range(8)])
     result = series * (nearest(n) + 127 << 23).view(F32)
     return (x < -87).select(0, (x > 88).select(math.inf, result))
 
@@ -73,11 +77,30 @@ def rough_exp2(x: Value) -> Value:
     """2**x to three parts in a million, for x from -126 to 127."""
     shifted = x + (ROUNDER + 127)
     r = x - (shifted - (ROUNDER + 127))
-    series = r.like(_EXP2_SERIES[-1])
-    for coefficient in reversed(_EXP2_SERIES[:-1]):
-        series = x.builder.target.fma(series, r, coefficient)
-    return series * (shifted.view(I32) << 23).view(F32)
+    return _polynomial(r, _EXP2_SERIES) * (shifted.view(I32) << 23).view(F32)
 
 
 def sigmoid(x: Value) -> Value:
     return 1 / (exp(-x) + 1)
+
+
+def softplus(x: Value) -> Value:
+    """ln(1 + e**x), from ln(1 + u) = 2 artanh(u / (2 + u)). With u = e**-|x|, that argument is at most a third."""
+    u = exp(-abs(x))
+    z = u / (u + 2)
+    return x.max(0) + z * _polynomial(z * z, [2 / power for power in range(1, 16, 2)])
+
+
+def normal_share(x: Value) -> Value:
+    """The share of a standard normal distribution that lies below x, to two parts in a million."""
+    fma = x.builder.target.fma
+    share = fma(x, _polynomial(fma(x * x, 2 / _NORMAL_REACH**2, -1), _NORMAL_SERIES), 0.5)
+    return (x < -_NORMAL_REACH).select(0, (x > _NORMAL_REACH).select(1, share))
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """From the constant term up."""
+    total = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = x.builder.target.fma(total, x, coefficient)
+    return total

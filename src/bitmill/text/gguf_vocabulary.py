@@ -1,5 +1,6 @@
 """A GGUF file's tokenizer, template and sampling settings, as the files that transformers would have."""
 
+import base64
 import json
 import re
 from collections.abc import Callable
@@ -75,9 +76,9 @@ def read_vocabulary(metadata: Settings, default_pre_tokenizer: str = "default") 
         for token, type in added.items()
     ]
 
-    usually_starts = kind != "gpt2" or PRE_TOKENIZERS[pre_tokenizer].adds_bos
+    usually_starts = PRE_TOKENIZERS[pre_tokenizer].adds_bos if kind == "gpt2" else kind != "t5"
     starts = settings.get("add_bos_token", bool, usually_starts) or kind == "gemma4"
-    last = "eos" if settings.get("add_eos_token", bool) else "sep" if kind == "bert" else None
+    last = "eos" if settings.get("add_eos_token", bool, kind == "t5") else "sep" if kind == "bert" else None
     around = [roles.get("bos") if starts else None, roles.get(last or "")]
     description["post_processor"] = _between(*(None if id is None else (tokens[id], id) for id in around))
 
@@ -188,12 +189,35 @@ def _word_pieces(vocabulary: _Vocabulary) -> dict[str, Any]:
     }
 
 
+def _unigrams(vocabulary: _Vocabulary) -> dict[str, Any]:
+    """SentencePiece's likeliest way to cut a text, after its own table of replacements."""
+    settings = vocabulary.settings
+    tokens = settings.get("tokens", list)
+    steps: list[dict[str, Any]] = []
+    if len(table := settings.get("precompiled_charsmap", np.ndarray, [])):
+        steps.append({"type": "Precompiled", "precompiled_charsmap": base64.b64encode(table.tobytes()).decode()})
+    if settings.get("remove_extra_whitespaces", bool):
+        replacements = ((r"\A +| +\z", ""), (" {2,}", " "))
+        steps += [{"type": "Replace", "pattern": {"Regex": old}, "content": new} for old, new in replacements]
+    scheme = "always" if settings.get("add_space_prefix", bool) else "never"
+    spaces = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": True}
+    scored = list(zip(tokens, _per_token(settings, "scores", len(tokens), 0), strict=True))
+    unknown = settings.count("unknown_token_id", 2, least=0, most=len(tokens) - 1)
+    return {
+        "normalizer": {"type": "Sequence", "normalizers": steps},
+        "pre_tokenizer": spaces,
+        "decoder": spaces,
+        "model": {"type": "Unigram", "vocab": scored, "unk_id": unknown, "byte_fallback": False},
+    }
+
+
 # By tokenizer.ggml.model, with the ids that a file may leave out.
 _KINDS: dict[str, tuple[Callable[[_Vocabulary], dict[str, Any]], dict[str, int]]] = {
     "gpt2": (_byte_pairs, {}),
     "gemma4": (_gemma, {}),
     "llama": (_sentence_pieces, {"bos": 1, "eos": 2}),
     "bert": (_word_pieces, {"bos": 101, "sep": 102}),
+    "t5": (_unigrams, {"eos": 1, "unk": 2}),
 }
 
 

@@ -2,16 +2,21 @@
 
 import io
 from pathlib import Path
+from typing import BinaryIO
 
 _MOST_BYTES = 256 << 20
 
 
 def read(file: Path) -> str:
     with file.open("rb") as opened:
-        content = opened.read(_MOST_BYTES + 1)
+        return read_stream(opened, str(file))
+
+
+def read_stream(stream: BinaryIO, source: str) -> str:
+    content = stream.read(_MOST_BYTES + 1)
     if len(content) > _MOST_BYTES:
-        raise ValueError(f"{file} is over {_MOST_BYTES >> 20} MB. Use a part of it.")
-    return decode(content, str(file))
+        raise ValueError(f"{source} is over {_MOST_BYTES >> 20} MB. Use a part of it.")
+    return decode(content, source)
 
 
 def decode(content: bytes, source: str) -> str:

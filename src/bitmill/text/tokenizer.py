@@ -53,6 +53,13 @@ class Tokenizer:
         first = self.encode("a", add_start=True)[:1]
         return [] if first == self.encode("a", add_start=False)[:1] else first
 
+    @functools.cached_property
+    def around(self) -> tuple[list[int], list[int]]:
+        """All the tokens that go before raw text, and after it."""
+        bare, whole = (self.encode("a", add_start=marked) for marked in (False, True))
+        start = next(index for index in range(len(whole) + 1) if whole[index : index + len(bare)] == bare)
+        return whole[:start], whole[start + len(bare) :]
+
     def require_room(self, text: str, context: int) -> None:
         """Refuses a text that is sure to pass `context` tokens, without tokenizing much more than that."""
         limits.require_few_characters(len(text), context)

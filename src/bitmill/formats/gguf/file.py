@@ -15,6 +15,7 @@ from bitmill.formats.files import file_beside, mapped
 from bitmill.formats.gguf.header import Header, TensorInfo, read_header
 from bitmill.formats.gguf.types import BLOCK_TYPES, I2_S, LACKING, PLAIN_TYPES, Bytes, read_i2_s
 from bitmill.formats.lazy import Entry, LazyWeights, Tensor
+from bitmill.formats.tables import Span, Table
 from bitmill.quant.floats import small_float
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
@@ -35,6 +36,7 @@ def whole_models(names: Iterable[str]) -> list[str]:
 class Gguf(LazyWeights):
     def __init__(self, path: Path) -> None:
         self.metadata: dict[str, Any] = {}
+        self._places: dict[str, tuple[Path, int, TensorInfo]] = {}
         files = [path if name == path.name else file_beside(path, name) for name in part_names(path.name)]
         super().__init__(path, files, {})
         for file in self.files:
@@ -61,6 +63,15 @@ class Gguf(LazyWeights):
                 raise FormatError(f"{file}: the tensor {info.name:.80} cannot be read: {error}") from None
             read = partial(_read, file, header.data_start + info.offset, nbytes, convert, info.shape)
             self.entries[info.name] = Entry(read, name, nbytes, info.shape)
+            self._places[info.name] = (file, header.data_start + info.offset, info)
+
+    def _table(self, names: list[str]) -> Table:
+        (name,) = names
+        file, start, info = self._places[name]
+        if len(info.shape) != 2 or info.type == I2_S:
+            raise ValueError("it has no rows that can be read alone.")
+        rows = info.shape[0]
+        return Table([[Span(file, start, rows, self.entries[name].nbytes // rows)]], partial(_rows, info))
 
 
 _Convert = Callable[[Bytes, tuple[int, ...]], Tensor]
@@ -68,6 +79,10 @@ _Convert = Callable[[Bytes, tuple[int, ...]], Tensor]
 
 def _read(file: Path, start: int, nbytes: int, convert: _Convert, shape: tuple[int, ...]) -> Tensor:
     return convert(mapped(file, start, nbytes), shape)
+
+
+def _rows(info: TensorInfo, data: Bytes) -> Tensor:
+    return _interpret(info)[2](data.ravel(), (len(data), info.shape[1]))
 
 
 def _interpret(info: TensorInfo) -> tuple[str, int, _Convert]:

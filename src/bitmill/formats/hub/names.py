@@ -13,6 +13,7 @@ from bitmill.formats.gguf.file import whole_models
 SETTINGS = (
     *("config.json", "tokenizer.json", "tokenizer_config.json", "generation_config.json", "chat_template.jinja"),
     *("special_tokens_map.json", "quantize_config.json", "bitmill.json"),
+    *("modules.json", "1_Pooling/config.json", "sentence_bert_config.json", "config_sentence_transformers.json"),
 )
 _MODEL_FILE = re.compile(r".*\.(gguf|safetensors|onnx)", re.IGNORECASE)
 _SITE = re.compile(r"(?:(?:https?://)?(?:www\.)?(?:huggingface\.co|hf\.co)/|hf://)(?P<rest>[^?#]*).*", re.IGNORECASE)

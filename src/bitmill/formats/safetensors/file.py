@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.files import file_beside, mapped, read_json, require_inside
+from bitmill.formats.tables import Span
 from bitmill.quant.floats import small_float
 
 WHOLE = "model.safetensors"
@@ -77,6 +78,11 @@ class Safetensors(Mapping[str, NDArray[Any]]):
 
     def nbytes(self, name: str) -> int:
         return _nbytes(self.shapes[name], self.types[name])
+
+    def span(self, name: str) -> Span:
+        if len(shape := self.shapes[name]) != 2 or not all(shape):
+            raise ValueError(f"{name} has shape {list(shape)}, and not rows and columns.")
+        return Span(self._homes[name], self._starts[name], shape[0], self.nbytes(name) // shape[0])
 
     def borrow(self, name: str) -> NDArray[Any]:
         """Floats where they lie in the file, for a reader that soon drops them. It spares a copy."""

@@ -11,9 +11,11 @@ from bitmill.formats.safetensors import packed_layers
 from bitmill.formats.safetensors.file import Safetensors
 from bitmill.formats.safetensors.packed_layers import Config, LayerTensors
 from bitmill.formats.safetensors.quantization_config import read_quantization
+from bitmill.formats.tables import Bytes, Table, viewed_as
 from bitmill.quant.quantized import Quantized
 
 _Layout = Callable[[LayerTensors, Config], Quantized]
+_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U32": "uint32"}
 
 
 class PackedCheckpoint(LazyWeights):
@@ -25,6 +27,7 @@ class PackedCheckpoint(LazyWeights):
         }
         super().__init__(path, raw.files, entries)
         self._config = read_quantization(path if path.is_dir() else path.parent)
+        self._joined: dict[str, tuple[dict[str, str], Config]] = {}
         self.is_quantized = False
         for name in raw:
             self._recognize(name, self._config.get("quant_method"))
@@ -32,6 +35,16 @@ class PackedCheckpoint(LazyWeights):
     def borrow(self, name: str) -> Tensor:
         is_plain = self.entries[name].shape is not None
         return self._raw.borrow(name) if is_plain else self[name]
+
+    def _table(self, names: list[str]) -> Table:
+        raw = self._raw
+        if (type := self.entries[names[0]].type) in ("F32", "F16", "BF16"):
+            return Table([list(map(raw.span, names))], partial(viewed_as, _DTYPES[type]))
+        if type != "MLX":
+            raise ValueError(f"bitmill does not look rows up in {type}.")
+        parts, config = self._joined[names[0]]
+        arrays = [[raw.span(self._joined[name][0][part]) for name in names] for part in parts]
+        return Table(arrays, partial(_mlx_rows, {part: _DTYPES[raw.types[parts[part]]] for part in parts}, config))
 
     def _recognize(self, name: str, method: str | None) -> None:
         layer, _, part = name.rpartition(".")
@@ -79,4 +92,10 @@ class PackedCheckpoint(LazyWeights):
             type,
             sum(map(self._raw.nbytes, parts.values())),
         )
+        self._joined[f"{layer}.weight"] = (parts, config)
         self.is_quantized = True
+
+
+def _mlx_rows(dtypes: dict[str, str], config: Config, *arrays: Bytes) -> Quantized:
+    parts = {part: viewed_as(dtype, rows) for (part, dtype), rows in zip(dtypes.items(), arrays, strict=True)}
+    return packed_layers.mlx(parts, config)

@@ -18,7 +18,9 @@ from bitmill.formats.files import file_beside, read_json
 from bitmill.formats.lazy import Entry, LazyWeights, Tensor
 from bitmill.formats.onnx.nbits import check_codes, packed_bytes
 from bitmill.formats.safetensors.file import Safetensors
-from bitmill.formats.stored import checksums
+from bitmill.formats.stored import checksums, tables
+from bitmill.formats.stored.tables import TableShard
+from bitmill.formats.tables import Table
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import NARROW_INTEGERS, Blockwise, block_count
 from bitmill.quant.coding import coding_for
@@ -27,7 +29,9 @@ from bitmill.quant.quantized import Quantized
 from bitmill.runtime.pool import get_num_threads
 
 MANIFEST = "bitmill.json"
-FORMAT_VERSION = 3  # Version 2 has no checksums. Version 1 also has no listed experts and no `before_head`.
+# Version 3 has no tables. Version 2 also has no checksums, and version 1 no listed experts and no `before_head`.
+FORMAT_VERSION = 4
+TABLE_FILE = "table-{:04}.safetensors"
 _EDITABLE = ("config.json", "generation_config.json", "tokenizer_config.json")
 
 Arrays = Mapping[str, NDArray[Any]]
@@ -36,7 +40,9 @@ _BYTE_FLOATS = ("float8_e8m0fnu", "float8_e4m3fn")
 _FLOAT_ARRAYS = {"bfloat16": "uint16"} | {name: name for name in ("float16", "float32", *_BYTE_FLOATS)}
 
 
-def to_arrays(name: str, tensor: Quantized | NDArray[Any]) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+def to_arrays(name: str, tensor: Tensor | TableShard) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    if isinstance(tensor, TableShard):
+        return {"table": {"columns": tensor.columns, "bits": tensor.bits}}, {name: tensor.rows}
     if isinstance(tensor, np.ndarray):
         return {}, {name: np.ascontiguousarray(tensor)}
     assert tensor.order is None and not tensor.offsets
@@ -87,17 +93,26 @@ class StoredTensors(LazyWeights):
         arrays = self._raw.read(array for name in names for array in self._arrays_of[name])
         return list(LazyWeights(self.path, self.files, {name: self._entry(arrays, name) for name in names}).values())
 
+    def _table(self, names: list[str]) -> Table:
+        form = self._described[names[0]]["table"]
+        if form["bits"] not in tables.WIDTHS:
+            raise ValueError(f"its bits must be one of {tables.WIDTHS}.")
+        decode = partial(tables.decode, f"{self.path}: {names[0].partition('#')[0]}", form["columns"], form["bits"])
+        return Table([list(map(self._raw.span, names))], decode)
+
     def _entry(self, arrays: Arrays, name: str) -> Entry:
         raw = self._raw
         nbytes = sum(map(self._raw.nbytes, self._arrays_of[name]))
-        if description := self._described[name]:
+        if isinstance(description := self._described[name], dict) and "table" in description:
+            return Entry(lambda: (table := self.table([name])).take(np.arange(table.shape[0])), "table", nbytes)
+        if description:
             return Entry(partial(_quantized, arrays, name, description), "bitmill", nbytes)
         return Entry(partial(arrays.__getitem__, name), raw.types.get(name, "plain"), nbytes, raw.shapes.get(name))
 
 
 def manifest_of(folder: Path, described: dict[str, Any]) -> dict[str, Any]:
-    """For a folder that holds all its other files."""
-    sums = {file.name: checksums.of_file(file) for file in folder.iterdir()}
+    """For a folder that holds all its other files. A table's rows have checksums of their own."""
+    sums = {file.name: checksums.of_file(file) for file in folder.iterdir() if not file.match("table-*")}
     manifest = {"format_version": FORMAT_VERSION, "tensors": described, "checksums": sums}
     return manifest | {"checksum": checksums.of_json(manifest)}
 

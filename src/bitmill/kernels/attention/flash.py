@@ -1,4 +1,4 @@
-"""Causal attention over the pages of the KV cache.
+"""Attention over the pages of the KV cache.
 
     out = sum over visible positions p of  softmax(query . key[p]) * value[p]
 
@@ -7,6 +7,9 @@ So a query's result depends neither on the queries beside it, nor on whether thr
 """
 
 import math
+from functools import partial
+
+import numpy as np
 
 from bitmill import jit
 from bitmill.kernels.attention.pages import PAGE, Heads, Paged, PageLayout
@@ -19,7 +22,7 @@ from bitmill.runtime.places import Place
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field
-from bitmill.simd.types import F32, FLOATS, I64
+from bitmill.simd.types import BOOL, F32, FLOATS, I64
 from bitmill.simd.values import Value
 
 SEGMENT = 4 * PAGE
@@ -30,6 +33,7 @@ _SHARED_BYTES = 16 << 20  # Room for those segments' results: some 200,000 posit
 
 class _Call(TokensCall):
     q = RowsOf(F32)
+    visible = RowsOf(I64)  # A word for each page, with a bit for each position.
     y = RowsOf(F32)
 
     @property
@@ -47,6 +51,8 @@ class _Attention(Paged):
     window = Field()
     scale = Field(F32)  # To scores in base 2.
     sinks = Field(FLOATS)  # For each query head, the score of a position that has no value.
+    by_distance = Field(FLOATS)  # [query head][key's position - query's + reach], added to the scores.
+    reach = Field()
 
 
 def step(
@@ -61,9 +67,15 @@ def step(
     tokens: Place,
     q: Place,
     y: Place,
+    by_distance: Floats | None = None,
+    visible: Place | None = None,
 ) -> Step:
-    """The tokens' own keys and values must be in their pages."""
-    assert q.width == y.width == heads.queries * heads.size
+    """The tokens' own keys and values must be in their pages.
+
+    `by_distance` has, for each head, a score's bias for each distance from minus the context to plus the context.
+    """
+    assert (q.width, y.width) == (heads.queries * heads.size, heads.queries * heads.value_size)
+    adjustment = "mask" if visible else None if by_distance is None else "distance"
     group = heads.queries // heads.kv_heads
     settings = _Attention.fill(
         kv_heads=heads.kv_heads,
@@ -73,17 +85,19 @@ def step(
         window=window or _NO_WINDOW,
         scale=scale * math.log2(math.e),
         sinks=sinks,
+        by_distance=None if by_distance is None else np.pad(by_distance * math.log2(math.e), [(0, 0), (0, PAGE - 1)]),
+        reach=0 if by_distance is None else by_distance.shape[1] // 2,
     )
     return Step(
-        jit.native(attend, PageLayout(heads.size, bits)),
+        jit.native(attend, heads.layout(bits), adjustment),
         settings,
-        _Call.bind(tokens=tokens, q=q, y=y),
+        _Call.bind(tokens=tokens, q=q, visible=visible or tokens, y=y),
         scratch_per_row=group * I64.nbytes,
         fixed_scratch=_SHARED_BYTES + I64.nbytes,
     )
 
 
-def attend(b: Builder, layout: PageLayout) -> None:
+def attend(b: Builder, layout: PageLayout, adjustment: str | None) -> None:
     """A tile is some queries of one sequence, numbered by row and then by head. A task takes it for one KV head."""
     call = _Call.parameter(b)
     job = _Attention(call.settings)
@@ -98,7 +112,7 @@ def attend(b: Builder, layout: PageLayout) -> None:
         kv_heads = _Attention(own.settings).kv_heads
         tile = all_tiles - 1 - index % all_tiles  # The longest first.
         taken = share(all_segments, index // (all_tiles * kv_heads), all_parts)
-        _attend_tile(task, own, layout, tile, index // all_tiles % kv_heads, taken, all_segments)
+        _attend_tile(task, own, layout, adjustment, tile, index // all_tiles % kv_heads, taken, all_segments)
     with b.when(parts > 1):
         _join_segments(b, call, layout, queries, segments)
 
@@ -117,7 +131,7 @@ def _cut_into_tiles(b: Builder, call: _Call) -> tuple[Value, Value]:
                 call.tile_starts[count.value] = query
                 count.value += 1
             oldest = _oldest_seen(job, call.token(first_row.value).position)
-            segments.value = segments.value.max(last.position // SEGMENT - oldest // SEGMENT + 1)
+            segments.value = segments.value.max(last.last_seen // SEGMENT - oldest // SEGMENT + 1)
             first_row.value = stop_row
     call.tile_starts[count.value] = call.rows * job.group
     return count.value, segments.value
@@ -131,6 +145,7 @@ def _attend_tile(
     b: Builder,
     call: _Call,
     layout: PageLayout,
+    adjustment: str | None,
     tile: Value,
     kv_head: Value,
     taken: tuple[Value, Value],
@@ -146,9 +161,18 @@ def _attend_tile(
     def place(query: Value) -> tuple[Value, Value]:
         return (first + query) // job.group, kv_head * job.group + (first + query) % job.group
 
+    def adjusted(page: Value, query: Value, scores: Value) -> Value:
+        row, head = place(query)
+        if adjustment == "mask":
+            return call.visible[row][page].view(BOOL).select(scores, -math.inf)
+        if adjustment == "distance":
+            distance = page * PAGE - call.token(row).position
+            return scores + (job.by_distance + (head * (job.reach * 2 + PAGE) + job.reach + distance)).load(PAGE)
+        return scores
+
     with b.loop(0, count) as query:
         row, head = place(query)
-        queries.set(query, call.q[row] + head * layout.size, job.scale, call.token(row).position)
+        queries.set(query, call.q[row] + head * layout.key_size, job.scale, call.token(row).last_seen)
         Softmax(layout, joined, query).clear()
 
     token = call.token(first // job.group)
@@ -162,7 +186,7 @@ def _attend_tile(
         with b.loop(start.max(oldest) // PAGE, stop.min(start + SEGMENT).ceil_div(PAGE)) as page:
             following = (page + 1).min((stop - 1) // PAGE)
             own, upcoming = (job.head_page(layout, token, each, kv_head) for each in (page, following))
-            queries.attend(own, upcoming, page * PAGE, job.window, in_segment)
+            queries.attend(own, upcoming, page * PAGE, job.window, partial(adjusted, page), in_segment)
         with b.loop(0, count) as query:
             with b.when(is_whole):
                 Softmax(layout, joined, query).join(Softmax(layout, in_segment, query))
@@ -171,7 +195,7 @@ def _attend_tile(
                 index = (row * job.kv_heads * job.group + head) * segments + segment
                 Softmax(layout, call.segment_results, index).copy(Softmax(layout, in_segment, query))
     with b.when(is_whole), b.loop(0, count) as query:
-        _write(b, call, layout, Softmax(layout, joined, query), *place(query))
+        _write(call, layout, Softmax(layout, joined, query), *place(query))
 
 
 def _join_segments(b: Builder, call: _Call, layout: PageLayout, queries: Value, segments: Value) -> None:
@@ -182,12 +206,8 @@ def _join_segments(b: Builder, call: _Call, layout: PageLayout, queries: Value, 
         result.clear()
         with b.loop(query * segments, (query + 1) * segments) as index:
             result.join(Softmax(layout, call.segment_results, index))
-        _write(b, call, layout, result, query // heads, query % heads)
+        _write(call, layout, result, query // heads, query % heads)
 
 
-def _write(b: Builder, call: _Call, layout: PageLayout, result: Softmax, row: Value, head: Value) -> None:
-    sinks = _Attention(call.settings).sinks
-    sink = b.variable(b.constant(F32, -math.inf))
-    with b.when(sinks.ne(0)):
-        sink.value = sinks[head]
-    result.finish(sink.value, call.y[row] + head * layout.size)
+def _write(call: _Call, layout: PageLayout, result: Softmax, row: Value, head: Value) -> None:
+    result.finish(_Attention(call.settings).sinks, head, call.y[row] + head * layout.value_size)

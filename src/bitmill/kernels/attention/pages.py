@@ -39,13 +39,22 @@ class Heads:
     queries: int
     kv_heads: int
     size: int
+    other_value_size: int | None = None
+
+    @property
+    def value_size(self) -> int:
+        return self.other_value_size or self.size
+
+    def layout(self, bits: int) -> "PageLayout":
+        return PageLayout(self.size, self.value_size, bits)
 
 
 @dataclass(frozen=True)
 class PageLayout:
-    """One KV head's part of a page. It is all that attention is specialized on."""
+    """One KV head's part of a page."""
 
-    size: int
+    key_size: int
+    value_size: int
     bits: int
 
     @property
@@ -53,16 +62,24 @@ class PageLayout:
         return Type("signed", self.bits)
 
     @property
-    def padded(self) -> int:
-        return -(-self.size // 32) * 32
+    def padded_key(self) -> int:
+        return _padded_size(self.key_size)
+
+    @property
+    def padded_value(self) -> int:
+        return _padded_size(self.value_size)
 
     @property
     def strip(self) -> int:
-        return math.gcd(self.padded, PAGE)
+        return math.gcd(self.padded_value, PAGE)
 
     @property
     def nbytes(self) -> int:
-        return 2 * PAGE * (F32.nbytes + self.padded * self.element.nbytes)
+        return PAGE * (2 * F32.nbytes + (self.padded_key + self.padded_value) * self.element.nbytes)
+
+
+def _padded_size(size: int) -> int:
+    return -(-size // 32) * 32
 
 
 class HeadPage:
@@ -70,7 +87,7 @@ class HeadPage:
         self.key_steps = address.view(F32)
         self.value_steps = self.key_steps + PAGE
         self.keys = (self.value_steps + PAGE).view(layout.element)
-        self.values = self.keys + PAGE * layout.padded
+        self.values = self.keys + PAGE * layout.padded_key
 
 
 class Paged(Record):
@@ -80,14 +97,17 @@ class Paged(Record):
     layer = Field()  # Its column of the page tables.
     layers = Field()
 
+    def page(self, token: Token, page: Value) -> Value:
+        """Of the token's sequence."""
+        return token.page_table[page * self.layers + self.layer]
+
     def head_page(self, layout: PageLayout, token: Token, page: Value, head: Value) -> HeadPage:
-        """In a page of the token's sequence."""
-        return HeadPage(layout, token.page_table[page * self.layers + self.layer] + head * layout.nbytes)
+        return HeadPage(layout, self.page(token, page) + head * layout.nbytes)
 
 
-def to_integers(b: Builder, layout: PageLayout, floats: Value, element: Type, out: Value) -> Value:
+def to_integers(b: Builder, size: int, floats: Value, element: Type, out: Value) -> Value:
     """Rounds one head, padded with zeros, and returns its step. That is NaN if the head is not finite."""
-    parts = [_padded(b, floats + first, layout.size - first) for first in range(0, layout.padded, LANES)]
+    parts = [_padded(b, floats + first, size - first) for first in range(0, _padded_size(size), LANES)]
     magnitudes = reduce(Value.max, (abs(part).view(I32) for part in parts)).view(F32)
     largest = numerics.largest_magnitude(magnitudes).max(SMALLEST_UNIT)
     parts = [part * (1 / largest) for part in parts]
@@ -111,9 +131,9 @@ class _Call(TokensCall):
 
 
 def append_step(heads: Heads, bits: int, layer: int, layers: int, tokens: Place, k: Place, v: Place) -> Step:
-    assert k.width == v.width == heads.kv_heads * heads.size and heads.size % 2 == 0
+    assert (k.width, v.width) == (heads.kv_heads * heads.size, heads.kv_heads * heads.value_size)
     settings = Paged.fill(kv_heads=heads.kv_heads, layer=layer, layers=layers)
-    return Step(jit.native(append, PageLayout(heads.size, bits)), settings, _Call.bind(tokens=tokens, k=k, v=v))
+    return Step(jit.native(append, heads.layout(bits)), settings, _Call.bind(tokens=tokens, k=k, v=v))
 
 
 def append(b: Builder, layout: PageLayout) -> None:
@@ -122,20 +142,24 @@ def append(b: Builder, layout: PageLayout) -> None:
         strip = layout.strip
         token = call.token(row)
         within = token.position % PAGE
-        key, value = (b.stack(layout.element, layout.padded) for _ in range(2))
+        key = b.stack(layout.element, layout.padded_key)
+        value = b.stack(layout.element, layout.padded_value)
         with b.loop(0, job.kv_heads) as head:
             page = job.head_page(layout, token, token.position // PAGE, head)
-            keys = page.keys + (within // strip * strip * layout.padded + within % strip * 2)
+            keys = page.keys + (within // strip * strip * layout.padded_key + within % strip * 2)
             values = page.values + (within // 2 * 2 * strip + within % 2)
-            with b.loop(0, layout.padded, 2) as pair:  # Each is in a line of its own, and stores miss one at a time.
+            with b.loop(0, layout.padded_key, 2) as pair:  # Each has a line of its own, and stores miss one at a time.
                 (keys + pair * strip).prefetch()
-            page.key_steps[within] = to_integers(b, layout, call.k[row] + head * layout.size, layout.element, key)
-            page.value_steps[within] = to_integers(b, layout, call.v[row] + head * layout.size, layout.element, value)
-            with b.loop(0, layout.padded, strip) as first:
-                for i in range(0, strip, 2):
+            k = call.k[row] + head * layout.key_size
+            v = call.v[row] + head * layout.value_size
+            page.key_steps[within] = to_integers(b, layout.key_size, k, layout.element, key)
+            page.value_steps[within] = to_integers(b, layout.value_size, v, layout.element, value)
+            with b.loop(0, layout.padded_key, 32) as first:
+                for i in range(0, 32, 2):
                     (keys + first * strip)[i * strip] = (key + first + i).load(2)
+            with b.loop(0, layout.padded_value, strip) as first:
                 for i in range(strip):
                     (values + first * PAGE)[2 * i] = (value + first)[i]
 
     call = _Call.parameter(b)
-    each_row(b, call, call.rows, Paged(call.settings).kv_heads * (layout.size * 8), append_row)
+    each_row(b, call, call.rows, Paged(call.settings).kv_heads * (layout.key_size * 8), append_row)

@@ -1,4 +1,4 @@
-"""Rotary position embedding. Dimension i of a head turns with dimension i + half.
+"""Rotary position embedding. Dimension i of a head turns with dimension i + half. Any after those stay.
 
 y[i]        = x[i] * cos[i] - x[i + half] * sin[i]
 y[i + half] = x[i + half] * cos[i] + x[i] * sin[i]
@@ -23,13 +23,14 @@ class _Call(Call):
 
 class _Heads(Record):
     length = Field()
+    head_size = Field()
     half = Field()
 
 
-def step(x: Place, rotations: Place, y: Place) -> Step:
+def step(head_size: int, x: Place, rotations: Place, y: Place) -> Step:
     """y may take x's place."""
-    assert x.width % rotations.width == 0
-    settings = _Heads.fill(length=x.width, half=rotations.width // 2)
+    assert x.width % head_size == 0 and rotations.width <= head_size
+    settings = _Heads.fill(length=x.width, head_size=head_size, half=rotations.width // 2)
     return Step(jit.native(rotate), settings, _Call.bind(x=x, rotations=rotations, y=y))
 
 
@@ -42,10 +43,12 @@ def _rotate_row(b: Builder, call: _Call, row: Value) -> None:
     job = _Heads(call.settings)
     half = job.half
     cosines = call.rotations[row]
-    with b.loop(0, job.length, half * 2) as head:
+    with b.loop(0, job.length, job.head_size) as head:
         x = call.x[row] + head
         y = call.y[row] + head
         for i, lanes in each_vector(b, half):
             low, high, cos, sin = ((start + i).load(lanes) for start in (x, x + half, cosines, cosines + half))
             y[i] = low * cos - high * sin
             y[i + half] = high * cos + low * sin
+        for i, lanes in each_vector(b, job.head_size - half * 2):
+            y[half * 2 + i] = (x + half * 2 + i).load(lanes)

@@ -1,6 +1,7 @@
 """Some queries that share a KV head, over a run of pages. Each page is read from memory once for all of them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 
 from bitmill.kernels.attention.pages import PAGE, HeadPage, PageLayout, to_integers
 from bitmill.kernels.attention.softmax import Softmax
@@ -21,7 +22,7 @@ class Queries:
         self._b = b
         self._layout = layout
         self._count = count
-        self._stride = max(layout.padded, PAGE)
+        self._stride = max(layout.padded_key, layout.padded_value, PAGE)
         self._integers = b.stack(I16, self.most(b) * self._stride)
         self._steps = b.stack(F32, self.most(b))
         self.positions = b.stack(I64, self.most(b))
@@ -32,11 +33,22 @@ class Queries:
 
     def set(self, query: Value, floats: Value, scale: Value, position: Value) -> None:
         integers = self._integers + query * self._stride
-        self._steps[query] = to_integers(self._b, self._layout, floats, I16, integers) * scale
+        self._steps[query] = to_integers(self._b, self._layout.key_size, floats, I16, integers) * scale
         self.positions[query] = position
 
-    def attend(self, page: HeadPage, upcoming: HeadPage, first_position: Value, window: Value, results: Value) -> None:
-        """Adds a page to each query's `Softmax` in `results`, and prefetches the upcoming one."""
+    def attend(
+        self,
+        page: HeadPage,
+        upcoming: HeadPage,
+        first_position: Value,
+        window: Value,
+        adjust: Callable[[Value, Value], Value],
+        results: Value,
+    ) -> None:
+        """Adds a page to each query's `Softmax` in `results`, and prefetches the upcoming one.
+
+        `adjust(query, scores)` gives the page's scores as they are to count.
+        """
         b = self._b
         layout = self._layout
         stride = self._stride
@@ -61,22 +73,25 @@ class Queries:
             filled = (self.positions[first + rows - 1] + 1 - first_position).min(PAGE)
             queries = self._integers + first * stride
             with b.loop(0, filled, layout.strip) as strip:
-                keys, ahead = (each.keys + strip * layout.padded for each in (page, upcoming))
-                multiply(rows, queries, keys, first.eq(0).select(ahead, keys), layout.padded, products + strip)
+                keys, ahead = (each.keys + strip * layout.padded_key for each in (page, upcoming))
+                multiply(rows, queries, keys, first.eq(0).select(ahead, keys), layout.padded_key, products + strip)
             # Each part is one long chain of results. In loops of their own, several rows' chains overlap.
             for row in each_row(rows, first, 0):
                 newest = self.positions[first + row] - first_position
                 softmax = Softmax(layout, results, first + row)
-                kept[row] = softmax.score(page, products + row * stride, self._steps[first + row], newest, window)
+                step = self._steps[first + row]
+                kept[row] = softmax.score(
+                    page, products + row * stride, step, newest, window, partial(adjust, first + row)
+                )
             for row in each_row(rows, first, 1):
                 totals[row] = Softmax(layout, results, first + row).weigh(page, products + row * stride, kept[row])
             for row in each_row(rows, first, 2):
                 Softmax.round_weights(products + row * stride, totals[row], weights + row * stride)
-            with b.loop(0, layout.padded, layout.strip) as strip:
+            with b.loop(0, layout.padded_value, layout.strip) as strip:
                 values, ahead = (each.values + strip * PAGE for each in (page, upcoming))
                 multiply(rows, weights, values, first.eq(0).select(ahead, values), filled, products + strip)
-            for step in range(0, 2 * PAGE, CACHE_LINE // F32.nbytes):
-                (upcoming.key_steps + step).prefetch(level)
+            for line in range(0, 2 * PAGE, CACHE_LINE // F32.nbytes):
+                (upcoming.key_steps + line).prefetch(level)
             with b.loop(0, rows) as row:
                 Softmax(layout, results, first + row).add_values(products + row * stride, kept[row], totals[row])
 

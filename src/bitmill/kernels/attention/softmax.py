@@ -6,6 +6,7 @@ Scores are in base 2 and the maximum is rounded up to a whole number, so that mo
 """
 
 import math
+from collections.abc import Callable
 
 from bitmill.kernels.attention.pages import PAGE, SMALLEST_UNIT, HeadPage, PageLayout
 from bitmill.kernels.vectors import LANES
@@ -30,25 +31,27 @@ class Softmax:
 
     @staticmethod
     def floats(layout: PageLayout) -> int:
-        return 2 * LANES + layout.padded
+        return 2 * LANES + layout.padded_value
 
     def clear(self) -> None:
         self._maximum.store(_LOWEST_MAXIMUM)
-        for first in range(0, LANES + self._layout.padded, LANES):
+        for first in range(0, LANES + self._layout.padded_value, LANES):
             self._denominators[first] = self._b.constant(F32[LANES], 0)
 
     def copy(self, other: "Softmax") -> None:
         self._maximum.store(other._maximum.load())
-        for first in range(0, LANES + self._layout.padded, LANES):
+        for first in range(0, LANES + self._layout.padded_value, LANES):
             self._denominators[first] = (other._denominators + first).load(LANES)
 
-    def score(self, page: HeadPage, work: Value, step: Value, newest: Value, window: Value) -> Value:
+    def score(
+        self, page: HeadPage, work: Value, step: Value, newest: Value, window: Value, adjust: Callable[[Value], Value]
+    ) -> Value:
         """Turns a query's products with a page's keys into scores, in place. Returns how much earlier sums shrink.
 
-        `newest` is the query's position, counted from the page's start.
+        `newest` is the last position that the query sees, counted from the page's start.
         """
         b = self._b
-        scores = b.variable(work.load(PAGE).to(F32) * page.key_steps.load(PAGE) * step)
+        scores = b.variable(adjust(work.load(PAGE).to(F32) * page.key_steps.load(PAGE) * step))
         with b.when((newest < PAGE - 1) | (newest >= window)):
             age = newest.to(I32) - b.constant(I32[PAGE], range(PAGE))
             scores.value = ((age >= 0) & (age < window.to(I32))).select(scores.value, -math.inf)
@@ -73,7 +76,7 @@ class Softmax:
     def add_values(self, products: Value, kept: Value, total: Value) -> None:
         """`products` are those of the rounded weights with the page's values."""
         unit = total * (1 / _PAGE_UNITS)
-        for first in range(0, self._layout.padded, LANES):
+        for first in range(0, self._layout.padded_value, LANES):
             earlier = (self._sums + first).load(LANES) * kept
             self._sums[first] = self._b.target.fma((products + first).load(LANES).to(F32), unit, earlier)
 
@@ -82,17 +85,19 @@ class Softmax:
         maximum = self._maximum.load().max(later._maximum.load())
         kept = self._move_to(maximum)
         added = _power_of_two(later._maximum.load() - maximum)
-        for first in range(0, LANES + self._layout.padded, LANES):
+        for first in range(0, LANES + self._layout.padded_value, LANES):
             own, other = ((each._denominators + first).load(LANES) for each in (self, later))
             self._denominators[first] = self._b.target.fma(other, added, own * kept)
 
-    def finish(self, sink: Value, out: Value) -> None:
-        """`sink` is the score, in base e, of a position that has no value."""
+    def finish(self, sinks: Value, head: Value, out: Value) -> None:
+        """`sinks` is null, or has each head's score, in base e, of a position that has no value."""
         b = self._b
-        denominator = self._denominators.load(LANES).sum() + numerics.exp(sink - self._maximum.load() * math.log(2))
-        factor = b.constant(F32, 1) / denominator
-        for first in range(0, self._layout.size, LANES):
-            out[first] = (self._sums + first).load(min(self._layout.size - first, LANES)) * factor
+        denominator = b.variable(self._denominators.load(LANES).sum())
+        with b.when(sinks.ne(0)):
+            denominator.value += numerics.exp(sinks[head] - self._maximum.load() * math.log(2))
+        factor = b.constant(F32, 1) / denominator.value
+        for first in range(0, self._layout.value_size, LANES):
+            out[first] = (self._sums + first).load(min(self._layout.value_size - first, LANES)) * factor
 
     def _move_to(self, maximum: Value) -> Value:
         """Returns the factor by which all that is summed so far must shrink."""

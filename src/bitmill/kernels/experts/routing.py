@@ -36,6 +36,7 @@ class Router:
     groups: int = 1
     top_groups: int = 1
     scale: float = 1.0
+    gains: Floats | None = None  # A further factor for each expert.
 
     def step(self, logits: Place, experts: Place, weights: Place, given_weights: Place | None = None) -> Step:
         operands = _Call.bind(logits=logits, experts=experts, weights=weights, given_weights=given_weights or logits)
@@ -46,6 +47,7 @@ class Router:
             groups=self.groups,
             top_groups=self.top_groups,
             scale=self.scale,
+            gains=self.gains,
         )
         function = jit.native(route, self.scoring, self.normalize, self.bias is not None, self.top_groups < self.groups)
         return Step(
@@ -67,6 +69,7 @@ class _Routing(Record):
     groups = Field()
     top_groups = Field()
     scale = Field(F32)
+    gains = Field(FLOATS)
 
 
 def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool) -> None:
@@ -140,6 +143,8 @@ def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool
             if normalize and scoring != "sparsemixer":
                 weight = total.value.ne(0).select(weight / total.value, 0)
             weights[slot] = weight * job.scale + poison.value
+            with b.when(job.gains.ne(0)):
+                weights[slot] *= job.gains[chosen[slot]]
 
     call = _Call.parameter(b)
     job = _Routing(call.settings)

@@ -20,7 +20,7 @@ def clear(b: Builder, accumulators: Value, rows: Value) -> None:
 def store(
     b: Builder, product: Product, tile: Value, first_row: Value, rows: Value, accumulators: Value, width: int = TILE
 ) -> None:
-    """Writes a tile's real columns. This is the only place where a bias is added."""
+    """Writes a tile's real columns. A bias is added last, here and in `panels`."""
     matrix = Matrix(product.matrix)
     first_column = tile * TILE
     bias = matrix.bias

@@ -34,6 +34,7 @@ class _Run(Record):
     offset = Field()  # Of the first span's activations in a row.
     source_stride = Field()
     destination_stride = Field()
+    bias = Field(FLOATS)  # For sums that go straight to the output, or null.
     upcoming = Field(BYTES)  # The next codes to prefetch.
     pace = Field()  # Bytes of each tile's codes, for each span that is multiplied.
     tile_bytes = Field()
@@ -83,7 +84,7 @@ class Panels:
             run.pace = b.constant(I64, self.layout.code_bytes(self.layout.span) * tallest).ceil_div(whole_rows)
             with b.loop(product.first_tile, product.stop_tile, self.tiles) as tile:
                 is_plain = (tile + self.tiles <= product.stop_tile) & (tile * TILE + width <= matrix.outputs)
-                is_plain &= matrix.bias.eq(0)
+                bias = matrix.bias.ne(0).select(matrix.bias + (matrix.earlier_tiles + tile) * TILE, matrix.bias)
                 corner = product.output + (first_row * product.output_stride + tile * TILE)
                 with b.loop(0, spans.max(1), spans_per_panel) as first:  # With no inputs, there is still a bias.
                     count = (spans - first).min(spans_per_panel)
@@ -103,6 +104,7 @@ class Panels:
                         sums = accumulators + row * width
                         is_direct = is_last & is_plain & taken.eq(tallest)
                         run.destination_stride = is_direct.select(product.output_stride, width)
+                        run.bias = is_direct.select(bias, 0)
                         destination = is_direct.select(corner + row * product.output_stride, sums)
                         for lower, (height, function) in zip((0, *self.heights), by_height.items(), strict=False):
                             with b.when((taken > lower) & (taken <= height)):
@@ -145,6 +147,11 @@ class Panels:
             self.accumulate(b, panel + span * self.unpacked_bytes, activations[:height], accumulators)
         run.upcoming = upcoming.value
         stride = run.destination_stride
+        bias = run.bias
+        with b.when(bias.ne(0)):
+            for row, column in vectors:
+                sums = accumulators + (row * width + column)
+                sums.store(sums.load(lanes) + (bias + column).load(lanes))
         with nullcontext() if self.in_registers else b.when(destination.ne(kept)):
             for row, column in vectors:
                 (destination + stride * row)[column] = (accumulators + (row * width + column)).load(lanes)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from bitmill.kernels.vectors import each_vector
 from bitmill.simd.builder import Builder
-from bitmill.simd.numerics import sigmoid
+from bitmill.simd.numerics import normal_share, sigmoid
 from bitmill.simd.records import Field, Memory, Record
 from bitmill.simd.types import F32
 from bitmill.simd.values import Value
@@ -22,6 +22,13 @@ FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     "relu": lambda x: x.max(0),
     "relu2": lambda x: x.max(0) * x.max(0),
     "identity": lambda x: x,
+}
+# Models also use these, which `MoE` does not offer.
+ALL_FUNCTIONS: dict[str, Callable[[Value], Value]] = FUNCTIONS | {
+    "sigmoid": sigmoid,
+    "tanh": lambda x: sigmoid(x * 2) * 2 - 1,
+    "exact_gelu": lambda x: x * normal_share(x),
+    "signed_root": lambda x: x.eq(0).select(x, abs(x).max(1e-6).sqrt() * (x / abs(x))),
 }
 
 
@@ -54,9 +61,9 @@ def activate(b: Builder, name: str, settings: Swiglu, gate: Value | None, up: Va
     for i, lanes in each_vector(b, count):
         linear = (up + i).load(lanes)
         if gate is None:
-            out[i] = FUNCTIONS[name](linear)
+            out[i] = ALL_FUNCTIONS[name](linear)
         elif name == "swiglu":
             g = (gate + i).load(lanes).min(limit)
             out[i] = g * sigmoid(g * alpha) * (linear.min(limit).max(-limit) + beta)
         else:
-            out[i] = FUNCTIONS[name]((gate + i).load(lanes)) * linear
+            out[i] = ALL_FUNCTIONS[name]((gate + i).load(lanes)) * linear

@@ -1,7 +1,7 @@
 """Steps in which each output depends on the inputs in its own column. It may take the place of either."""
 
 from bitmill import jit
-from bitmill.kernels.rowwise.activation import Activation, Swiglu, activate
+from bitmill.kernels.rowwise.activation import ALL_FUNCTIONS, Activation, Swiglu, activate
 from bitmill.kernels.vectors import each_vector
 from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.runtime.places import Place
@@ -15,6 +15,7 @@ from bitmill.simd.values import Value
 class _Row(Record):
     length = Field()
     scale = Field(F32)
+    slope = Field(F32)
     limit = Field(F32)
     activation = Field(BYTES)
 
@@ -44,18 +45,18 @@ def add(b: Builder) -> None:
     each_row(b, call, call.rows, _Row(call.settings).length // 2, add_row)
 
 
-class _Clip(Call):
+class _Unary(Call):
     x = RowsOf(F32)
     y = RowsOf(F32)
 
 
 def clip_step(limit: float, x: Place, y: Place) -> Step:
     """y = x, kept from -limit to limit"""
-    return Step(jit.native(clip), _Row.fill(length=x.width, limit=limit), _Clip.bind(x=x, y=y))
+    return Step(jit.native(clip), _Row.fill(length=x.width, limit=limit), _Unary.bind(x=x, y=y))
 
 
 def clip(b: Builder) -> None:
-    def clip_row(b: Builder, call: _Clip, row: Value) -> None:
+    def clip_row(b: Builder, call: _Unary, row: Value) -> None:
         job = _Row(call.settings)
         x = call.x[row]
         y = call.y[row]
@@ -63,8 +64,29 @@ def clip(b: Builder) -> None:
         for i, lanes in each_vector(b, job.length):
             y[i] = (x + i).load(lanes).min(limit).max(-limit)
 
-    call = _Clip.parameter(b)
+    call = _Unary.parameter(b)
     each_row(b, call, call.rows, _Row(call.settings).length // 2, clip_row)
+
+
+def activate_step(function: str, slope: float, scale: float, x: Place, y: Place) -> Step:
+    """y = scale * function(slope * x)"""
+    settings = _Row.fill(length=x.width, slope=slope, scale=scale)
+    return Step(jit.native(apply, function), settings, _Unary.bind(x=x, y=y))
+
+
+def apply(b: Builder, function: str) -> None:
+    def apply_to_row(b: Builder, call: _Unary, row: Value) -> None:
+        job = _Row(call.settings)
+        x = call.x[row]
+        y = call.y[row]
+        slope = job.slope
+        scale = job.scale
+        for i, lanes in each_vector(b, job.length):
+            y[i] = ALL_FUNCTIONS[function]((x + i).load(lanes) * slope) * scale
+
+    call = _Unary.parameter(b)
+    length = _Row(call.settings).length
+    each_row(b, call, call.rows, length // 2 if function == "identity" else length * 2, apply_to_row)
 
 
 class _Glu(Call):

@@ -1,7 +1,11 @@
-"""y = weights * x / sqrt(mean of x * x + epsilon), for each group of a row that is as long as the weights."""
+"""Norms. y may take x's place.
+
+RMS norm:    y = weights * x / sqrt(mean of x * x + epsilon), for each group of a row
+layer norm:  y = weights * d / sqrt(mean of d * d + epsilon) + bias, with d = x - mean of x
+"""
 
 from bitmill import jit
-from bitmill.kernels.vectors import LANES, each_vector
+from bitmill.kernels.vectors import dot_product, each_vector, row_sum
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.runtime.places import Place
@@ -21,13 +25,15 @@ class _Norm(Record):
     length = Field()
     group = Field()
     weights = Field(FLOATS)
+    weights_step = Field()  # 1 if each group has weights of its own, and 0 if they share.
+    bias = Field(FLOATS)
     epsilon = Field(F32)
 
 
-def step(weights: Floats, epsilon: float, x: Place, y: Place) -> Step:
-    """y may take x's place."""
-    assert x.width % len(weights) == 0
-    settings = _Norm.fill(length=x.width, group=len(weights), weights=weights, epsilon=epsilon)
+def step(weights: Floats, group: int, epsilon: float, x: Place, y: Place) -> Step:
+    assert x.width % group == 0 and len(weights) in (group, x.width)
+    own_weights = len(weights) > group
+    settings = _Norm.fill(length=x.width, group=group, weights=weights, weights_step=own_weights, epsilon=epsilon)
     return Step(jit.native(rms_norm), settings, _Call.bind(x=x, y=y))
 
 
@@ -39,14 +45,40 @@ def rms_norm(b: Builder) -> None:
 def _normalize_row(b: Builder, call: _Call, row: Value) -> None:
     job = _Norm(call.settings)
     group = job.group
-    weights = job.weights
     with b.loop(0, job.length, group) as first:
         x = call.x[row] + first
         y = call.y[row] + first
-        squares = {lanes: b.variable(b.constant(F32[lanes], 0)) for lanes in (LANES, 1)}
-        for i, lanes in each_vector(b, group):
-            part = (x + i).load(lanes)
-            squares[lanes].value = b.target.fma(part, part, squares[lanes].value)
-        factor = 1 / ((squares[LANES].value.sum() + squares[1].value) / group.to(F32) + job.epsilon).sqrt()
+        weights = job.weights + first * job.weights_step
+        factor = _inverse_rms(b, x, group, job.epsilon)
         for i, lanes in each_vector(b, group):
             y[i] = (x + i).load(lanes) * factor * (weights + i).load(lanes)
+
+
+def layer_norm_step(weights: Floats, bias: Floats, epsilon: float, x: Place, y: Place) -> Step:
+    assert x.width == len(weights) == len(bias)
+    settings = _Norm.fill(length=x.width, weights=weights, bias=bias, epsilon=epsilon)
+    return Step(jit.native(layer_norm), settings, _Call.bind(x=x, y=y))
+
+
+def layer_norm(b: Builder) -> None:
+    call = _Call.parameter(b)
+    each_row(b, call, call.rows, _Norm(call.settings).length, _standardize_row)
+
+
+def _standardize_row(b: Builder, call: _Call, row: Value) -> None:
+    job = _Norm(call.settings)
+    length = job.length
+    weights = job.weights
+    bias = job.bias
+    x = call.x[row]
+    y = call.y[row]
+    mean = row_sum(b, length, lambda total, i, lanes: total + (x + i).load(lanes)) / length.to(F32)
+    for i, lanes in each_vector(b, length):
+        y[i] = (x + i).load(lanes) - mean
+    factor = _inverse_rms(b, y, length, job.epsilon)
+    for i, lanes in each_vector(b, length):
+        y[i] = b.target.fma((y + i).load(lanes) * factor, (weights + i).load(lanes), (bias + i).load(lanes))
+
+
+def _inverse_rms(b: Builder, x: Value, count: Value, epsilon: Value) -> Value:
+    return 1 / (dot_product(b, x, x, count) / count.to(F32) + epsilon).sqrt()

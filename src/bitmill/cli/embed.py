@@ -1,0 +1,68 @@
+"""`bitmill embed`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from bitmill.caches import housekeeping
+from bitmill.checkpoints import recipe
+from bitmill.cli import options, terminal
+from bitmill.engine import loading
+from bitmill.quant.floats import Floats
+from bitmill.text import reading
+
+
+def embed(
+    model: options.Model,
+    texts: Annotated[
+        list[str] | None, typer.Argument(help="Texts to embed.", show_default="each line of standard input")
+    ] = None,
+    file: Annotated[Path | None, typer.Option(help="UTF-8, with a text on each line.", show_default=False)] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Save a .npy file in place of printing.", show_default=False)
+    ] = None,
+    query: Annotated[
+        str | None, typer.Option(help="With a cross-encoder: score each text against this.", show_default=False)
+    ] = None,
+    prompt_name: Annotated[str | None, typer.Option(help="One of the model's own prompts, such as query.")] = None,
+    bits: Annotated[str, typer.Option(help="1 to 8, or 16 for unquantized.")] = str(recipe.ENCODER_BITS),
+    threads: options.Threads = None,
+) -> None:
+    """Print each text's vector as a line of JSON."""
+    options.use_threads(threads)
+    if texts and file:
+        raise ValueError("Give texts or --file, but not both.")
+    if query is not None and prompt_name is not None:
+        raise ValueError("A cross-encoder takes no prompt. Give --query or --prompt-name, but not both.")
+    if output and (output.suffix != ".npy" or not output.parent.is_dir()):
+        raise ValueError(f"--output must name a .npy file in a folder that exists, not {output}.")
+    if not texts and not file and sys.stdin.isatty():
+        raise ValueError("Give some texts, or --file, or pipe lines in.")
+    texts = texts or _lines(reading.read(file) if file else reading.read_stream(sys.stdin.buffer, "Standard input"))
+    with terminal.progress_callback() as progress:
+        encoder = loading.load_encoder_with_progress(model, options.parse_bits(bits) or bits, progress)
+    results = encoder.embed(texts, prompt_name=prompt_name) if query is None else encoder.rank(query, texts)
+    if output:
+        _save(results, output)
+    else:
+        for result in results:
+            print(json.dumps(result.astype(str).astype(float).tolist()))  # The fewest digits that give the float32.
+
+
+def _lines(text: str) -> list[str]:
+    """Empty ones too, so that the results line up with them."""
+    return text.removesuffix("\n").split("\n") if text else []
+
+
+def _save(results: Floats, path: Path) -> None:
+    partial = housekeeping.partial_beside(path)
+    try:
+        with partial.open("wb") as file:
+            np.save(file, results)
+        partial.replace(path)
+    finally:
+        housekeeping.remove(partial)

@@ -1,0 +1,104 @@
+"""What every family of models has: its sizes, its tensors' names in each format, and a forward function.
+
+Tensors go by bitmill's own names: `embedding`, `norm`, `before_head` and `head`, and in a layer those that its
+forward function gives, after the layer's number. A projection's bias adds `_bias` to its name.
+"""
+
+import abc
+from collections.abc import Collection
+from typing import Any, ClassVar
+
+from bitmill import checks
+from bitmill.formats.settings import Settings
+from bitmill.graph.recording import Graph
+from bitmill.kernels.attention.pages import LARGEST_HEAD, Heads
+from bitmill.kernels.rowwise.activation import Activation
+from bitmill.models.edits import Edits
+
+MAX_LAYERS = 1024
+MAX_CONTEXT = 1 << 24
+MAX_HEADS = 4096
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "relu2": "relu2", "gelu": "exact_gelu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), "gelu")
+
+Names = dict[str, str]  # From a pattern of a module to our name. One expert's or shard's ends in `#` and its number.
+
+
+class Family(abc.ABC):
+    # For the entries that config.json leaves out. A family lists those in which it differs.
+    defaults: ClassVar[dict[str, Any]] = {}
+    is_causal: ClassVar[bool] = True
+    separators: ClassVar[int] = 1  # Between the two texts of a pair.
+
+    safetensors_names: ClassVar[Names]  # In a layer.
+    safetensors_outside: ClassVar[Names]
+    # In safetensors: gate and up rows alternate, and fused float experts are stored [E, K, N].
+    interleaves_experts: ClassVar[bool] = False
+
+    gguf_architectures: ClassVar[tuple[str, ...]] = ()  # Its general.architecture, unless it goes as another's.
+    gguf_names: ClassVar[Names]
+    gguf_outside: ClassVar[Names]
+    gguf_varies_heads: ClassVar[bool] = False  # Whether layers may differ in their number of KV heads.
+    gguf_pre_tokenizer: ClassVar[str] = "default"  # If the file names none.
+
+    epsilon: float
+
+    def __init__(self, config: Settings) -> None:
+        self.source = config.source
+        self.vocabulary = config.count("vocab_size", most=checks.MAX_OUTPUTS)
+        self.hidden_size = config.count("hidden_size", most=checks.MAX_INPUTS)
+        self.layers = config.count("num_hidden_layers", most=MAX_LAYERS)
+        self.context = config.count("max_position_embeddings", 2048, most=MAX_CONTEXT)
+        self.heads = self.read_heads(config)
+        self.drafting_layers = 0  # After the others, a checkpoint may hold layers that guess further tokens.
+
+    @classmethod
+    def from_gguf(cls, keys: Settings, config: dict[str, Any]) -> dict[str, Any]:
+        """The entries of config.json that the family's own keys stand for, beside the common ones in `config`.
+
+        An entry of None takes a common one away.
+        """
+        return {}
+
+    def read_heads(self, config: Settings) -> Heads:
+        queries = config.count("num_attention_heads", most=MAX_HEADS)
+        kv_heads = config.count("num_key_value_heads", queries)
+        return checked_heads(config, queries, kv_heads, config.count("head_dim", self.hidden_size // queries))
+
+    def edit(self, edits: Edits) -> None:
+        """Splits, reorders and drops tensors that a format stores otherwise than `forward` takes them."""
+        return
+
+    def graph(self, tensors: Collection[str], *, predicts: bool = True) -> Graph:
+        """Refuses a checkpoint with these tensors, if it lacks one or has one too many."""
+        g = Graph(
+            self.source,
+            tensors,
+            vocabulary=self.vocabulary,
+            hidden_size=self.hidden_size,
+            context=self.context,
+            epsilon=self.epsilon,
+            is_causal=self.is_causal,
+            predicts=predicts and self.is_causal,
+        )
+        self.forward(g)
+        g.finish()
+        return g
+
+    @abc.abstractmethod
+    def forward(self, g: Graph) -> object:
+        """The last operation that it records gives the model's output."""
+
+
+def checked_heads(config: Settings, queries: int, kv_heads: int, size: int) -> Heads:
+    if queries % kv_heads or size % 2 or size > LARGEST_HEAD:
+        raise config.refuse(
+            f"num_key_value_heads must divide num_attention_heads, and head_dim must be even, up to {LARGEST_HEAD}."
+        )
+    return Heads(queries, kv_heads, size)
+
+
+def activation_named(config: Settings, key: str) -> Activation:
+    if (name := config.get(key, str)) not in _ACTIVATIONS:
+        raise config.refuse(f"the activation {name!r} is unknown. bitmill has {', '.join(_ACTIVATIONS)}.")
+    return Activation(_ACTIVATIONS[name])

@@ -1,0 +1,75 @@
+"""What sentence-transformers' files say about turning a text into one vector.
+
+They become the entry `sentence_embedding` of the model's config, and so stay with a model that is saved.
+"""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bitmill.formats.errors import FormatError
+from bitmill.formats.files import file_beside, read_json, read_text
+from bitmill.formats.settings import Settings
+
+MODES = ("cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken")
+_OLDER_FLAGS = ("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken")
+_KEY = "sentence_embedding"
+# The tensors show these, or they are about versions, scoring, and how that library calls transformers.
+_HARMLESS = """
+    *embedding_dimension __version__ similarity_fn_name model_type activation_fn modality_config module_output_name
+    unpad_inputs
+"""
+
+
+def with_sentence_files(config: Settings, folder: Path) -> Settings:
+    """Nothing is refused yet, since the model may be wanted for another use."""
+    if not (listing := folder / "modules.json").exists():
+        return config
+    try:
+        modules = [(each["type"].rpartition(".")[2], each["path"]) for each in json.loads(read_text(listing))]
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise FormatError(f"{listing} must list modules, each with a type and a path.") from None
+    entries: dict[str, Any] = {"normalize": any(kind == "Normalize" for kind, _ in modules)}
+    for file in (folder / "config_sentence_transformers.json", folder / "sentence_bert_config.json"):
+        entries |= read_json(file) if file.exists() else {}
+    for kind, path in modules:
+        if kind == "Pooling":
+            entries |= read_json(file_beside(listing, f"{path}/config.json"))
+        elif kind not in ("Transformer", "Normalize"):
+            entries[f"the module {kind}"] = path
+    return Settings(config.source, {**config.entries, _KEY: entries})
+
+
+@dataclass(frozen=True)
+class SentenceSettings:
+    modes: list[str]  # Of pooling. Their results lie side by side.
+    normalizes: bool
+    longest: int | None  # In tokens.
+    lowercases: bool
+    prompts: dict[str, str]
+    usual_prompt: str | None
+    pools_prompt: bool
+
+    @staticmethod
+    def read(config: Settings) -> "SentenceSettings":
+        own = config.section(_KEY)
+        flagged = [
+            mode for mode, flag in zip(MODES, _OLDER_FLAGS, strict=True) if own.get(f"pooling_mode_{flag}", bool)
+        ]
+        settings = SentenceSettings(
+            modes=own.several("pooling_mode", str) or flagged,
+            normalizes=own.get("normalize", bool, False),
+            longest=own.count("max_seq_length", least=4) if "max_seq_length" in own else None,
+            lowercases=own.get("do_lower_case", bool, False),
+            prompts={name: str(prompt or "") for name, prompt in own.get("prompts", dict, {}).items()},
+            usual_prompt=own.get("default_prompt_name", str),
+            pools_prompt=own.get("include_prompt", bool, True),
+        )
+        if not set(settings.modes) <= set(MODES) or settings.usual_prompt not in (None, *settings.prompts):
+            raise own.refuse(f"pooling_mode must be among {', '.join(MODES)}, and default_prompt_name among prompts.")
+        own.allow(_HARMLESS)
+        own.require("transformer_task", "feature-extraction", "sequence-classification")
+        own.require("processing_kwargs", {})
+        own.finish()
+        return settings
