@@ -27,6 +27,8 @@ FAMILIES = {
     "qwen3_5_text": "qwen3_5:Qwen35",
     "qwen3_5_moe_text": "qwen3_5:Qwen35",
     "qwen3_next": "qwen3_5:Qwen3Next",
+    "phi3": "phi3:Phi3",
+    "ministral3": "ministral3:Ministral3",
     "bert": "bert:Bert",
     "xlm-roberta": "bert:XlmRoberta",
     "mpnet": "bert:MpNet",
