@@ -32,6 +32,8 @@ FAMILIES = {
     "lfm2": "lfm:Lfm2",
     "lfm2_moe": "lfm:Lfm2",
     "lfm3": "lfm:Lfm3",
+    "granitemoehybrid": "granite4:Granite4",
+    "nemotron_h": "nemotron_h:NemotronH",
     "bert": "bert:Bert",
     "xlm-roberta": "bert:XlmRoberta",
     "mpnet": "bert:MpNet",
