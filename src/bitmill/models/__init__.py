@@ -34,6 +34,8 @@ FAMILIES = {
     "lfm3": "lfm:Lfm3",
     "granitemoehybrid": "granite4:Granite4",
     "nemotron_h": "nemotron_h:NemotronH",
+    "glm4": "glm4:Glm4",
+    "glm4_moe": "glm4:Glm4Moe",
     "bert": "bert:Bert",
     "xlm-roberta": "bert:XlmRoberta",
     "mpnet": "bert:MpNet",
