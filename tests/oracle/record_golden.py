@@ -1,5 +1,6 @@
 """Writes the files of tests/golden that are missing, from transformers."""
 
+import copy
 import json
 import sys
 import tempfile
@@ -7,37 +8,70 @@ from pathlib import Path
 
 import torch
 from safetensors.numpy import load_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+)
 
 sys.path.append(str(Path(__file__).parents[1]))
 
-from families import CASES, GOLDEN, IDS, RECORDED, SIZES, model_type, write_case
+from families import CASES, ENCODER_IDS, ENCODER_SIZES, ENCODERS, GOLDEN, IDS, RECORDED, SIZES, model_type, write_case
 
 
 def describe(case, folder):
     """The config and the tensors' shapes, as the installed transformers saves them."""
-    config = AutoConfig.for_model(model_type(case), **SIZES | CASES[case])
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    shapes = {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
-    return {"config": json.loads((folder / "config.json").read_text()), "shapes": shapes}
+    settings = copy.deepcopy(SIZES | CASES[case])
+    if "vision_config" in settings:
+        settings = {"vision_config": settings.pop("vision_config"), "text_config": settings}
+    config = AutoConfig.for_model(model_type(case), **settings)
+    model_class(config).from_config(config).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    integers = {name: tensor.tolist() for name, tensor in tensors.items() if tensor.dtype.kind == "i"}
+    shapes = {name: tensor.shape for name, tensor in tensors.items() if name not in integers}
+    return {"config": json.loads((folder / "config.json").read_text()), "shapes": shapes, "integers": integers}
+
+
+def model_class(config):
+    return AutoModelForImageTextToText if hasattr(config, "text_config") else AutoModelForCausalLM
 
 
 @torch.no_grad()
 def their_logits(folder, **options):
-    model = AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager", **options)
+    kind = model_class(AutoConfig.from_pretrained(folder))
+    model, loading = kind.from_pretrained(folder, attn_implementation="eager", output_loading_info=True, **options)
+    assert not loading["missing_keys"]
     return model(torch.from_numpy(IDS)[None]).logits[0].numpy()
 
 
+@torch.no_grad()
+def describe_encoder(case, folder):
+    """With its last hidden states, and its classifier's score."""
+    config = AutoConfig.for_model(case, **ENCODER_SIZES, num_labels=1)
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    shapes = {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
+    golden = {"config": json.loads((folder / "config.json").read_text()), "shapes": shapes}
+    model = AutoModelForSequenceClassification.from_pretrained(write_case(folder, golden))
+    types = {"token_type_ids": (torch.arange(len(IDS)) >= 40).long()[None]} if case == "bert" else {}
+    output = model(torch.from_numpy(ENCODER_IDS)[None], output_hidden_states=True, **types)
+    hidden = output.hidden_states[-1][0, RECORDED[0].ravel(), ::4].numpy()
+    return golden | {"hidden": hidden.astype(float).round(5).tolist(), "score": round(output.logits.item(), 5)}
+
+
 def record(case, folder):
-    golden = describe(case, folder)
-    golden["logits"] = their_logits(write_case(folder, golden))[RECORDED].astype(float).round(5).tolist()
-    parts = ",\n".join(f'"{key}": {json.dumps(value)}' for key, value in golden.items())
+    if case in ENCODERS:
+        golden = describe_encoder(case, folder)
+    else:
+        golden = describe(case, folder)
+        golden["logits"] = their_logits(write_case(folder, golden))[RECORDED].astype(float).round(5).tolist()
+    parts = ",\n".join(f'"{key}": {json.dumps(value)}' for key, value in golden.items() if value)
     (GOLDEN / f"{case}.json").write_text(f"{{\n{parts}\n}}\n", encoding="utf-8")
 
 
 if __name__ == "__main__":
     GOLDEN.mkdir(exist_ok=True)
-    for case in CASES:
+    for case in (*CASES, *ENCODERS):
         if not (GOLDEN / f"{case}.json").exists():
             with tempfile.TemporaryDirectory() as folder:
                 record(case, Path(folder))

@@ -1,0 +1,62 @@
+"""Runs llama.cpp's converter on tiny checkpoints: python convert.py LLAMA_CPP FOLDER ...
+
+It gets a process of its own, because it needs the `gguf` package that comes with it. Each folder gains a model.gguf,
+or a refusal.txt. The converter knows only published tokenizers, so the tiny one is written for it.
+"""
+
+import json
+import logging
+import sys
+from pathlib import Path
+
+sys.path[:0] = [sys.argv[1], str(Path(sys.argv[1], "gguf-py")), str(Path(__file__).parents[1])]
+
+import conversion
+import gguf
+from tiny_model import SPECIALS, byte_tokens
+
+# transformers has renamed these, and the converter knows them as published checkpoints have them.
+PUBLISHED_NAMES = {
+    "granitemoehybrid": {"full_attention": "attention", "linear_attention": "mamba"},
+    "qwen4_exp_text": {"indexed_attention": "full_attention"},
+}
+
+
+def write_vocabulary(model):
+    model.gguf_writer.add_tokenizer_model("gpt2")
+    model.gguf_writer.add_tokenizer_pre("smollm")
+    model.gguf_writer.add_token_list(byte_tokens() + SPECIALS)
+    model.gguf_writer.add_token_types([1] * 256 + [3, 3])
+
+
+def as_published(config):
+    if renamed := PUBLISHED_NAMES.get(config["model_type"]):
+        config["layer_types"] = [renamed.get(kind, kind) for kind in config["layer_types"]]
+    if "mlp" in config.get("layers_block_type", ()):
+        letters = {"linear_attention": "M", "full_attention": "*", "mlp": "-"}
+        config["hybrid_override_pattern"] = "".join(map(letters.get, config["layers_block_type"]))
+        del config["num_experts_per_tok"]
+    return config
+
+
+def convert(folder):
+    config = as_published(json.loads((folder / "config.json").read_text()))
+    (folder / "config.json").write_text(json.dumps(config))
+    load = conversion.ModelBase.load_hparams
+    conversion.ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(json.dumps(config)))
+    kind = conversion.get_model_class(config["architectures"][0])
+    kind.no_mtp = True
+    model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf")
+    model = getattr(model, "impl", model)
+    model.set_vocab = lambda: write_vocabulary(model)
+    model.write()
+    conversion.ModelBase.load_hparams = load
+
+
+if __name__ == "__main__":
+    logging.disable(logging.CRITICAL)
+    for folder in map(Path, sys.argv[2:]):
+        try:
+            convert(folder)
+        except Exception as error:
+            (folder / "refusal.txt").write_text(repr(error))

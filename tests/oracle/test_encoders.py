@@ -1,0 +1,56 @@
+"""Real encoders against sentence-transformers."""
+
+import argparse
+import inspect
+from pathlib import Path
+
+import manual
+import numpy as np
+import pytest
+from sentence_transformers import CrossEncoder, SentenceTransformer
+
+import bitmill
+from bitmill.formats.hub import locate
+
+PARAGRAPHS = (Path(__file__).parents[2] / "docs/kernels.md").read_text(encoding="utf-8").split("\n\n")[:12]
+TEXTS = [
+    *("", " ", "a", "42", "THE QUICK BROWN FOX!!!", "query: how tall is the Eiffel Tower?", "tabs\tand\r\nlines  "),
+    *("Der Zug nach München fällt heute aus.", "Где находится ближайшая аптека?", "今日は雨が降っています。"),
+    *("القهوة جاهزة الآن", "नमस्ते दुनिया", "naïve café 🙂🙂", "https://example.org/a?b=c&d=%20"),
+    inspect.getsource(argparse.HelpFormatter),
+    *PARAGRAPHS,
+]
+EMBEDDERS = [
+    *(f"sentence-transformers/{name}" for name in ("all-MiniLM-L6-v2", "all-mpnet-base-v2")),
+    *("intfloat/e5-small-v2", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"),
+]
+
+
+@pytest.mark.parametrize("name", EMBEDDERS)
+def test_embeddings(name):
+    found = bitmill.load_encoder(name).embed(TEXTS)
+    expected = SentenceTransformer(str(locate(name))).encode(TEXTS)
+    lengths = [np.linalg.norm(each, axis=1) for each in (found, expected)]
+    assert ((found * expected).sum(axis=1) / lengths[0] / lengths[1]).min() > 0.995
+    assert lengths[0] == pytest.approx(lengths[1], 0.02)
+
+
+def test_ranking():
+    name = "cross-encoder/ms-marco-MiniLM-L6-v2"
+    query = "How many people live in Berlin?"
+    documents = [
+        "Berlin had a population of 3.7 million registered inhabitants in 2021.",
+        "Berlin is well known for its museums.",
+        "About two million people live in Paris.",
+        "The number of people in the Berlin area has grown since 2000. " * 80,
+        "Bread is made from flour and water.",
+        "Germany has some 84 million people, and its capital is Berlin.",
+    ]
+    found = bitmill.load_encoder(name).rank(query, documents)
+    expected = CrossEncoder(str(locate(name))).predict([(query, document) for document in documents])
+    assert found.argsort().tolist() == expected.argsort().tolist()
+    assert found == pytest.approx(expected, abs=0.15)
+
+
+def test_the_manuals_example():
+    manual.run(*manual.examples("docs/encoders.md"))
