@@ -135,11 +135,13 @@ def main():
     parser.add_argument("pairs", nargs="+")
     parser.add_argument("--ik", help="the path of ik_llama.cpp's llama-bench")
     parser.add_argument("--depth", type=int, default=0, choices=range(0, DEEPEST + 1, 512))
+    parser.add_argument("--table", help="the manual's table to write, if not the usual one")
     arguments = parser.parse_args()
     rows = (
         row for pair in arguments.pairs for row in compare(*pair.rpartition("=")[::2], arguments.ik, arguments.depth)
     )
-    report.deliver("model deep" if arguments.depth else "model", rows, "llama-cpp-python", arguments.write)
+    table = arguments.table or ("model deep" if arguments.depth else "model")
+    report.deliver(table, rows, "llama-cpp-python", arguments.write)
 
 
 if __name__ == "__main__":

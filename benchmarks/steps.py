@@ -73,18 +73,20 @@ def profile(decoder, rows, depth):
         return replace(step, function=jit.native(timed), settings=settings)
 
     calls = [steps] if rows == 1 else lowered  # As the decoder makes them.
-    plans = [lowering.plan(list(map(wrapped, call)), lowering.hidden, lowering.logits) for call in calls]
+    plans = [lowering.plan(list(map(wrapped, call)), lowering.hidden, lowering.output) for call in calls]
     rng = np.random.default_rng(0)
     sequence = decoder.sequence()
     decoder.step([Feed(sequence, rng.integers(decoder.graph.vocabulary, size=depth).tolist(), 0)])
-    outputs = [np.empty((rows, argument.width), np.float32) for argument in (lowering.hidden, lowering.logits)]
+    outputs = [np.empty((rows, argument.width), np.float32) for argument in (lowering.hidden, lowering.output)]
     seconds = []
     samples = []
     for _ in range(max(200 // rows, 5)):
-        batch = Batch(decoder.cache, [Feed(sequence, rng.integers(decoder.graph.vocabulary, size=rows).tolist())])
+        tokens = rng.integers(decoder.graph.vocabulary, size=rows).tolist()
+        feed = Feed(sequence.fork(), tokens)
+        batch = Batch(decoder.cache, [feed])
         start = time.perf_counter()
         for plan in plans:
-            plan(rows, batch.tokens, batch.rotations, *outputs)
+            plan(rows, batch.tokens, batch.given, *outputs)
         seconds.append(time.perf_counter() - start)
         samples.append(np.array(list(totals.values())))
         for total in totals.values():
