@@ -1,4 +1,4 @@
-"""Runs llama.cpp's converter on tiny checkpoints: python convert.py LLAMA_CPP FOLDER ...
+"""Runs llama.cpp's converter on checkpoints: python convert.py LLAMA_CPP FOLDER ...
 
 It gets a process of its own, because it needs the `gguf` package that comes with it. Each folder gains a model.gguf,
 or a refusal.txt. The converter knows only published tokenizers, so the tiny one is written for it.
@@ -29,6 +29,13 @@ def write_vocabulary(model):
     model.gguf_writer.add_token_types([1] * 256 + [3, 3])
 
 
+def write_unigrams(model):
+    """The converter expects them only of XLM-RoBERTa, and finds these two settings only in SentencePiece's file."""
+    model._xlmroberta_set_vocab()
+    for key in ("add_space_prefix", "remove_extra_whitespaces"):
+        model.gguf_writer.kv_data[0][f"tokenizer.ggml.{key}"].value = True
+
+
 def as_published(config):
     if renamed := PUBLISHED_NAMES.get(config["model_type"]):
         config["layer_types"] = [renamed.get(kind, kind) for kind in config["layer_types"]]
@@ -48,7 +55,11 @@ def convert(folder):
     kind.no_mtp = True
     model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf")
     model = getattr(model, "impl", model)
-    model.set_vocab = lambda: write_vocabulary(model)
+    vocabulary = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))["model"]["type"]
+    if vocabulary == "BPE":
+        model.set_vocab = lambda: write_vocabulary(model)
+    elif vocabulary == "Unigram":
+        model.set_vocab = lambda: write_unigrams(model)
     model.write()
     conversion.ModelBase.load_hparams = load
 

@@ -2,37 +2,50 @@
 
 import argparse
 import inspect
+import shutil
 from pathlib import Path
 
 import manual
 import numpy as np
 import pytest
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from test_converter import convert
 
 import bitmill
 from bitmill.formats.hub import locate
 
 PARAGRAPHS = (Path(__file__).parents[2] / "docs/kernels.md").read_text(encoding="utf-8").split("\n\n")[:12]
-TEXTS = [
+SHORT_TEXTS = [
     *("", " ", "a", "42", "THE QUICK BROWN FOX!!!", "query: how tall is the Eiffel Tower?", "tabs\tand\r\nlines  "),
     *("Der Zug nach München fällt heute aus.", "Где находится ближайшая аптека?", "今日は雨が降っています。"),
     *("القهوة جاهزة الآن", "नमस्ते दुनिया", "naïve café 🙂🙂", "https://example.org/a?b=c&d=%20"),
-    inspect.getsource(argparse.HelpFormatter),
-    *PARAGRAPHS,
 ]
+TEXTS = [*SHORT_TEXTS, inspect.getsource(argparse.HelpFormatter), *PARAGRAPHS]
 EMBEDDERS = [
     *(f"sentence-transformers/{name}" for name in ("all-MiniLM-L6-v2", "all-mpnet-base-v2")),
     *("intfloat/e5-small-v2", "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"),
 ]
 
 
+def cosines(a, b):
+    return (a * b).sum(axis=1) / np.linalg.norm(a, axis=1) / np.linalg.norm(b, axis=1)
+
+
 @pytest.mark.parametrize("name", EMBEDDERS)
 def test_embeddings(name):
     found = bitmill.load_encoder(name).embed(TEXTS)
     expected = SentenceTransformer(str(locate(name))).encode(TEXTS)
-    lengths = [np.linalg.norm(each, axis=1) for each in (found, expected)]
-    assert ((found * expected).sum(axis=1) / lengths[0] / lengths[1]).min() > 0.995
-    assert lengths[0] == pytest.approx(lengths[1], 0.02)
+    assert cosines(found, expected).min() > 0.995
+    assert np.linalg.norm(found, axis=1) == pytest.approx(np.linalg.norm(expected, axis=1), 0.02)
+
+
+@pytest.mark.parametrize("name", [EMBEDDERS[0], EMBEDDERS[3]])
+def test_through_llama_cpps_converter(name, tmp_path):
+    """One has a vocabulary of word pieces, and the other of unigrams."""
+    convert(folder := shutil.copytree(locate(name), tmp_path / "model"))
+    found = bitmill.load_encoder(folder / "model.gguf", bits=16).embed(SHORT_TEXTS)
+    expected = bitmill.load_encoder(name, bits=16).embed(SHORT_TEXTS)
+    assert cosines(found, expected).min() > 0.9999
 
 
 def test_ranking():
