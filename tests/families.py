@@ -29,7 +29,8 @@ FOUR_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 ALTERNATING = {"sliding_window": 37, "layer_types": ["sliding_attention", "full_attention"]}
 GEMMA3 = ALTERNATING | {"head_dim": 32, "query_pre_attn_scalar": 90, "final_logit_softcapping": 2.0}
 GEMMA3["rope_parameters"] = {"full_attention": {"rope_type": "linear"} | SCALED, "sliding_attention": None}
-SIX_LAYERS = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32}
+# Gemma adds one to its norms' weights, which makes the scores here four times as large. Six layers would be chaotic.
+SIX_LAYERS = {"num_hidden_layers": 6, "layer_types": None, "query_pre_attn_scalar": 32 * 4**2}
 SIX_LAYERS |= {"final_logit_softcapping": None}  # transformers caps logits only where there is no tower.
 GEMMA4 = ALTERNATING | {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 2.0, "pad_token_id": 0}
 SHARED_KV = {"num_hidden_layers": 4, "layer_types": ALTERNATING["layer_types"] * 2, "num_kv_shared_layers": 2}

@@ -23,6 +23,7 @@ ASSUMED = {
     "smollm3-sliding": NO_WINDOW | {"no_rope_layers": [1, 1]},
     "olmoe": {"clip_qkv": None},
     "gpt_oss": {"swiglu_limit": 7.0},
+    "gemma3": {"query_pre_attn_scalar": 32},
     "gemma3_text": {"query_pre_attn_scalar": 32, "layer_types": ["sliding_attention"] * 2},
     "granitemoehybrid-rope": {"position_embedding_type": "nope", "time_step_limit": [0.0, 1e9]},
 }
@@ -30,7 +31,8 @@ ASSUMED = {
 
 def write(case, folder):
     golden = read_golden(case)
-    return write_case(folder, golden | {"config": golden["config"] | ASSUMED.get(case, {})})
+    golden["config"].get("text_config", golden["config"]).update(ASSUMED.get(case, {}))
+    return write_case(folder, golden)
 
 
 def convert(*folders):
