@@ -77,7 +77,7 @@ def quantize_model(
     if not is_causal or ("sentence_embedding" in source.config and (calibrated or "head" not in source.tensors)):
         source = source.for_embedding()
     source.graph()
-    table_bits = recipe.table_bits(bits)
+    table_bits = recipe.table_bits(bits, bits_per_weight)
     if not calibrated:
         shards = stored.by_layer(
             recipe.at_width(source, bits or (None if source.predicts else recipe.ENCODER_BITS)), progress

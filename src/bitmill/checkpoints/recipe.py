@@ -63,9 +63,9 @@ def at_width(checkpoint: Checkpoint, bits: int | str | None) -> Checkpoint:
     return quantized(checkpoint, bits or DEFAULT_BITS)
 
 
-def table_bits(bits: int | str | None) -> int:
+def table_bits(bits: int | str | None, budget: float | None) -> int:
     """For the tables that a stored folder keeps."""
-    return 32 if bits == UNQUANTIZED else 8 if bits in (7, 8) else 6
+    return 32 if bits == UNQUANTIZED else 8 if bits in (7, 8) or (budget or 0) >= 7 else 6
 
 
 def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
