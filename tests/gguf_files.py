@@ -1,5 +1,7 @@
 """GGUF files, written by the `gguf` package."""
 
+import hashlib
+import json
 import re
 
 import gguf
@@ -13,7 +15,8 @@ def write_gguf(path, tensors, architecture="llama", metadata=None, **options):
     """`tensors` maps a name to an array, or to (bytes, type)."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in (metadata or {}).items():
-        writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
+        if value is not None:
+            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         data, type = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, data, raw_dtype=type)
@@ -28,6 +31,8 @@ def random_blocks(rng, type, shape):
     """Random bytes, redrawn wherever they stand for a scale that is huge or not finite."""
     weights, nbytes = gguf.GGML_QUANT_SIZES[type]
     blocks = rng.integers(0, 256, (40 * np.prod(shape) // weights, nbytes), np.uint8)
+    if type == Type.NVFP4:  # Its scales have no sign.
+        blocks[:, :4] &= 0x7F
     with np.errstate(all="ignore"):
         sane = abs(gguf.dequantize(blocks, type)).max(axis=1) < 1e4
     return blocks[sane][: np.prod(shape) // weights].reshape(*shape[:-1], -1)
@@ -59,3 +64,28 @@ def write_llama(path, tensors, type=Type.F32, metadata=None, extra=None, archite
         re.sub(r"^llama\.", f"{architecture}.", key): value for key, value in (settings | (metadata or {})).items()
     }
     return write_gguf(path, converted | (extra or {}), architecture, settings)
+
+
+def signs_for(width):
+    return np.random.default_rng(width).choice([-1, 1], width)
+
+
+def hadamard_keys(block, widths, names, **more):
+    own = {"version": 1, "block_size": block, "sign_mode": "explicit", "weight_names": names, "sign_widths": widths}
+    own |= {"transform": "normalized-sylvester-walsh-hadamard", "axis": "input-last-dimension"}
+    own |= {"sign_values": [int(sign) for width in widths for sign in signs_for(width)]}
+    return {f"prism.hadamard.{key}": value for key, value in (own | more).items()}
+
+
+def write_store(root, name, tag="latest", owner="library", **layers):
+    """As Ollama keeps a model. Returns the file of each layer, and of the manifest."""
+    contents = {kind: each.encode() if isinstance(each, str) else each for kind, each in layers.items()}
+    digests = {kind: hashlib.sha256(content).hexdigest() for kind, content in contents.items()}
+    listed = [{"mediaType": f"application/vnd.ollama.image.{k}", "digest": f"sha256:{d}"} for k, d in digests.items()]
+    paths = {kind: root / "blobs" / f"sha256-{digest}" for kind, digest in digests.items()}
+    paths["manifest"] = root / "manifests" / "registry.ollama.test" / owner / name / tag
+    contents["manifest"] = json.dumps({"schemaVersion": 2, "layers": listed}).encode()
+    for kind, path in paths.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents[kind])
+    return paths

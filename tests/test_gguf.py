@@ -10,7 +10,8 @@ from tiny_model import llama_logits, random_tensors, write_model
 import bitmill
 from bitmill import FormatError, load_weights
 
-TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 TQ1_0 TQ2_0"
+TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 TQ1_0 TQ2_0 NVFP4"
+GRIDS = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S"
 IDS = list(range(30, 130))
 
 
@@ -21,15 +22,15 @@ def raw_gguf(path, type, shape, data):
     return path
 
 
-@pytest.mark.parametrize("name", TYPES.split())
+@pytest.mark.parametrize("name", f"{TYPES} {GRIDS}".split())
 def test_each_type_against_the_gguf_package(name, tmp_path):
     rng, type = np.random.default_rng(0), Type[name]
     blocks = random_blocks(rng, type, (2, 40, 512))
     expected = gguf.dequantize(blocks, type)
     weights = load_weights(write_gguf(tmp_path / "a.gguf", {"w": (blocks, type)}))["w"]
     np.testing.assert_allclose(weights.dequantize(), expected, rtol=1e-6, atol=0)
-    if name != "TQ1_0":  # Ternary is held in two bits.
-        assert weights.bits_per_weight <= 1.04 * 8 * blocks.size / expected.size
+    growth = bitmill.Linear(weights.take(1)).nbytes / (blocks.size / 2) * 40 / 64  # Rows are padded to whole tiles.
+    assert growth <= (1.6 if name in GRIDS else 1.25 if name == "TQ1_0" else 1.04)
     x = gaussian(rng, 30, 512)
     for kernel in ("auto", "dot", "float"):
         layer = bitmill.Linear(weights.take(1), kernel=kernel)
@@ -52,8 +53,26 @@ def test_types_that_the_package_lacks(tmp_path):
     half = np.float16(1.5).tobytes()
     assert values(41, (1, 128), half + b"\x05" + bytes(15)) == [1.5, -1.5, 1.5] + [-1.5] * 125
     assert values(42, (1, 64), half + bytes([0b11_10_01_00]) + b"\x55" * 15) == [-1.5, 0, 1.5, 3] + [0] * 60
+    assert values(142, (1, 128), half + bytes([0b11_10_01_00]) + b"\x55" * 31) == [-1.5, 0, 1.5, 3] + [0] * 124
+    trits = np.random.default_rng(0).integers(0, 3, 128)
+    runs = [trits[:80].reshape(5, 16), trits[80:120].reshape(5, 8), trits[120:].reshape(4, 2)]
+    packed = bytes(-(-256 * int(n) // 243) for run in runs for n in [81, 27, 9, 3, 1][: len(run)] @ run)
+    assert values(143, (1, 128), packed + half) == (1.5 * (trits - 1)).tolist()
+    assert values(43, (1, 4), bytes([0x38, 0xFE, 0x01, 0x00])) == [1, -448, 2**-9, 0]
     i2_s = values(36, (2, 64), bytes([0b10_00_11_10]) + b"\x55" * 31 + np.float32(0.25).tobytes() + bytes(28))
     assert (i2_s[::32], np.count_nonzero(i2_s)) == ([0.25, -0.25, 0, 0.25], 3)
+
+
+@pytest.mark.parametrize("stack", [(), (3,)])
+def test_a_scale_beside_nvfp4_joins_it(stack, tmp_path):
+    blocks = random_blocks(np.random.default_rng(0), Type.NVFP4, (*stack, 5, 64))
+    scales = np.array([0.5, 3, 7], np.float32)[: max(stack, default=1)]
+    tensors = {"a.weight": (blocks, Type.NVFP4), "a.scale": scales, "a.input_scale": scales}
+    (found,) = load_weights(write_gguf(tmp_path / "a.gguf", tensors)).values()
+    assert np.array_equal(found.dequantize(), gguf.dequantize(blocks, Type.NVFP4) * scales.reshape(*stack, 1, 1))
+    tensors["a.scale"] = np.ones(5, np.float32)
+    with pytest.raises(FormatError, match="one for each expert"):
+        load_weights(write_gguf(tmp_path / "b.gguf", tensors))["a.weight"]
 
 
 def test_split_files(tmp_path):
@@ -71,8 +90,6 @@ def test_split_files(tmp_path):
 @pytest.mark.parametrize(
     ("type", "shape", "nbytes", "message"),
     [
-        (19, (1, 256), 50, "IQ1_S. Use a file of type Q2_K"),
-        (18, (1, 256), 98, "IQ3_XXS. Use a file of type Q3_K"),
         (99, (1, 256), 98, "number 99"),
         (2, (2, 32), 35, "do not fit"),
         (2, (1 << 20, 1 << 18), 18, "do not fit"),
@@ -124,7 +141,7 @@ def test_a_quantized_model_with_rope_freqs(tmp_path):
     ("metadata", "message"),
     [
         ({"tokenizer.ggml.pre": "mystery"}, "pre-tokenizer 'mystery' is unknown"),
-        ({"prism.hadamard.block": 128}, r"prism\.hadamard\.block"),
+        ({"prism.hadamard.block": 128}, r"prism\.hadamard\.version"),
         ({"llama.rope.scaling.type": "next_year"}, "'next_year' is unknown"),
         ({"llama.rope.dimension_count": 12}, "part of each head"),
     ],

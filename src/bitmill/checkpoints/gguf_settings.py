@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bitmill.formats.gguf.companions import HADAMARD
 from bitmill.formats.settings import Settings
 from bitmill.models import FAMILIES, family_named
 
@@ -11,6 +12,7 @@ _DESCRIPTIONS = """
     tensor_extra.*
 """
 _BOOKKEEPING = "split.* quantize.* training.* mradermacher.* nicoboss.* unsloth.*"
+_APPLIED_ON_READING = f"{HADAMARD}*"
 # The tensors' shapes show these, or nothing that bitmill runs has a use for them.
 _HARMLESS = """
     vocab_size feed_forward_length expert_feed_forward_length expert_shared_feed_forward_length expert_count
@@ -85,7 +87,7 @@ def config_of(metadata: Settings, of_rope: dict[str, list[float]]) -> dict[str, 
         own.require(key, *values)
     metadata.within("general.").allow(_DESCRIPTIONS)
     metadata.require("general.type", "model")
-    metadata.allow(_BOOKKEEPING)
+    metadata.allow(f"{_BOOKKEEPING} {_APPLIED_ON_READING}")
     return config
 
 

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from bitmill.quant.floats import Floats, small_float
 
-NARROW_INTEGERS = {"uint2": 2, "uint4": 4, "uint8": 8}  # All are uint8 in NumPy.
+# All are uint8 in NumPy. In odd4, n stands for 2 * n + 1.
+NARROW_INTEGERS = {"uint2": 2, "uint4": 4, "uint8": 8, "odd4": 4}
 
 
 def block_count(inputs: int, size: int | None) -> int:
@@ -50,7 +51,8 @@ class Blockwise:
     def floats(self) -> Floats:
         if self.storage == "bfloat16":
             return (self.values.astype(np.uint32) << 16).view(np.float32)
-        return self.values.astype(np.float32)
+        floats = self.values.astype(np.float32)
+        return 2 * floats + 1 if self.storage == "odd4" else floats
 
     def per_weight(self, inputs: int) -> Floats:
         floats = self.floats()

@@ -1,7 +1,10 @@
 """What a weight's code stands for."""
 
+import functools
 from dataclasses import dataclass
 from typing import Any
+
+import numpy as np
 
 
 @dataclass(frozen=True)
@@ -12,10 +15,11 @@ class Coding:
     width: int  # Bits that a code takes.
     top: int  # The largest code.
     zero: float  # The default zero point.
-    levels: tuple[int, ...] = ()  # A codebook of 16 bytes.
+    levels: tuple[int, ...] = ()  # A codebook of bytes.
     unit: float = 1
     block: int = 32  # The usual block size.
     scale_type: str | None = None  # The one-byte float that its scales usually are.
+    exact: tuple[float, ...] = ()  # The values, if its levels only come near them. `dot` takes the levels.
 
     @property
     def highest_level(self) -> int:
@@ -23,7 +27,7 @@ class Coding:
 
     @property
     def is_plain_float(self) -> bool:
-        return self.width > 8
+        return self.name in PLAIN_FLOATS
 
 
 def _integers(width: int) -> Coding:
@@ -32,7 +36,16 @@ def _integers(width: int) -> Coding:
 
 def codebook(name: str, values: list[int], **details: Any) -> Coding:
     zero = -min(values)
-    return Coding(name, 4, top=15, zero=zero, levels=tuple(value + zero for value in values), **details)
+    top = len(values) - 1
+    return Coding(name, top.bit_length(), top, zero, tuple(value + zero for value in values), **details)
+
+
+@functools.lru_cache(maxsize=8)
+def float_codebook(name: str, values: tuple[float, ...]) -> Coding:
+    """Its levels are in the unit that brings them closest."""
+    units = (max(values) - min(values)) / np.linspace(128, 254, 4096)[:, None]
+    unit = float(units[np.square(np.rint(values / units) * units - values).sum(axis=1).argmin(), 0])
+    return codebook(name, [round(value / unit) for value in values], unit=unit, exact=values)
 
 
 _E2M1_DOUBLED = [sign * magnitude for sign in (1, -1) for magnitude in (0, 1, 2, 3, 4, 6, 8, 12)]
@@ -41,7 +54,9 @@ TERNARY = Coding("ternary", 2, top=2, zero=1)
 MXFP4 = codebook("mxfp4", _E2M1_DOUBLED, unit=0.5, scale_type="float8_e8m0fnu")
 NVFP4 = codebook("nvfp4", _E2M1_DOUBLED, unit=0.5, block=16, scale_type="float8_e4m3fn")
 CODINGS = {coding.name: coding for coding in (*map(_integers, range(1, 9)), TERNARY, MXFP4, NVFP4)}
-PLAIN_FLOATS = {name: Coding(name, bits, 0, 0) for name, bits in (("float16", 16), ("bfloat16", 16), ("float32", 32))}
+_FLOAT_BITS = {"float8_e4m3fn": 8, "float16": 16, "bfloat16": 16, "float32": 32}
+PLAIN_FLOATS = {name: Coding(name, bits, 0, 0) for name, bits in _FLOAT_BITS.items()}
+FP8 = PLAIN_FLOATS["float8_e4m3fn"]
 
 
 def coding_for(bits: Any) -> Coding:

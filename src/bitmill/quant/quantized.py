@@ -13,8 +13,9 @@ from numpy.typing import ArrayLike, NDArray
 from bitmill import checks
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise, block_count
-from bitmill.quant.coding import PLAIN_FLOATS, Coding, coding_for
-from bitmill.quant.floats import Floats
+from bitmill.quant.coding import FP8, PLAIN_FLOATS, Coding, coding_for
+from bitmill.quant.floats import Floats, small_float
+from bitmill.quant.hadamard import Hadamard
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -32,6 +33,8 @@ class Quantized:
     zero: Blockwise | float
     offsets: tuple[Blockwise, ...] = ()  # Their product, if there are any, is added.
     order: NDArray[np.int32] | None = None  # The input that each stored column meets, or -1 for none.
+    top_bits: Blockwise | None = None  # Eight codes may share their top bit, and leave it out. A value holds two.
+    hadamard: Hadamard | None = None
 
     @staticmethod
     def from_codes(
@@ -81,19 +84,33 @@ class Quantized:
         def product(factors: tuple[Blockwise, ...]) -> Floats:
             return functools.reduce(np.multiply, (factor.per_weight(inputs) for factor in factors))
 
-        coding = self.coding
-        if coding.is_plain_float:
-            return self.stream.view(str(coding.name)).astype(np.float32)
-        codes = bitstream.unpack(self.stream, coding.width, inputs)
-        weights = np.array(coding.levels, np.float32)[codes] if coding.levels else codes.astype(np.float32)
-        weights -= self.zero.per_weight(inputs) if isinstance(self.zero, Blockwise) else np.float32(self.zero)
-        weights *= coding.unit
-        weights *= product(self.scales)
+        weights = self._unscaled()
+        if self.scales:
+            weights *= product(self.scales)
         if self.offsets:
             weights += product(self.offsets)
+        if self.hadamard:
+            weights = self.hadamard.undo(weights)
         if self.order is None:
             return weights
         return weights[..., np.argsort(self.order)[inputs - self.shape[-1] :]]
+
+    def _unscaled(self) -> Floats:
+        coding = self.coding
+        inputs = self.stored_inputs
+        if coding.is_plain_float:
+            name = str(coding.name)
+            return self.stream.view(name if name in ("float16", "float32") else small_float(name)).astype(np.float32)
+        codes = bitstream.unpack(self.stream, coding.width, inputs)
+        if self.top_bits:
+            k = np.arange(inputs)
+            codes = codes | (self.top_bits.values[..., k // 16] >> (k // 8 % 2).astype(np.uint8) & 1) << coding.width
+        if coding.exact:
+            return np.array(coding.exact, np.float32)[codes]
+        levels: Floats = np.array(coding.levels, np.float32)[codes] if coding.levels else codes.astype(np.float32)
+        levels -= self.zero.per_weight(inputs) if isinstance(self.zero, Blockwise) else np.float32(self.zero)
+        levels *= coding.unit
+        return levels
 
     def __repr__(self) -> str:
         return f"Quantized(shape={self.shape}, bits={self.bits!r}, block_size={self.block_size})"
@@ -105,7 +122,14 @@ class Quantized:
     @property
     def block_parameters(self) -> tuple[Blockwise, ...]:
         """All that is stored beside the codes."""
-        return (*self.scales, *([self.zero] if isinstance(self.zero, Blockwise) else []), *self.offsets)
+        optional = (each for each in (self.zero, self.top_bits) if isinstance(each, Blockwise))
+        return (*self.scales, *optional, *self.offsets)
+
+    def times(self, factors: ArrayLike) -> Quantized:
+        """`factors` broadcasts to one for each row."""
+        assert not self.offsets
+        per_row = np.broadcast_to(checks.finite_float32("The scale", factors), self.shape[:-1])
+        return replace(self, scales=(*self.scales, Blockwise(per_row[..., None].copy(), None, "float32")))
 
     def narrowed(self) -> Quantized:
         """float32 as bfloat16, if that loses nothing. Converters widen routers, which every token then reads."""
@@ -124,6 +148,7 @@ class Quantized:
             scales=tuple(parameter.take(index) for parameter in self.scales),
             zero=self.zero.take(index) if isinstance(self.zero, Blockwise) else self.zero,
             offsets=tuple(parameter.take(index) for parameter in self.offsets),
+            top_bits=self.top_bits and self.top_bits.take(index),
         )
 
 
@@ -150,21 +175,28 @@ def from_stream(
         checks.require_shape("zero_points", zero_points, expected, meaning)
         first = float(zero_points.flat[0]) if zero_points.size else coding.zero
         zero = first if (zero_points == first).all() else Blockwise.narrowest(zero_points, block_size)
-    factors = [Blockwise.narrowest_floats(scales, block_size, coding.scale_type)]
-    if global_scale is not None:
-        overall = checks.finite_float32("global_scale", global_scale)
-        if overall.ndim:
-            checks.require_shape("global_scale", overall, shape[:-2], "one per expert, or a single number")
-        if (overall != 1).any():
-            per_row = np.broadcast_to(overall[..., None, None], (*shape[:-1], 1))
-            factors.append(Blockwise(per_row.copy(), None, "float32"))
-    return Quantized(shape, coding, stream, tuple(factors), zero)
+    weights = Quantized(
+        shape, coding, stream, (Blockwise.narrowest_floats(scales, block_size, coding.scale_type),), zero
+    )
+    overall = checks.finite_float32("global_scale", 1.0 if global_scale is None else global_scale)
+    if overall.ndim:
+        checks.require_shape("global_scale", overall, shape[:-2], "one per expert, or a single number")
+    return weights.times(overall[..., None]) if (overall != 1).any() else weights
+
+
+def from_fp8(codes: NDArray[Any]) -> Quantized:
+    """E4M3 floats, with no scale yet."""
+    stream = np.ascontiguousarray(codes).view(np.uint8)
+    checks.weight_shape("The weight", stream.shape)
+    if (stream & 0x7F).max(initial=0) == 0x7F:
+        raise ValueError("it holds NaN.")
+    return Quantized(stream.shape, FP8, stream, (), 0)
 
 
 def unquantized(name: str, floats: NDArray[Any]) -> Quantized:
     """Plain floats, as codes that are their own values."""
     checks.weight_shape(name, checks.floats(name, floats).shape)
-    if floats.dtype.name in PLAIN_FLOATS and floats.dtype.isnative:
+    if floats.dtype.name in PLAIN_FLOATS and floats.itemsize > 1 and floats.dtype.isnative:
         checks.require_finite(name, floats)
     else:
         floats = checks.finite_float32(name, floats)

@@ -12,11 +12,15 @@ import numpy as np
 from bitmill import checks
 from bitmill.formats.errors import FormatError
 from bitmill.formats.files import file_beside, mapped
+from bitmill.formats.gguf import companions
+from bitmill.formats.gguf.blocks import Bytes
 from bitmill.formats.gguf.header import Header, TensorInfo, read_header
-from bitmill.formats.gguf.types import BLOCK_TYPES, I2_S, LACKING, PLAIN_TYPES, Bytes, read_i2_s
+from bitmill.formats.gguf.types import BLOCK_TYPES, F8_E4M3, I2_S, PLAIN_TYPES, read_i2_s
 from bitmill.formats.lazy import Entry, LazyWeights, Tensor
+from bitmill.formats.settings import Settings
 from bitmill.formats.tables import Span, Table
 from bitmill.quant.floats import small_float
+from bitmill.quant.quantized import from_fp8
 
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
@@ -47,6 +51,12 @@ class Gguf(LazyWeights):
             raise FormatError(
                 f"{path} is one of {stated} parts. Keep all together, named like model-00001-of-00002.gguf."
             )
+        as_stored = dict(self.entries)
+        companions.join_scales(self.entries)
+        companions.turn_back(self.entries, Settings(str(path), self.metadata))
+        self._places = {
+            name: place for name, place in self._places.items() if self.entries.get(name) is as_stored[name]
+        }
 
     def _add(self, file: Path, header: Header) -> None:
         size = file.stat().st_size - header.data_start
@@ -67,6 +77,8 @@ class Gguf(LazyWeights):
 
     def _table(self, names: list[str]) -> Table:
         (name,) = names
+        if name not in self._places:
+            raise ValueError("it has a scale or a turned basis besides its rows.")
         file, start, info = self._places[name]
         if len(info.shape) != 2 or info.type == I2_S:
             raise ValueError("it has no rows that can be read alone.")
@@ -95,8 +107,8 @@ def _interpret(info: TensorInfo) -> tuple[str, int, _Convert]:
             count * itemsize,
             lambda data, shape: data.view(small_float(dtype) if name == "BF16" else dtype).reshape(shape),
         )
-    if info.type in LACKING:
-        raise ValueError("bitmill does not read {}. Use a file of type {} in its place.".format(*LACKING[info.type]))
+    if info.type == F8_E4M3:
+        return "F8_E4M3", count, lambda data, shape: from_fp8(data.reshape(shape))
     if info.type != I2_S and info.type not in BLOCK_TYPES:
         raise ValueError(f"bitmill does not know its type, number {info.type}. Use a file of type Q4_K or Q4_0.")
     checks.weight_shape("it", info.shape)

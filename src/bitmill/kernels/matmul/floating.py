@@ -22,6 +22,7 @@ from bitmill.simd.values import Value
 _SPAN = LARGEST_GROUP
 _FEW_ROWS = 2
 _UNROLL = 4
+_FINE_UNIT = 1 / (2**23 - 1)
 _TURN_BYTES = 512  # With longer turns, a band reads like one stream.
 
 
@@ -48,18 +49,35 @@ def multiply(b: Builder, layout: Layout) -> None:
 def dequantized(reader: Reader, column: Value, lanes: int) -> Iterator[Value]:
     """The weights of a chunk's inputs in turn."""
     layout = reader.layout
-    if layout.coding.is_plain_float:
-        yield from (reader.plain_float(k, column, lanes) for k in range(CHUNK))
-        return
     for first in range(0, CHUNK, layout.group):
-        scale = reader.scale(first, column, lanes)
-        zero = reader.zero(first, column, lanes)
+        inputs = range(first, min(first + layout.group, CHUNK))
+        if layout.coding.is_plain_float:
+            weights = (reader.plain_float(k, column, lanes) for k in inputs)
+            scale = reader.scale(first, column, lanes) if layout.scales else None
+        elif layout.coding.exact:
+            weights = (level for k in inputs[::4] for level in _fine_levels(reader, k, column, lanes))
+            scale = reader.scale(first, column, lanes, _FINE_UNIT)
+        else:
+            zero = reader.zero(first, column, lanes)
+            weights = (level.to(F32) - zero for k in inputs[::4] for level in _bytes(reader.quad(k, column, lanes)))
+            scale = reader.scale(first, column, lanes)
         offset = reader.offset(first, column, lanes) if layout.offsets else None
-        for k in range(first, min(first + layout.group, CHUNK), 4):
-            quad = reader.quad(k, column, lanes).view(U32)
-            for byte in range(4):
-                weight = ((quad.shifted(-8 * byte) & 0xFF).to(I32).to(F32) - zero) * scale
-                yield weight if offset is None else weight + offset
+        for weight in weights:
+            scaled = weight if scale is None else weight * scale
+            yield scaled if offset is None else scaled + offset
+
+
+def _bytes(quad: Value) -> Iterator[Value]:
+    return ((quad.view(U32).shifted(-8 * byte) & 0xFF).to(I32) for byte in range(4))
+
+
+def _fine_levels(reader: Reader, k: int, column: Value, lanes: int) -> Iterator[Value]:
+    """A codebook of floats from -1 to 1, as 24-bit integers that are looked up a byte at a time."""
+    middle = 1 << 23
+    levels = [round(value / _FINE_UNIT) + middle for value in reader.layout.coding.exact]
+    places = (reader.quad(k, column, lanes, [level >> shift & 0xFF for level in levels]) for shift in (0, 8, 16))
+    for low, second, high in zip(*map(_bytes, places), strict=True):
+        yield ((low | second << 8 | high << 16) - middle).to(F32)
 
 
 class _Pieces:

@@ -44,6 +44,7 @@ class Layout:
     coding: Coding
     scales: tuple[BlockParameter, ...]
     zeros: BlockParameter | None
+    top_bits: BlockParameter | None
     offsets: tuple[BlockParameter, ...]
 
     @staticmethod
@@ -55,11 +56,12 @@ class Layout:
         scales = tuple(parameters[: len(weights.scales)])
         rest = parameters[len(weights.scales) :]
         zeros = rest.pop(0) if isinstance(weights.zero, Blockwise) else None
-        return Layout(kernel, weights.coding, scales, zeros, tuple(rest))
+        top_bits = rest.pop(0) if weights.top_bits else None
+        return Layout(kernel, weights.coding, scales, zeros, top_bits, tuple(rest))
 
     @property
     def block_parameters(self) -> tuple[BlockParameter, ...]:
-        return (*self.scales, *([self.zeros] if self.zeros else []), *self.offsets)
+        return (*self.scales, *filter(None, (self.zeros, self.top_bits)), *self.offsets)
 
     @property
     def group(self) -> int:

@@ -10,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import jit
-from bitmill.kernels.matmul import arena, dot, floating, lut, packer
+from bitmill.kernels.matmul import arena, dot, floating, hadamard, lut, packer
 from bitmill.kernels.matmul.layout import CHUNK, TILE, Layout
 from bitmill.kernels.matmul.records import Matrix, ParameterArray
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.floats import Floats
+from bitmill.quant.hadamard import Hadamard
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.plan import Plan, Step, whole_lines
 from bitmill.simd.records import CACHE_LINE, Memory
@@ -36,6 +37,7 @@ class Packed:
     block_parameters: tuple[NDArray[np.uint8], ...]  # Likewise.
     bias: Floats | None
     order: NDArray[np.int32] | None
+    hadamard: Hadamard | None
 
     def __len__(self) -> int:
         return len(self.codes)
@@ -80,10 +82,21 @@ class Packed:
             order=self.order,
             zero=self.zero,
             top=self.layout.coding.top,
-            pack_x=jit.native(kernel.pack_x, self.layout),
+            **self._packing_of_x(),
             packed_x_offset=packed_x_offset,
             multiply=jit.native(kernel.multiply, self.layout),
         )
+
+    def _packing_of_x(self) -> dict[str, Any]:
+        layout = self.layout
+        kernel = KERNELS[layout.kernel]
+        plain = jit.native(kernel.pack_x, layout)
+        if not self.hadamard:
+            return {"pack_x": plain, "signs": None, "pack_turned_x": None}
+        run = max(self.hadamard.block, layout.span)
+        nbytes = run // layout.group * kernel.packed_x_bytes(layout.group)
+        turning = jit.native(hadamard.pack_x, self.hadamard.block, run, nbytes)
+        return {"pack_x": turning, "signs": self.hadamard.signs, "pack_turned_x": plain}
 
 
 def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:
@@ -106,6 +119,7 @@ def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:
         ),
         bias=None if bias is None else bitstream.pad_last(bias.reshape(count, outputs), tiles * TILE),
         order=None if order is None else np.pad(order, (0, padded - len(order)), constant_values=-1),
+        hadamard=weights.hadamard,
     )
 
 

@@ -1,6 +1,6 @@
 """Loads a tile's codes, scales and zero points, one column to a lane."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import reduce
 
 from bitmill.kernels.matmul.layout import CHUNK, TILE, BlockParameter, Layout, fields
@@ -16,7 +16,7 @@ def _small_integers(line: Value, column: Value, lanes: int, bits: int) -> Value:
     """See `layout`. The line is `bits` words, which a vector repeats."""
     words = line.view(U32).load(bits).repeat(lanes // bits)
     shifts = words.builder.constant(U32[lanes], [lane // bits * bits for lane in range(lanes)]) + column.to(U32)
-    return (words >> shifts & (1 << bits) - 1).to(I32).to(F32)
+    return (words >> shifts & (1 << bits) - 1).to(I32)
 
 
 # For each `Blockwise.storage` of whole bytes: (address, lanes) to floats.
@@ -88,22 +88,26 @@ class Reader:
         """The levels that one step of the primitive takes, from input k on."""
         return primitive.arrange([self.quad(k + 4 * quad, column, lanes) for quad in range(primitive.quads)])
 
-    def quad(self, k: int, column: Value, lanes: int) -> Value:
-        """The levels of inputs k to k + 3, a byte each, in each column's 32-bit lane."""
+    def quad(self, k: int, column: Value, lanes: int, levels: Sequence[int] = ()) -> Value:
+        """The levels of inputs k to k + 3, a byte each, in each column's 32-bit lane. Other `levels` may be given."""
         b = column.builder
-        levels = self.layout.coding.levels
+        width = self.layout.coding.width
+        levels = levels or self.layout.coding.levels
         chunk = (self.codes + self.layout.code_bytes(k - k % CHUNK)).view(U32) + column
         parts = []
-        for first, size in fields(self.layout.coding.width):
+        for first, size in fields(width):
             line, slot = divmod(k % CHUNK // 4, 8 // size)
             word = (chunk + (first + line) * TILE).load(lanes)
             left = first - slot * size
-            if size == 8 or levels:  # A lookup ignores the high nibble.
+            if size == 8 or (levels and width == 4):  # A lookup ignores the high nibble.
                 parts.append(word.shifted(left))
             else:
                 parts.append(b.target.move_bits(word, (1 << size) - 1 << first, left))
+        if top_bits := self.layout.top_bits:
+            pair = _small_integers(self._line(top_bits, k), column, lanes, top_bits.bits).view(U32)
+            parts.append((pair >> k // 8 % 2 & 1) * (0x01010101 << width))
         codes = reduce(Value.__or__, parts).view(U8)
-        return b.target.lookup16(b.constant(U8[16], levels), codes) if levels else codes
+        return b.target.lookup16(b.constant(U8[16], [*levels, *[0] * (16 - len(levels))]), codes) if levels else codes
 
     def nibbles(self, k: int, plane: int, place: Operand, nbytes: int) -> Value:
         """Table indices for inputs k to k + 3, in low nibbles, from `place` on in this pair of planes' line."""
@@ -117,9 +121,9 @@ class Reader:
         coding = self.layout.coding
         return _LOADERS[str(coding.name)](self.codes + column * (coding.width // 8) + self.layout.code_bytes(k), lanes)
 
-    def scale(self, k: int, column: Value, lanes: int) -> Value:
+    def scale(self, k: int, column: Value, lanes: int, unit: float | None = None) -> Value:
         scale = self._product(self.layout.scales, k, column, lanes)
-        unit = self.layout.coding.unit
+        unit = unit or self.layout.coding.unit
         return scale if unit == 1 else scale * unit
 
     def zero(self, k: int, column: Value, lanes: int) -> Value:
@@ -137,7 +141,8 @@ class Reader:
         if (key := (parameter, 0 if is_constant else k, column)) not in self._loaded:
             line = self._line(parameter, k)
             if parameter.bits < 8:
-                self._loaded[key] = _small_integers(line, column, lanes, parameter.bits)
+                whole = _small_integers(line, column, lanes, parameter.bits)
+                self._loaded[key] = (whole << 1 | 1 if parameter.storage == "odd4" else whole).to(F32)
             else:
                 self._loaded[key] = _LOADERS[parameter.storage](line + column * (parameter.bits // 8), lanes)
         return self._loaded[key]

@@ -20,6 +20,8 @@ class Matrix(Record):
     zero = Field(F32)  # The zero point if all blocks share one, else 0.
     top = Field(F32)  # The largest code.
     pack_x = Field(BYTES)  # pack_x(matrix, floats, packed) readies one row of activations.
+    signs = Field(FLOATS)  # These two are for a `Hadamard`, or else null.
+    pack_turned_x = Field(BYTES)
     packed_x_offset = Field()  # Where this form starts, in a row that is packed in several.
     multiply = Field(BYTES)  # multiply(product)
 

@@ -33,7 +33,7 @@ def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
     for stack in stacks:
         layout = stack.layout
         rounding = () if layout.kernel == "float" else (layout.group, stack.zero, layout.coding.top)
-        form = (layout.kernel, rounding, stack.padded_inputs, id(stack.order))
+        form = (layout.kernel, rounding, stack.padded_inputs, id(stack.order), id(stack.hadamard))
         if form not in offsets:
             offsets[form] = nbytes
             nbytes += stack.packed_x_bytes

@@ -1,6 +1,7 @@
 """Looks tokens up in a packed matrix, so that a tied output head needs no second copy."""
 
 from bitmill import jit
+from bitmill.kernels.matmul import hadamard
 from bitmill.kernels.matmul.floating import dequantized
 from bitmill.kernels.matmul.layout import CHUNK, TILE, Layout
 from bitmill.kernels.matmul.packed import Packed
@@ -28,11 +29,16 @@ class _Table(Record):
 def step(table: Packed, scale: float, tokens: Place, y: Place) -> Step:
     """y is each token's row of the table, times `scale`."""
     assert table.layout.kernel != "lut" and table.order is None
+    hadamard_block = table.hadamard.block if table.hadamard else None
     settings = _Table.fill(matrix=table.matrices(), scale=scale)
-    return Step(jit.native(embed, table.layout), settings, _Call.bind(tokens=tokens, y=y))
+    return Step(
+        jit.native(embed, table.layout, hadamard_block),
+        settings,
+        _Call.bind(tokens=tokens, y=y),
+    )
 
 
-def embed(b: Builder, layout: Layout) -> None:
+def embed(b: Builder, layout: Layout, hadamard_block: int | None) -> None:
     def look_up(b: Builder, call: _Call, row: Value) -> None:
         job = _Table(call.settings)
         token = call.token(row).id
@@ -47,6 +53,8 @@ def embed(b: Builder, layout: Layout) -> None:
                 neighbours[k * lanes] = vector
             with b.loop(0, (matrix.inputs - chunk * CHUNK).min(CHUNK)) as i:
                 out[chunk * CHUNK + i] = neighbours[i * lanes + token % lanes] * job.scale
+        if hadamard_block:
+            hadamard.undo(b, matrix, out, hadamard_block)
 
     call = _Call.parameter(b)
     each_row(b, call, call.rows, Matrix(_Table(call.settings).matrix).inputs * 8, look_up)

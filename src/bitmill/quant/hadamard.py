@@ -1,0 +1,29 @@
+"""Weights that are stored in a turned basis, as Bonsai's are.
+
+    weights = stored @ H @ diag(signs)
+
+H is Sylvester's Hadamard matrix on each block of inputs, scaled so that H @ H is the identity.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitmill.quant.floats import Floats
+
+SMALLEST_BLOCK = 16
+LARGEST_BLOCK = 1 << 14
+
+
+@dataclass(frozen=True, eq=False)
+class Hadamard:
+    block: int
+    signs: Floats  # One for each input.
+
+    def undo(self, stored: Floats) -> Floats:
+        turned = stored.reshape(-1, self.block)
+        for level in range(self.block.bit_length() - 1):
+            first, second = np.moveaxis(turned.reshape(-1, 2, 1 << level), 1, 0)
+            turned = np.stack([first + second, first - second], axis=1)
+        weights: Floats = turned.reshape(stored.shape) * (self.signs * np.float32(self.block**-0.5))
+        return weights
