@@ -10,7 +10,7 @@ import onnx
 import pytest
 from ort_oracle import nbits_case, one_node, qmoe_case
 from safetensors.numpy import save_file
-from support import BOUNDS, error, gaussian
+from support import BOUNDS, error, gaussian, same_bits
 from tiny_model import llama_logits, random_tensors, write_model
 
 import bitmill
@@ -29,6 +29,12 @@ def rng():
         partial(files.gptq, act_order=False),
         *(partial(files.mlx, bits=bits) for bits in (2, 3, 4, 5, 6, 8)),
         *(files.awq, files.bitnet, partial(files.bitnet, linear_class="autobitlinear"), files.mxfp4),
+        *(partial(files.packed_integers, bits=bits) for bits in (2, 3, 4, 8)),
+        *(partial(files.packed_integers, symmetric=True, act_order=False), files.int8),
+        *(files.fp8, partial(files.fp8, block=(1, 16)), partial(files.fp8, block=(128, 128))),
+        *(files.nvfp4, partial(files.nvfp4, modelopt=True)),
+        *(files.auto_round, partial(files.auto_round, packing="auto_round", version="gptq_v2")),
+        *(files.nf4, partial(files.nf4, block=64), files.bitsandbytes_int8),
     ],
 )
 def test_a_layers_parts_become_one_entry(layout, rng, tmp_path):
@@ -41,7 +47,10 @@ def test_a_layers_parts_become_one_entry(layout, rng, tmp_path):
     )
     layer, x = bitmill.Linear(matrix), gaussian(rng, 20, files.K)
     assert error(layer(x), x @ values.T) < BOUNDS[layer.kernel]
-    assert layer.kernel != "float"
+    assert (layer.kernel == "float") == (matrix.bits == "float8_e4m3fn")
+    exact = bitmill.Linear(matrix, kernel="float")
+    assert error(exact(x), x @ values.T) < BOUNDS["float"]
+    assert same_bits(exact(x[-1]), exact(x)[-1])
 
 
 def test_a_whole_act_order_model(rng, tmp_path):
@@ -135,6 +144,11 @@ def test_gptqmodel_lowers_zero_points_a_word_at_a_time(bits, rng, tmp_path):
         (files.bitnet, {"use_rms_norm": True}),
         (files.bitnet, {"linear_class": "another"}),
         (files.mlx, {"activation_bits": 4}),
+        (files.packed_integers, {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}),
+        (files.packed_integers, {"format": "marlin-24"}),
+        (files.fp8, {"fmt": "e5m2"}),
+        (partial(files.nvfp4, modelopt=True), {"quant_algo": "W4A16_AWQ"}),
+        (files.auto_round, {"rotation_configs": [{"type": "hadamard"}]}),
     ],
 )
 def test_a_quantization_setting_that_is_not_applied_is_refused(layout, setting, rng, tmp_path):

@@ -8,6 +8,7 @@ from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
@@ -18,6 +19,7 @@ from bitmill.quant.floats import small_float
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+_BYTE_FLOATS = {"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 
 
 def shards(path: Path) -> list[Path]:
@@ -104,6 +106,9 @@ class Safetensors(Mapping[str, NDArray[Any]]):
         return tensors
 
     def _tensor(self, file: Any, name: str) -> NDArray[Any]:
+        if self.types[name] in _BYTE_FLOATS and self.nbytes(name):  # The library gives these only to PyTorch.
+            data = np.array(mapped(self._homes[name], self._starts[name], self.nbytes(name)))
+            return data.view(small_float(_BYTE_FLOATS[self.types[name]])).reshape(self.shapes[name])
         if self.types[name] == "BF16":
             small_float("bfloat16")  # Makes the type known to NumPy.
         try:

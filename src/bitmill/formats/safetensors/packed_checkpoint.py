@@ -7,15 +7,24 @@ from pathlib import Path
 
 from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import Entry, LazyWeights, Tensor
-from bitmill.formats.safetensors import packed_layers
+from bitmill.formats.safetensors import bitsandbytes, packed_layers, scaled_layers
 from bitmill.formats.safetensors.file import Safetensors
 from bitmill.formats.safetensors.packed_layers import Config, LayerTensors
-from bitmill.formats.safetensors.quantization_config import read_quantization
+from bitmill.formats.safetensors.quantization_config import SCALED_METHODS, read_quantization
 from bitmill.formats.tables import Bytes, Table, viewed_as
 from bitmill.quant.quantized import Quantized
 
 _Layout = Callable[[LayerTensors, Config], Quantized]
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U32": "uint32"}
+# How a GPU should round activations, keys and values. bitmill finds its own scales for those.
+_OF_ACTIVATIONS = re.compile(r".*(\.(input|output|input_global|[qkv])_(scale|zero_point)|[._]activation_scale)")
+_SCALED = {
+    "F8_E4M3": ("FP8", scaled_layers.fp8),
+    "I8": ("INT8", scaled_layers.int8),
+    "I32": ("packed INT", scaled_layers.packed_integers),
+    "U8": ("FP4", scaled_layers.fp4),
+}
+_BESIDE_SCALED = ("scale", "scale_2", "global_scale", "zero_point", "g_idx", "shape")
 
 
 class PackedCheckpoint(LazyWeights):
@@ -29,8 +38,14 @@ class PackedCheckpoint(LazyWeights):
         self._config = read_quantization(path if path.is_dir() else path.parent)
         self._joined: dict[str, tuple[dict[str, str], Config]] = {}
         self.is_quantized = False
+        method = self._config.get("quant_method")
         for name in raw:
-            self._recognize(name, self._config.get("quant_method"))
+            if method in SCALED_METHODS:
+                self._recognize_scaled(name)
+            elif method == "bitsandbytes":
+                self._recognize_bitsandbytes(name)
+            else:
+                self._recognize(name, method)
 
     def borrow(self, name: str) -> Tensor:
         is_plain = self.entries[name].shape is not None
@@ -50,7 +65,7 @@ class PackedCheckpoint(LazyWeights):
         layer, _, part = name.rpartition(".")
 
         def beside(*parts: str) -> dict[str, str]:
-            return {part: f"{layer}.{part}" for part in parts if f"{layer}.{part}" in self._raw}
+            return self._present({part: f"{layer}.{part}" for part in parts})
 
         if part == "qweight":
             if method not in ("gptq", "awq"):
@@ -75,6 +90,29 @@ class PackedCheckpoint(LazyWeights):
                 packed_layers.mxfp4_experts,
                 {"blocks": name, "scales": scales},
             )
+
+    def _recognize_scaled(self, name: str) -> None:
+        """Fused experts have no `.weight` in their names."""
+        stem = name.removesuffix("_packed")
+        parts = self._present({part: f"{stem}_{part}" for part in _BESIDE_SCALED})
+        parts |= self._present({"scale": f"{stem}_scale_inv"})  # It multiplies all the same.
+        if _OF_ACTIVATIONS.fullmatch(name):
+            del self.entries[name]
+        elif "scale" in parts and self._raw.types[name] in _SCALED:
+            self._join(stem.removesuffix(".weight"), *_SCALED[self._raw.types[name]], parts | {"weight": name})
+
+    def _recognize_bitsandbytes(self, name: str) -> None:
+        if match := re.fullmatch(r"(.+)\.weight\.quant_state\.bitsandbytes__(nf4|fp4)", name):
+            weight = f"{match[1]}.weight"
+            others = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+            parts = {"weight": weight, "state": name} | {part: f"{weight}.{part}" for part in others}
+            self._join(match[1], match[2].upper(), bitsandbytes.four_bits, self._present(parts))
+        elif (layer := name.removesuffix(".SCB")) != name and self._raw.types.get(f"{layer}.weight") == "I8":
+            parts = {part: f"{layer}.{part}" for part in ("weight", "SCB", "weight_format")}
+            self._join(layer, "INT8", bitsandbytes.eight_bits, self._present(parts))
+
+    def _present(self, parts: dict[str, str]) -> dict[str, str]:
+        return {part: name for part, name in parts.items() if name in self._raw}
 
     def _is_exempt(self, layer: str) -> bool:
         exempt = self._config.get("modules_to_not_convert")

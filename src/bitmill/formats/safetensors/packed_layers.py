@@ -23,9 +23,9 @@ Config = Mapping[str, Any]
 def gptq(tensors: LayerTensors, config: Config) -> Quantized:
     """Words run along K in `qweight`, and along N in `qzeros`. Version 1 stores each zero point less one."""
     scales = tensors["scales"].T
-    zero_bytes = _bytes("qzeros", tensors["qzeros"])
+    zero_bytes = word_bytes("qzeros", tensors["qzeros"])
     outputs = len(scales)
-    stream = _bytes("qweight", tensors["qweight"].T)
+    stream = word_bytes("qweight", tensors["qweight"].T)
     coding = coding_for(zero_bytes.shape[1] * 8 // outputs)
     inputs = len(tensors["g_idx"]) if "g_idx" in tensors else stream.shape[1] * 8 // coding.width
     checks.require_shape(
@@ -52,7 +52,7 @@ def awq(tensors: LayerTensors, config: Config) -> Quantized:
         raise ValueError(f"only AWQ's 4-bit GEMM layout is read, not version or format {max(layouts)!r}.")
 
     def columns(name: str) -> NDArray[np.uint8]:
-        packed = _bytes(name, tensors[name])
+        packed = word_bytes(name, tensors[name])
         nibbles = bitstream.unpack(packed, 4, 2 * packed.shape[1])
         return nibbles.reshape(len(packed), -1, 2, 4).swapaxes(2, 3).reshape(nibbles.shape).T
 
@@ -64,7 +64,7 @@ def awq(tensors: LayerTensors, config: Config) -> Quantized:
 
 def mlx(tensors: LayerTensors, config: Config) -> Quantized:
     """Rows are plain bit streams. A weight is scale * code + bias, or an FP4 value times its scale."""
-    stream = _bytes("weight", tensors["weight"])
+    stream = word_bytes("weight", tensors["weight"])
     scales = tensors["scales"]
     size = checks.block_size(config["group_size"])
     shape = (*scales.shape[:-1], scales.shape[-1] * (size or 0))
@@ -108,7 +108,7 @@ def mxfp4_experts(tensors: LayerTensors, config: Config) -> Quantized:
     return from_stream(shape, MXFP4, blocks.reshape(*shape[:-1], -1), exponents, None, 32)
 
 
-def _bytes(name: str, words: NDArray[Any]) -> NDArray[np.uint8]:
+def word_bytes(name: str, words: NDArray[Any]) -> NDArray[np.uint8]:
     if words.dtype not in (np.int32, np.uint32) or words.ndim < 2:
         raise TypeError(f"{name} must be a matrix of 32-bit words, not {words.dtype} of shape {list(words.shape)}.")
     return np.ascontiguousarray(words).view(np.uint8)

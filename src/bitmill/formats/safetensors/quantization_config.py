@@ -1,11 +1,13 @@
 """What a safetensors checkpoint says of its own quantization."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from bitmill.formats.settings import Settings
+
+Derived = Mapping[str, Any]
 
 # How the weights were found, which layers were left as floats, and which GPU kernel should run them.
 _HISTORY = """
@@ -19,24 +21,40 @@ _HISTORY = """
 """
 # What each layer's own tensors show.
 _EVIDENT = "bits group_size desc_act sym zero_point dynamic"
+SCALED_METHODS = ("compressed-tensors", "modelopt", "fp8")
+_COMPRESSED_FORMATS = [
+    *(f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
+    *("mixed-precision", "dense"),
+]
+_MODELOPT_ALGORITHMS = """
+    FP8 FP8_PER_CHANNEL_PER_TOKEN FP8_PB_WO NVFP4 W4A16_NVFP4 W4A8_NVFP4_FP8 MXFP8 MIXED_PRECISION
+"""
+# The layout that each of AutoRound's packing formats has.
+_AUTO_ROUND = {
+    "auto_round:auto_gptq": {"quant_method": "gptq"},
+    "auto_round:auto_awq": {"quant_method": "awq"},
+    **{name: {"quant_method": "gptq", "format": "gptq_v2"} for name in ("auto_round", "auto_round:gptqmodel")},
+}
 
 
 def read_quantization(folder: Path) -> Mapping[str, Any]:
-    """The entries, all of which `packed_layers` applies or need not apply."""
+    """The entries, all of which the layers' readers apply or need not apply, and what follows from them."""
     config = Settings.read(folder / "config.json", optional=True)
     entries = config.get("quantization", dict) or config.get("quantization_config", dict, {})
     if (file := folder / "quantize_config.json").exists():  # It may say more than config.json does.
         entries = {"quant_method": "gptq", **Settings.read(file).entries, **entries}
+    if not entries and (file := folder / "hf_quant_config.json").exists():  # Older ModelOpt writes only this.
+        entries = {"quant_method": "modelopt", **Settings.read(file).get("quantization", dict, {})}
     settings = Settings(f"{folder}, in its quantization config", entries)
     method = settings.get("quant_method", str)
     if method not in _READERS:
         raise config.refuse(
             f"it is quantized by {method!r}, which bitmill does not read. "
-            "Use the float model, or a GGUF, GPTQ, AWQ or MLX one."
+            f"Use the float model, or one in GGUF, MLX, {', '.join(filter(None, _READERS))}."
         )
-    _READERS[method](settings)
+    derived = _READERS[method](settings)
     settings.finish()
-    return settings.entries
+    return {**settings.entries, **(derived or {})}
 
 
 def _gptq(settings: Settings) -> None:
@@ -75,4 +93,78 @@ def _mlx(settings: Settings) -> None:
             settings.require(key, True, False)
 
 
-_READERS = {"gptq": _gptq, "awq": _awq, "bitnet": _bitnet, "mxfp4": _mxfp4, None: _mlx}
+def _auto_round(settings: Settings) -> Derived:
+    settings.allow(f"{_HISTORY} {_EVIDENT} extra_config regex_config supported_types block_name_to_quantize")
+    settings.require("data_type", "int")
+    settings.require("act_bits", 16)
+    settings.require("rotation_configs", [])
+    packing = settings.get("packing_format", str, settings.get("backend", str))
+    if packing not in _AUTO_ROUND:
+        raise settings.refuse(f"packing_format must be one of {', '.join(_AUTO_ROUND)}, not {packing!r:.80}.")
+    return _AUTO_ROUND[packing]
+
+
+def _bitsandbytes(settings: Settings) -> None:
+    settings.allow("*load_in_4bit *load_in_8bit bnb_4bit_* llm_int8_*")
+
+
+def _fp8(settings: Settings) -> Derived:
+    settings.allow("activation_scheme ignored_layers modules_to_*convert dequantize scale_fmt kv_cache_scheme")
+    settings.allow("weight_per_tensor act_per_tensor")
+    settings.require("fmt", "e4m3")
+    settings.require("expert_dtype", "fp8")
+    return _block_sizes(settings, [_block(settings, "weight_block_size")])
+
+
+def _compressed_tensors(settings: Settings) -> Derived:
+    """Each layer's tensors show its scheme, but for the size of a block that does not divide it."""
+    settings.allow("ignore kv_cache_scheme global_compression_ratio version")
+    settings.require("format", *_COMPRESSED_FORMATS)
+    settings.require("quantization_status", "compressed", "frozen")
+    settings.require("transform_config", {})
+    if settings.section("sparsity_config").get("format", str, "dense") != "dense":
+        raise settings.refuse("its sparsity_config has a format of its own, which bitmill does not read.")
+    blocks = []
+    groups = settings.section("config_groups")
+    for group in map(groups.section, groups.entries):
+        weights = group.section("weights")
+        blocks += [_block(weights, "block_structure"), [1, weights.count("group_size", 0, least=-1)]]
+        weights.allow("num_bits type symmetric strategy dynamic actorder observer* scale_dtype zp_dtype")
+        weights.finish()
+        group.allow("targets input_activations output_activations")
+        group.require("format", *_COMPRESSED_FORMATS)
+        group.finish()
+    return _block_sizes(settings, blocks)
+
+
+def _modelopt(settings: Settings) -> Derived:
+    settings.allow("producer exclude_modules kv_cache_quant_algo group_size quantized_layers")
+    settings.require("quant_algo", *_MODELOPT_ALGORITHMS.split())
+    return _compressed_tensors(settings)
+
+
+def _block(settings: Settings, key: str) -> list[int]:
+    return settings.several(key, int) or [0, 0]
+
+
+def _block_sizes(settings: Settings, blocks: list[list[int]]) -> Derived:
+    if any(len(block) != 2 for block in blocks):
+        raise settings.refuse("a block's size must be its rows and its columns.")
+    return {
+        "block_rows": {rows for rows, _ in blocks if rows > 0},
+        "block_columns": {columns for _, columns in blocks if columns > 0},
+    }
+
+
+_READERS: dict[str | None, Callable[[Settings], Derived | None]] = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "auto-round": _auto_round,
+    "compressed-tensors": _compressed_tensors,
+    "modelopt": _modelopt,
+    "fp8": _fp8,
+    "bitsandbytes": _bitsandbytes,
+    "bitnet": _bitnet,
+    "mxfp4": _mxfp4,
+    None: _mlx,
+}
