@@ -7,6 +7,7 @@ import argparse
 import faulthandler
 import itertools
 import json
+import os
 import shutil
 import tempfile
 import time
@@ -16,12 +17,13 @@ from pathlib import Path
 import checkpoint_files as files
 import numpy as np
 import onnx
-from gguf_files import Type, random_blocks, write_gguf, write_llama
+from gguf_files import Type, hadamard_keys, random_blocks, write_gguf, write_llama, write_store
 from ort_oracle import nbits_case, one_node, qmoe_case
 from tiny_model import random_tensors, write_model
 
 import bitmill
 
+LAYOUTS = "gptq awq mlx bitnet mxfp4 packed_integers int8 fp8 nvfp4 auto_round nf4 bitsandbytes_int8"
 ODD_VALUES = [
     None,
     -1,
@@ -48,12 +50,21 @@ ODD_VALUES = [
 def samples(root):
     """(the file to damage, the path to open, whether that is a whole model)"""
     rng, tensors = np.random.default_rng(0), random_tensors(width=32, hidden=32)
-    blocks = {t.name: (random_blocks(rng, t, (2, 256)), t) for t in (Type.Q2_K, Type.Q6_K, Type.MXFP4, Type.TQ1_0)}
-    yield (path := write_gguf(root / "types.gguf", blocks)), path, False
+    for kinds in ("Q2_K Q6_K MXFP4 TQ1_0", "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S"):
+        blocks = {kind: (random_blocks(rng, Type[kind], (2, 256)), Type[kind]) for kind in kinds.split()}
+        yield (path := write_gguf(root / f"{kinds}.gguf", blocks)), path, False
+    scaled = {"a.weight": (random_blocks(rng, Type.NVFP4, (2, 64)), Type.NVFP4), "a.scale": np.ones(1, np.float32)}
+    yield (path := write_gguf(root / "scaled.gguf", scaled)), path, False
+    turned = hadamard_keys(16, [32], ["token_embd.weight", "blk.0.attn_q.weight"])
+    yield (path := write_llama(root / "turned.gguf", tensors, Type.Q4_0, turned)), path, True
+    os.environ["OLLAMA_MODELS"] = str(root / "ollama")
+    layers = {"params": '{"top_k": 3, "stop": ["a"]}', "messages": '[{"role": "user", "content": "a"}]'}
+    stored = write_store(root / "ollama", "tiny", model=path.read_bytes(), **layers)
+    yield from ((stored[kind], "ollama:tiny", True) for kind in ("manifest", *layers))
     yield (path := write_llama(root / "model.gguf", tensors, Type.Q4_0)), path, True
-    for layout in (files.gptq, files.awq, files.mlx, files.bitnet, files.mxfp4):
-        (folder := root / layout.__name__).mkdir()
-        files.write_layer(folder, *layout(rng)[:2])
+    for layout in LAYOUTS.split():
+        (folder := root / layout).mkdir()
+        files.write_layer(folder, *getattr(files, layout)(rng)[:2])
         yield from ((folder / name, folder, False) for name in ("model.safetensors", "config.json"))
     cases = {
         "MatMulNBits": nbits_case(rng, 1, 2, 32, 16, 4, "packed"),
@@ -86,7 +97,7 @@ def with_odd_value(rng, value):
 
 
 def damaged(rng, path, content):
-    if path.suffix == ".json" and rng.random() < 0.9:
+    if content[:1] in b"[{" and path.suffix in (".json", "") and rng.random() < 0.9:
         return json.dumps(with_odd_value(rng, json.loads(content))).encode()
     changed = bytearray(content[: rng.integers(1, len(content))] if rng.random() < 0.1 else content)
     for _ in range(rng.integers(1, 4)):  # Mostly in the header.
@@ -103,12 +114,15 @@ def fuzz(root, seeds):
         file.write_bytes(damaged(np.random.default_rng(seed), file, content))
         try:
             with warnings.catch_warnings(action="ignore"):
-                for tensor in bitmill.load_weights(path).values():
+                for tensor in bitmill.load_weights(path).values() if isinstance(path, Path) else ():
                     if isinstance(tensor, bitmill.Quantized):
                         assert tensor.dequantize().shape == tensor.shape
                 if is_model:
                     bitmill.load(path).logits([0])
         except bitmill.FormatError:
+            yield False
+        except FileNotFoundError as error:  # A damaged digest names another file.
+            assert "Pull the model again" in str(error), f"seed {seed}"
             yield False
         except Exception as error:
             raise AssertionError(f"seed {seed}, {file.name}") from error

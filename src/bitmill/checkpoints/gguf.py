@@ -4,6 +4,7 @@ import re
 
 from bitmill.checkpoints.checkpoint import Checkpoint, loaded_entries, own_name, renamed
 from bitmill.checkpoints.gguf_settings import config_of, drafting_layers
+from bitmill.checkpoints.ollama_spellings import respelled_keys, respelled_tensor
 from bitmill.formats.gguf.file import Gguf
 from bitmill.formats.settings import Settings
 from bitmill.models import read_config
@@ -22,7 +23,7 @@ _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.+?)(?:\.weight|(\.bias))?")
 
 
 def from_gguf(file: Gguf) -> Checkpoint:
-    metadata = Settings(str(file.path), file.metadata)
+    metadata = respelled_keys(Settings(str(file.path), file.metadata))
     entries = config_of(metadata, {key: _numbers(file, name) for name, key in _OF_ROPE.items() if name in file})
     if "token_embd.weight" not in file:
         raise metadata.refuse("the tensor token_embd.weight is missing.")
@@ -34,12 +35,13 @@ def from_gguf(file: Gguf) -> Checkpoint:
     drafting = tuple(f"blk.{model.layers + layer}." for layer in range(drafting_layers(metadata)))
     metadata.finish()
 
-    own_names = {name: own_name_of(name, type(model)) for name in file if name not in _OF_ROPE}
-    own_names = {name: own for name, own in own_names.items() if not name.startswith(drafting)}
+    used = {name: respelled_tensor(name) for name in file if name not in _OF_ROPE and not name.startswith(drafting)}
+    own_names = {name: own_name_of(spelling, type(model)) for name, spelling in used.items() if spelling}
     edits = Edits(metadata.source, renamed(file, own_names, file.__getitem__), is_gguf=True)
     model.edit(edits)
-    is_quantized = any(entry.type not in ("F32", "F16", "BF16") for entry in file.entries.values())
-    return Checkpoint(metadata.source, config, text, edits.tensors, file, loaded_entries(file, own_names), is_quantized)
+    loaded = loaded_entries(file, own_names)
+    is_quantized = any(entry.type not in ("F32", "F16", "BF16") for entry in loaded)
+    return Checkpoint(metadata.source, config, text, edits.tensors, file, loaded, is_quantized)
 
 
 def _numbers(file: Gguf, name: str) -> list[float]:

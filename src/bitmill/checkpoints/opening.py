@@ -8,6 +8,9 @@ from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.gguf import from_gguf
 from bitmill.checkpoints.gguf_settings import model_type_of
 from bitmill.checkpoints.hugging_face import from_hugging_face
+from bitmill.checkpoints.ollama import with_layers
+from bitmill.checkpoints.ollama_spellings import respelled_keys
+from bitmill.formats import ollama
 from bitmill.formats.errors import FormatError
 from bitmill.formats.gguf.file import Gguf
 from bitmill.formats.hub import locate
@@ -20,9 +23,10 @@ from bitmill.models import read_config
 
 def find_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     def vet(settings: Settings) -> object:
-        return model_type_of(settings) if "general.architecture" in settings else read_config(settings)
+        return model_type_of(respelled_keys(settings)) if "general.architecture" in settings else read_config(settings)
 
-    return open_checkpoint(locate(name, revision, vet))
+    source = open_checkpoint(locate(name, revision, vet))
+    return with_layers(source, str(name), ollama.layers_of(str(name))) if ollama.is_named(name) else source
 
 
 def open_checkpoint(path: Path) -> Checkpoint:

@@ -9,6 +9,7 @@ from bitmill.text import harmony, sandbox
 from bitmill.text.messages import Disguise, Messages, plain_messages
 from bitmill.text.tokenizer import Tokenizer, named_tokens
 
+OPENING_MESSAGES = "opening_messages"  # The setting for those that come before every chat.
 _THOUGHT = "Six fours"
 _ANSWER = "Four and twenty"
 
@@ -27,7 +28,7 @@ class ChatTemplate:
             sandbox.start()
 
     def encode(self, messages: Messages, context: int) -> list[int]:
-        plain = plain_messages(messages, context)
+        plain = self._after_opening(plain_messages(messages, context))
         if self._is_harmony:
             plain = list(map(harmony.as_template_expects, plain))
         disguised, revealed = self._disguise.put_on(plain)
@@ -58,6 +59,13 @@ class ChatTemplate:
                     also_ends_a_thought = token[0] in before.partition(_THOUGHT)[2]
                     return set() if also_ends_a_thought else {added[token[0]]}
         return set()
+
+    def _after_opening(self, messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """A chat's own system message takes the place of the model's."""
+        opening = self._settings.several(OPENING_MESSAGES, dict)
+        if not messages or messages[0]["role"] != "system":
+            return [*opening, *messages]
+        return [messages[0], *(each for each in opening if each.get("role") != "system"), *messages[1:]]
 
     @functools.cached_property
     def _disguise(self) -> Disguise:

@@ -18,7 +18,8 @@ _HARMLESS = """
     tokenizer_class processor_class auto_map backend name_or_path *_file is_local local_files_only use_fast
     fast_tokenizer trust_remote_code unsloth_* response_schema response_template tool_parser_type
     tokenize_chinese_chars strip_accents do_basic_tokenize never_split
-    chat_template chat_starts_with_bos added_tokens_decoder additional_special_tokens extra_special_tokens
+    chat_template chat_starts_with_bos opening_messages
+    added_tokens_decoder additional_special_tokens extra_special_tokens
 """
 
 

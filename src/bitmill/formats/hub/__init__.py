@@ -1,8 +1,9 @@
-"""Finds a model: on disk, in the Hugging Face cache, or on the hub."""
+"""Finds a model: on disk, in Ollama's store, in the Hugging Face cache, or on the hub."""
 
 import os
 from pathlib import Path
 
+from bitmill.formats import ollama
 from bitmill.formats.hub import snapshots
 from bitmill.formats.hub.download import Unreachable, Vet, download
 from bitmill.formats.hub.names import HubName
@@ -14,7 +15,8 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, vet: Vet 
     `vet` sees a model's config.json, or a GGUF file's first keys, and may refuse it before its weights are fetched.
     """
     text = os.fspath(model)
-    if text and os.path.exists(path := Path(text).expanduser()):  # noqa: PTH110 (Path.exists raises on a long name)
+    path = ollama.layers_of(text)["model"] if ollama.is_named(model) else Path(text).expanduser()
+    if text and os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a long name)
         if revision is not None:
             raise ValueError(f"{text} is on disk, and only a Hugging Face name takes a revision. Leave it out.")
         return snapshots.within_entry(path)
