@@ -7,10 +7,14 @@ import pytest
 from support import error
 
 import bitmill
-from bitmill.calibration.budget import ENCODINGS, Inventory
+from bitmill.calibration import menus
+from bitmill.calibration.budget import Inventory
+from bitmill.calibration.encodings import Encoding
 from bitmill.calibration.matrices import Key
-from bitmill.calibration.rounding import Encoding, Hessian, uniform
+from bitmill.calibration.rounding import Hessian, uniform
 from bitmill.formats.stored.tensors import to_arrays
+
+ENCODINGS = menus.OWN.grids
 
 
 def correlated(rng, tokens, inputs):
@@ -103,3 +107,14 @@ def test_the_allocation_is_near_the_best_of_all():
             if 8 * (100 + sum(sizes[i] for i in picks)) <= budget * inventory.weights
         )
         assert sum(harms[key][ENCODINGS.index(encoding)] for key, encoding in chosen.items()) < 1.3 * best
+
+
+@pytest.mark.parametrize("grid", [*menus.GGUF.grids, *menus.ONNX.grids[1::3]], ids=str)
+def test_feedback_halves_the_error_on_stock_grids(grid):
+    rng = np.random.default_rng(0)
+    (seen, new), weights = np.split(correlated(rng, 12000, 512), 2), rng.standard_normal((33, 512), np.float32)
+    fitted, plain = (h.round(weights, grid) for h in (Hessian.of(seen, np.ones(len(seen), np.float32)), uniform(512)))
+    assert error(fitted.codes.dequantize(), fitted.floats) < 1e-5
+    fitted_error, plain_error = (np.square(new @ (each.floats - weights).T).sum() for each in (fitted, plain))
+    assert fitted_error < plain_error / 2
+    assert not uniform(512).round(0 * weights, grid).codes.dequantize().any()

@@ -189,8 +189,7 @@ def test_settings_may_be_edited(source, tmp_path):
         assert bitmill.load(tmp_path / "saved").generate("Hi") == ""
 
 
-@pytest.mark.parametrize("name", ["out.gguf", "out.ONNX", "out.safetensors"])
-def test_a_folder_never_gets_a_files_name(source, tmp_path, name):
-    with pytest.raises(ValueError, match=f"not a {name[3:]} file"):
-        bitmill.quantize_model(source, tmp_path / name)
+def test_a_folder_never_gets_a_files_name(source, tmp_path):
+    with pytest.raises(ValueError, match=r"not a \.safetensors file"):
+        bitmill.quantize_model(source, tmp_path / "out.safetensors")
     assert list(tmp_path.iterdir()) == [source]

@@ -3,13 +3,15 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
+from bitmill.calibration.encodings import Encoding, Grid
 from bitmill.calibration.matrices import Key
-from bitmill.calibration.rounding import Encoding, Hessian
+from bitmill.calibration.menus import OWN, Menu
+from bitmill.calibration.rounding import Hessian
 from bitmill.calibration.windows import WINDOWS, window_length
 from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint, is_table, layer_of
@@ -19,20 +21,18 @@ from bitmill.graph.recording import Graph
 from bitmill.ops.quantize import quantize
 from bitmill.quant.floats import Floats
 
-WIDTHS = range(2, 9)
-ENCODINGS = [Encoding(bits, block) for bits in WIDTHS for block in (128, 64, 32)]  # From the smallest.
 TRIAL = Encoding(4, 64)
 _SAMPLED_ROWS = 64
 _NEAREST = Encoding(8, 32)  # With a 16-bit scale for each block.
 
-KlCosts = dict[Key, list[float]]  # What each of `ENCODINGS` would add to the KL divergence.
+KlCosts = dict[Key, list[float]]  # What each of a menu's grids would add to the KL divergence.
 
 
-def relative_losses(weights: Floats, hessian: Hessian) -> list[float]:
-    """Each encoding's loss, relative to the trial's."""
+def relative_losses(weights: Floats, hessian: Hessian, menu: Menu) -> list[float]:
+    """Each grid's loss, relative to the trial's. One that does not fit has none."""
     sample = weights[:: max(len(weights) // _SAMPLED_ROWS, 1)]
-    losses = [hessian.round(sample, encoding).loss for encoding in ENCODINGS]
-    return [loss / (losses[ENCODINGS.index(TRIAL)] or 1) for loss in losses]
+    trial = hessian.round(sample, TRIAL).loss or 1
+    return [hessian.round(sample, grid).loss / trial if grid.fits(sample.shape[1]) else 0 for grid in menu.grids]
 
 
 def rounded_to_nearest(name: str, floats: Floats) -> Tensor:
@@ -43,32 +43,45 @@ def rounded_to_nearest(name: str, floats: Floats) -> Tensor:
 
 
 @dataclass(frozen=True)
+class _Group:
+    """Matrices that share a grid, the grids that fit them, and the bytes that each would take."""
+
+    keys: list[Key]
+    grids: list[Grid]
+    sizes: list[int]
+
+
+@dataclass(frozen=True)
 class Inventory:
     shapes: dict[Key, tuple[int, int]]  # Of the matrices to quantize.
     other_bytes: int
     weights: int  # All that the float model has, but for tables.
+    menu: Menu = OWN
 
     @staticmethod
-    def of(source: Checkpoint, graph: Graph) -> "Inventory":
+    def of(source: Checkpoint, graph: Graph, menu: Menu) -> "Inventory":
         shapes: dict[Key, tuple[int, int]] = {}
         dense = {each.weights for each in graph.all_of(Linear)}
         stacks = {name for each in graph.all_of(Experts) for name in each.projections}
         calibrated = {name for name in dense | stacks if layer_of(name).isdecimal()} | {"embedding", "head"}
         other_bytes = 2 * graph.hidden_size**2 * ("before_head" in dense)
         weights = 0
-        for name, read in sorted(item for item in source.tensors.items() if not is_table(item[0])):
+        untied = {"head": source.tensors["embedding"]} if "head" in dense else {}
+        for name, read in sorted(item for item in (untied | source.tensors).items() if not is_table(item[0])):
             tensor = np.asarray(read())
             (*rows, inputs) = shape = tensor.shape
-            weights += tensor.size
+            weights += tensor.size * (name in source.tensors)
             if recipe.fewest_bits(name) is None:
-                other_bytes += tensor.size * (2 if name in dense else 8 if tensor.dtype.kind == "i" else 4)
+                other_bytes += tensor.size * (
+                    menu.router_bytes if name in dense else 8 if tensor.dtype.kind == "i" else 4
+                )
             elif name in calibrated:
                 shapes |= {Key(name, e): (shape[-2], inputs) for e in (range(shape[0]) if shape[2:] else [None])}
             else:
                 other_bytes += math.prod(rows) * (-(-inputs * _NEAREST.bits // 8) + 2 * -(-inputs // _NEAREST.block))
-        return Inventory(shapes, other_bytes, weights)
+        return Inventory(shapes, other_bytes, weights, menu)
 
-    def nbytes(self, encodings: Mapping[Key, Encoding]) -> int:
+    def nbytes(self, encodings: Mapping[Key, Grid]) -> int:
         return self.other_bytes + sum(encodings[key].nbytes(*shape) for key, shape in self.shapes.items())
 
     def working_bytes(self, graph: Graph) -> int:
@@ -80,40 +93,63 @@ class Inventory:
         return 4 * (4 * max(layers.values(), default=0) + 6 * widest * (widest + WINDOWS * window_length(graph)))
 
     def spare_bytes(self, bits_per_weight: float) -> int:
-        """What a budget leaves once every matrix has the smallest encoding."""
-        least = self.nbytes(dict.fromkeys(self.shapes, ENCODINGS[0]))
+        """What a budget leaves once every matrix has its smallest grid."""
+        least = self.other_bytes + sum(min(group.sizes) for group in self._groups())
         if (spare := int(bits_per_weight * self.weights / 8) - least) < 0:
             raise ValueError(
-                f"This model cannot fit {bits_per_weight:g} bits per weight. With 2-bit codes throughout, "
+                f"This model cannot fit {bits_per_weight:g} bits per weight. With the narrowest codes throughout, "
                 f"it comes to {math.ceil(800 * least / self.weights) / 100:.2f}. Give at least that."
             )
         return spare
 
-    def at_width(self, bits: int) -> dict[Key, Encoding]:
-        widths = {key: max(bits, recipe.fewest_bits(key.name) or 0) for key in self.shapes}
-        return {key: Encoding(width, 64 if width < 4 else 32) for key, width in widths.items()}
+    def at_width(self, bits: int) -> dict[Key, Grid]:
+        """Or the next width that the menu has."""
+        chosen: dict[Key, Grid] = {}
+        for group in self._groups():
+            width = max(bits, *(recipe.fewest_bits(key.name) or 0 for key in group.keys))
+            block = 64 if width < 4 else 32
+            grid = min(group.grids, key=lambda grid: (grid.bits < width, grid.bits, abs(grid.block - block)))
+            chosen |= dict.fromkeys(group.keys, grid)
+        return chosen
 
-    def allocate(self, bits_per_weight: float, costs: KlCosts) -> dict[Key, Encoding]:
+    def allocate(self, bits_per_weight: float, costs: KlCosts) -> dict[Key, Grid]:
         """Keeps making the change that spares most cost for each byte, while one fits."""
         spare = self.spare_bytes(bits_per_weight)
-        keys = list(self.shapes)
-        sizes = [[encoding.nbytes(*self.shapes[key]) for encoding in ENCODINGS] for key in keys]
-        chosen = [0] * len(keys)
+        groups = self._groups()
+        chosen = [int(np.argmin(group.sizes)) for group in groups]
+        group_costs = [
+            [sum(costs[key][self.menu.grids.index(grid)] for key in group.keys) for grid in group.grids]
+            for group in groups
+        ]
 
         def best_change(index: int) -> list[tuple[float, int, int]]:
-            size = sizes[index]
-            cost = costs[keys[index]]
+            size = groups[index].sizes
+            cost = group_costs[index]
             now = chosen[index]
             affordable = [new for new in range(len(size)) if size[new] - size[now] <= spare and cost[new] < cost[now]]
             ranked = (((cost[new] - cost[now]) / max(size[new] - size[now], 1), index, new) for new in affordable)
             return heapq.nsmallest(1, ranked)
 
-        changes = sorted(change for index in range(len(keys)) for change in best_change(index))
+        changes = sorted(change for index in range(len(groups)) for change in best_change(index))
         while changes:
             _, index, new = heapq.heappop(changes)
-            if (cost := sizes[index][new] - sizes[index][chosen[index]]) <= spare:
+            if (cost := groups[index].sizes[new] - groups[index].sizes[chosen[index]]) <= spare:
                 spare = spare - cost
                 chosen[index] = new
             for change in best_change(index):
                 heapq.heappush(changes, change)
-        return {key: ENCODINGS[choice] for key, choice in zip(keys, chosen, strict=True)}
+        return {key: group.grids[choice] for group, choice in zip(groups, chosen, strict=True) for key in group.keys}
+
+    def _groups(self) -> list[_Group]:
+        members: dict[Hashable, list[Key]] = {}
+        for key in self.shapes:
+            members.setdefault(self.menu.group_of(key), []).append(key)
+        return list(map(self._group, members.values()))
+
+    def _group(self, keys: list[Key]) -> _Group:
+        shapes = [self.shapes[key] for key in keys]
+        fewest = self.menu.fewest_table_bits if Key("embedding") in keys else 0
+        grids = [grid for grid in self.menu.grids if grid.bits >= fewest and all(grid.fits(k) for _, k in shapes)]
+        if not grids:
+            raise ValueError(f"The rows of {keys[0].name} are not whole blocks of 32. Save this model as a folder.")
+        return _Group(keys, grids, [sum(grid.nbytes(*shape) for shape in shapes) for grid in grids])

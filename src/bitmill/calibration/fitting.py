@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from bitmill.calibration.budget import rounded_to_nearest
+from bitmill.calibration.encodings import Grid
 from bitmill.calibration.experts import Expert, Mixture, Share
 from bitmill.calibration.interpreter import Interpreter, Values, embedded, matrix_inputs
 from bitmill.calibration.matrices import Key, Matrix, Tensors, by_activity, importance
 from bitmill.calibration.rotation import Rotated
-from bitmill.calibration.rounding import Encoding, Hessian
+from bitmill.calibration.rounding import Hessian
 from bitmill.calibration.structure import Block, Structure
 from bitmill.calibration.windows import Sequences
 from bitmill.checkpoints import recipe
@@ -28,7 +29,7 @@ from bitmill.quant.floats import Floats
 _TRUST = 0.7
 
 Fitted = dict[Key, Tensor]
-Encodings = Mapping[Key, Encoding]
+Encodings = Mapping[Key, Grid]
 
 
 def fit(

@@ -5,6 +5,7 @@ import numpy as np
 from bitmill.calibration.budget import TRIAL, KlCosts, relative_losses
 from bitmill.calibration.interpreter import Interpreter, Values
 from bitmill.calibration.matrices import Key, Matrix, importance
+from bitmill.calibration.menus import Menu
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import Hessian, uniform
 from bitmill.calibration.scores import divergences
@@ -29,7 +30,7 @@ class Output:
             return self._kl(self._head(x))
         return float(np.square(x - self._products).sum(axis=1).mean() / (1 / importance(self._products)).mean())
 
-    def tables(self, lookup_cost: float) -> tuple[Hessian, KlCosts]:
+    def tables(self, lookup_cost: float, menu: Menu) -> tuple[Hessian, KlCosts]:
         """The embedding's Hessian, and the costs of the embedding and the head, which may be one matrix."""
         evenly = uniform(self._model.graph.hidden_size)
         costs = KlCosts()
@@ -43,10 +44,10 @@ class Output:
             if self._model.graph.is_tied:
                 moments.flat[:: len(moments) + 1] += lookup_cost
             head = Hessian(moments, len(self._x))
-            costs[Key("head")] = [float(head.variances.mean()) * r for r in relative_losses(weights, head)]
+            costs[Key("head")] = [float(head.variances.mean()) * r for r in relative_losses(weights, head, menu)]
             if self._model.graph.is_tied:
                 return head, {Key("embedding"): costs[Key("head")]}
-        costs[Key("embedding")] = [lookup_cost * r for r in relative_losses(self._model.embedding(), evenly)]
+        costs[Key("embedding")] = [lookup_cost * r for r in relative_losses(self._model.embedding(), evenly, menu)]
         return evenly, costs
 
     def _inputs(self, values: Values) -> Floats:

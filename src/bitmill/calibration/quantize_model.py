@@ -1,4 +1,4 @@
-"""From a float model to a quantized folder."""
+"""From a float model to a quantized one on disk."""
 
 import os
 import tempfile
@@ -11,16 +11,16 @@ from threadpoolctl import threadpool_limits
 
 from bitmill import checks
 from bitmill.calibration import scores, windows
-from bitmill.calibration.budget import WIDTHS, Inventory
+from bitmill.calibration.budget import Inventory
+from bitmill.calibration.destinations import destination
 from bitmill.calibration.fitting import fit
+from bitmill.calibration.menus import OWN, WIDTHS
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import uniform
 from bitmill.calibration.sensitivity import measure_sensitivity
 from bitmill.calibration.structure import Structure
 from bitmill.checkpoints import recipe, stored
-from bitmill.checkpoints.checkpoint import is_table
-from bitmill.checkpoints.opening import find_checkpoint, open_checkpoint
-from bitmill.formats.stored.tensors import StoredTensors
+from bitmill.checkpoints.opening import find_checkpoint
 from bitmill.models import read_config
 from bitmill.runtime.memory import require_memory
 from bitmill.runtime.pool import get_num_threads
@@ -34,7 +34,7 @@ PathLike = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class Report:
-    nbytes: int  # The whole folder's.
+    nbytes: int  # Of all its files.
     bits_per_weight: float  # All tensors' bits, over the float model's weights. Tables that stay in files do not count.
     # These need a calibration, and are measured on text that it did not see.
     perplexity: float | None = None
@@ -54,7 +54,7 @@ def quantize_model(
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> Report:
-    """Saves a float model, quantized, as a folder that `load` opens.
+    """Saves a float model, quantized, as a folder that `load` opens, or as a .gguf or .onnx file for other programs.
 
     With `calibration`, the path of a text, weights are fitted to the model's activations on that text. With
     `calibrate`, or `bits_per_weight` alone, the model writes the text itself. Otherwise they are rounded to nearest.
@@ -66,7 +66,7 @@ def quantize_model(
     seed = checks.integer("seed", seed, 0, 2**64)
     output = Path(output).expanduser()
     progress = progress or silently
-    stored.check_destination(output, overwrite=overwrite)
+    target = destination(output, recipe.table_bits(bits, bits_per_weight), overwrite=overwrite)
     source = find_checkpoint(hub_name_or_path)
     if source.is_quantized:
         raise ValueError(f"{hub_name_or_path} is quantized already. Run it as it is, or start from the float model.")
@@ -77,20 +77,19 @@ def quantize_model(
     if not is_causal or ("sentence_embedding" in source.config and (calibrated or "head" not in source.tensors)):
         source = source.for_embedding()
     source.graph()
-    table_bits = recipe.table_bits(bits, bits_per_weight)
+    target.accept(source, bits)
+    output.resolve().parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=output.resolve().parent).close()  # Fails now, if nothing could be written later.
     if not calibrated:
-        shards = stored.by_layer(
-            recipe.at_width(source, bits or (None if source.predicts else recipe.ENCODER_BITS)), progress
-        )
-        stored.save_shards(source, shards, output, table_bits, overwrite=overwrite)
-        return Report(*_size(output, weights))
+        saved = target.save(source, stored.by_layer(target.rounded(source, bits), progress))
+        return Report(saved.nbytes, 8 * saved.tensor_bytes / weights)
 
     if calibration is None and not source.predicts:
         raise ValueError("A model that embeds cannot write a text to calibrate on. Give one with --calibration.")
-    model = Rotated(source, seed)
+    model = Rotated(source, seed, must_fold=target.menu is not OWN)
     graph = model.graph
     text = None if calibration is None else windows.from_file(Path(calibration).expanduser(), tokenizer, graph)
-    inventory = Inventory.of(source, graph)
+    inventory = Inventory.of(source, graph, target.menu)
     budget = DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
     if bits is None:
         inventory.spare_bytes(budget)
@@ -98,32 +97,29 @@ def quantize_model(
     require_memory(
         f"Calibrating {hub_name_or_path}", max(inventory.working_bytes(graph), writing), "Do not calibrate it"
     )
-    output.resolve().parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=output.resolve().parent).close()  # Fails now, if the folder could not be written later.
     text = text or windows.written_by(source, tokenizer, source.graph(), seed, progress)
     if not model.turns_stream:
-        warnings.warn(
-            "No rotation of the residual stream is exact for this model, so it is calibrated without one.", stacklevel=2
-        )
+        problem = "No rotation of the residual stream is exact for this model in this format"
+        warnings.warn(f"{problem}, so it is calibrated without one.", stacklevel=2)
 
     stages = _Stages(progress, model.structure, measures_sensitivity=bits is None)
     with threadpool_limits(get_num_threads()):
         exact = scores.Run(source, text.held_out, stages.advancing("Running the float model"))
         if bits is None:
-            sensitivity = measure_sensitivity(model, text, inventory.shapes, stages.advancing("Measuring sensitivity"))
+            sensitivity = measure_sensitivity(model, text, inventory, stages.advancing("Measuring sensitivity"))
             encodings = inventory.allocate(budget, sensitivity.costs)
             table = sensitivity.table
         else:
             encodings = inventory.at_width(int(bits))
             table = uniform(graph.hidden_size)
         shards = fit(model, text.calibration(), encodings, table, stages.advancing("Quantizing"))
-        stored.save_shards(source, shards, output, table_bits, overwrite=overwrite)
-    saved = replace(open_checkpoint(output), predicts=source.predicts)
-    rounded = scores.Run(saved, text.held_out, stages.advancing("Scoring"))
+        saved = target.save(source, shards)
+    rounded = scores.Run(replace(saved.reopen(), predicts=source.predicts), text.held_out, stages.advancing("Scoring"))
+    size = (saved.nbytes, 8 * saved.tensor_bytes / inventory.weights)
     if not source.predicts:
-        return Report(*_size(output, inventory.weights))
+        return Report(*size)
     float_perplexity, perplexity, divergence = scores.compare(exact, rounded)
-    return Report(*_size(output, inventory.weights), perplexity, float_perplexity, divergence)
+    return Report(*size, perplexity, float_perplexity, divergence)
 
 
 def _check_choices(
@@ -142,11 +138,6 @@ def _check_choices(
         raise ValueError(f"Calibration takes bits from {WIDTHS[0]} to {WIDTHS[-1]}, not {bits!r}.")
     if bits_per_weight is not None and not 0 < checks.number("bits_per_weight", bits_per_weight) <= 16:
         raise ValueError(f"bits_per_weight must be above 0 and at most 16, not {bits_per_weight}.")
-
-
-def _size(folder: Path, weights: int) -> tuple[int, float]:
-    loaded = sum(entry.nbytes for name, entry in StoredTensors(folder).entries.items() if not is_table(name))
-    return sum(file.stat().st_size for file in folder.iterdir()), 8 * loaded / weights
 
 
 class _Stages:

@@ -20,19 +20,25 @@ from bitmill.graph.operations import Add, Attention, Experts, Glu, Linear, Opera
 from bitmill.quant.floats import Floats
 
 _LARGEST_RESCALING = 16
+_LARGEST_UNTIED_SHARE = 0.1  # Of all weights. A larger second copy of the embedding takes too much of the budget.
 
 
 class Rotated:
     """A float checkpoint in the new basis. Each part is read when it is asked for."""
 
-    def __init__(self, source: Checkpoint, seed: int) -> None:
+    def __init__(self, source: Checkpoint, seed: int, *, must_fold: bool = False) -> None:
+        """With `must_fold`, the model keeps its graph, but for a head that may be untied."""
         self._tensors = source.tensors
         self.tables = {name: read for name, read in source.tensors.items() if is_table(name)}
         self.graph = source.graph()
         self.turns_stream = _can_turn_stream(Structure(self.graph))
         if self.turns_stream and self.graph.is_tied:  # Its head cannot take the last norm's weights.
-            identity = {"before_head": lambda: np.eye(self.graph.hidden_size)}
-            self._tensors = source.tensors | identity
+            if not must_fold:
+                self._tensors = source.tensors | {"before_head": lambda: np.eye(self.graph.hidden_size)}
+            elif self.graph.vocabulary * self.graph.hidden_size <= _LARGEST_UNTIED_SHARE * source.float_weights:
+                self._tensors = source.tensors | {"head": source.tensors["embedding"]}
+            else:
+                self.turns_stream = False
             self.graph = replace(source, tensors=self._tensors).graph()
         self.structure = Structure(self.graph)
         self._streams = (

@@ -6,37 +6,23 @@ towards the value that cancels the errors before it. This is GPTQ, in the form t
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import scipy.linalg
 
 from bitmill import jit
+from bitmill.calibration.encodings import Grid
 from bitmill.kernels.quantize import feedback
 from bitmill.quant import bitstream
-from bitmill.quant.blockwise import Blockwise, block_count
-from bitmill.quant.coding import coding_for
+from bitmill.quant.blockwise import block_count
 from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.places import Argument
 from bitmill.runtime.plan import Plan, Step
 
-# By width: a row's largest scale, as a share of the one that would cover its largest weight.
-_REACH = {2: 0.7, 3: 0.95}
-_FULL_REACH = 1.03
 # Added to H's diagonal. Few tokens for many inputs show correlations that are only chance.
 _LEAST_DAMPING = 0.01
 _DAMPING_PER_INPUT = 1.5
-
-
-class Encoding(NamedTuple):
-    """Codes with no level at zero, a 4-bit scale for each block, and a bfloat16 scale for each row."""
-
-    bits: int
-    block: int
-
-    def nbytes(self, outputs: int, inputs: int) -> int:
-        return outputs * (-(-inputs * self.bits // 8) + -(-block_count(inputs, self.block) // 2) + 2)
 
 
 @dataclass(frozen=True)
@@ -69,29 +55,28 @@ class Hessian:
         solved: Floats = scipy.linalg.cho_solve((self._factor, True), products.T[::-1], check_finite=False)
         return solved[::-1].T
 
-    def round(self, weights: Floats, encoding: Encoding) -> Rounded:
+    def round(self, weights: Floats, grid: Grid) -> Rounded:
         (outputs, inputs) = weights.shape
-        (bits, length) = encoding
+        length = grid.block
         rows = -(-outputs // feedback.ROWS) * feedback.ROWS
         blocks = block_count(inputs, length)
-        highest = (2**bits - 1) / 2
         errors = np.zeros((rows, blocks * length), np.float32)  # The weights, until they are rounded.
         errors[:outputs, :inputs] = weights
-        reach = abs(errors).max(axis=1) * np.float32(_REACH.get(bits, _FULL_REACH) / highest / (feedback.MULTIPLES - 1))
-        unit_bits = (reach.view(np.uint32) >> 16).astype(np.uint16)
-        units = Blockwise(unit_bits, None, "bfloat16").floats()
+        search = grid.search(errors)
 
         within = np.zeros((length, length), np.float32)
         variances = np.zeros(length, np.float32)
-        settings = feedback.Block.fill(length=length, highest=highest, feedback=within, variances=variances)
-        widths = {"given": length, "units": 1, "levels": length, "multiples": 1}
+        settings = feedback.Block.fill(length=length, top=2**grid.bits - 1, feedback=within, variances=variances)
+        tried = feedback.CANDIDATES
+        widths = {"given": length, "scales": tried, "minimums": tried, "codes": length, "chosen": 1}
         arguments = {name: Argument(feedback.ROWS * width) for name, width in widths.items()}
         step = Step(jit.native(feedback.round_blocks), settings, feedback.RoundCall.bind(**arguments))
         plan = Plan([step], *arguments.values())
 
         given, levels = np.zeros((2, rows, length), np.float32)
         codes = np.empty(errors.shape, np.uint8)
-        multiples = np.empty((blocks, rows), np.float32)
+        chosen = np.empty((blocks, rows), np.float32)
+        firsts = np.arange(rows) * tried
         loss = 0.0
         for block, start in enumerate(range(0, inputs, length)):
             stop = min(start + length, inputs)
@@ -100,18 +85,17 @@ class Hessian:
             within[:count, :count] = self._feedback[start:stop, start:stop]
             variances[:count] = self.variances[start:stop]
             np.matmul(errors[:, :stop], self._feedback[start:stop, :stop].T, out=given[:, :count])
-            plan(rows // feedback.ROWS, given, units, levels, multiples[block])
-            codes[:, start : start + length] = levels + highest
-            levels *= (multiples[block] * units)[:, None]
+            scales, minimums = search.candidates(block, lambda: given @ np.linalg.inv(within).T)
+            plan(rows // feedback.ROWS, given, scales, minimums, levels, chosen[block])
+            codes[:, start : start + length] = levels
+            picks = (firsts + chosen[block].astype(np.intp))[:, None]
+            levels *= scales.take(picks)
+            levels -= minimums.take(picks)
             errors[:, start : start + length] -= levels
             loss += float((np.square(given - levels @ within.T) @ variances).sum())
 
-        scales = (
-            Blockwise(multiples.T[:outputs].astype(np.uint8, order="C"), length, "uint4"),
-            Blockwise(unit_bits[:outputs, None], None, "bfloat16"),
-        )
-        stream = bitstream.pack(codes[:outputs, :inputs], bits)
-        quantized = Quantized((outputs, inputs), coding_for(bits), stream, scales, highest)
+        stream = bitstream.pack(codes[:outputs, :inputs], grid.bits)
+        quantized = search.finish((outputs, inputs), stream, chosen.T[:outputs].astype(np.uint8, order="C"))
         return Rounded(quantized, weights - errors[:outputs, :inputs], loss)
 
 

@@ -8,12 +8,12 @@ through rounded matrices of one kind, or in one band of layers, and through floa
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
-from bitmill.calibration.budget import TRIAL, KlCosts, relative_losses
+from bitmill.calibration.budget import TRIAL, Inventory, KlCosts, relative_losses
 from bitmill.calibration.experts import Expert, Mixture, Share
 from bitmill.calibration.interpreter import Interpreter, Values, embedded, matrix_inputs
 from bitmill.calibration.matrices import Key, importance
@@ -41,13 +41,13 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    model: Rotated, windows: Windows, keys: Collection[Key], advance: Callable[[], None]
+    model: Rotated, windows: Windows, inventory: Inventory, advance: Callable[[], None]
 ) -> Sensitivity:
-    """Of these matrices. Calls `advance` after each block."""
+    """Calls `advance` after each block."""
     window = windows.ids.shape[1] // 2
     text = windows.calibration(every=max(len(windows.ids) // _WINDOWS, 1), length=window)
     rows = model.embedding()[text.ids]
-    walk = _Walk(embedded(model, rows, text), _PROBED_WINDOWS * window, keys)
+    walk = _Walk(embedded(model, rows, text), _PROBED_WINDOWS * window, inventory)
     walk.probes["embedding"] = embedded(model, uniform(rows.shape[1]).round(rows[: walk.probed], TRIAL).floats, text)
     layers = model.structure.layers
     bands = {str(layer): layer * min(_BANDS, len(layers)) // len(layers) for layer in range(len(layers))}
@@ -63,7 +63,7 @@ def measure_sensitivity(
     measured = {probe: output.divergence(values) for probe, values in walk.probes.items()}
     places = {key: (key.kind, bands[key.name.partition(".")[0]]) for key in walk.errors}
     costs = _explain(measured, walk.errors, places)
-    table, table_costs = output.tables(measured["embedding"])
+    table, table_costs = output.tables(measured["embedding"], inventory.menu)
     return Sensitivity(
         {key: [cost * r for r in walk.curves[key.name]] for key, cost in costs.items()} | table_costs, table
     )
@@ -75,13 +75,14 @@ class _Walk:
     The probed rows are kept out of the Hessians, because errors are smaller on rows that shaped them.
     """
 
-    def __init__(self, values: Values, probed: int, keys: Collection[Key]) -> None:
+    def __init__(self, values: Values, probed: int, inventory: Inventory) -> None:
+        self._keys = inventory.shapes
+        self._menu = inventory.menu
         self.values = values
         self.probed = probed
-        self.probes: dict[Probe, Values] = {key.kind: self.probed_values() for key in keys if key.kind}
+        self.probes: dict[Probe, Values] = {key.kind: self.probed_values() for key in self._keys if key.kind}
         self.errors: dict[Key, float] = {}
         self.curves: dict[str, list[float]] = {}
-        self._keys = keys
 
     def probed_values(self) -> Values:
         return {rows: floats[: self.probed] for rows, floats in self.values.items()}
@@ -101,7 +102,7 @@ class _Walk:
                 names = [each.weights for each in (first, *others) if isinstance(each, Linear)]
                 for key in filter(self._keys.__contains__, map(Key, names)):
                     trial[key] = hessian.round(interpreter.own[key.name], TRIAL).floats
-                    self.curves[key.name] = relative_losses(interpreter.own[key.name], hessian)
+                    self.curves[key.name] = relative_losses(interpreter.own[key.name], hessian, self._menu)
                     found = interpreter.run(block, before, {key: trial[key]})[block.output]
                     error = _mean_square(found - exact[block.output][: self.probed], matters[: self.probed])
                     self.errors[key] = error * float(matters.sum())
@@ -124,7 +125,7 @@ class _Walk:
             matrices = [*((matrix, first) for matrix in expert.first), (expert.last, last)]
             trial = {matrix.key: hessian.round(matrix.weights, TRIAL).floats for matrix, hessian in matrices}
             if expert is typical:
-                self.curves |= {m.key.name: relative_losses(m.weights, hessian) for m, hessian in matrices}
+                self.curves |= {m.key.name: relative_losses(m.weights, hessian, self._menu) for m, hessian in matrices}
             sample = slice(self.probed)
             right = expert.last(inner[sample])
             for key, weights in trial.items():

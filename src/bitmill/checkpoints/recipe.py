@@ -57,10 +57,14 @@ def at_width(checkpoint: Checkpoint, bits: int | str | None) -> Checkpoint:
         raise ValueError(f"{checkpoint.source} is quantized already, and runs as it is stored. Leave bits out.")
     if checkpoint.is_quantized or bits == UNQUANTIZED:
         return checkpoint
-    if bits is not None and ruins_models(bits):
-        advice = "Use 4 or more, or `bitmill quantize --calibrate`."
-        warnings.warn(f"Round-to-nearest at bits={bits} ruins an ordinary model's answers. {advice}", stacklevel=5)
+    warn_if_ruinous(bits or DEFAULT_BITS)
     return quantized(checkpoint, bits or DEFAULT_BITS)
+
+
+def warn_if_ruinous(bits: int | str) -> None:
+    if ruins_models(bits):
+        advice = "Use 4 or more, or `bitmill quantize --calibrate`."
+        warnings.warn(f"Round-to-nearest at bits={bits} ruins an ordinary model's answers. {advice}", stacklevel=6)
 
 
 def table_bits(bits: int | str | None, budget: float | None) -> int:

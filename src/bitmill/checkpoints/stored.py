@@ -48,8 +48,8 @@ def tensors_of(weights: StoredTensors) -> LazyTensors:
 
 
 def check_destination(folder: Path, *, overwrite: bool) -> None:
-    if folder.suffix.lower() in (".gguf", ".onnx", ".safetensors"):
-        raise ValueError(f"bitmill writes a folder of its own format, not a {folder.suffix} file. Name a folder.")
+    if folder.suffix.lower() == ".safetensors":
+        raise ValueError("bitmill writes a folder, a .gguf or an .onnx file, and not a .safetensors file.")
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if not (folder / MANIFEST).is_file():

@@ -11,7 +11,9 @@ from bitmill.cli import options, terminal
 
 def quantize(
     model: options.Model,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.", show_default=False)],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A folder, or a .gguf or .onnx file.", show_default=False)
+    ],
     bits: options.Bits = None,
     bits_per_weight: Annotated[
         float | None,
@@ -22,10 +24,10 @@ def quantize(
     ] = None,
     calibrate: Annotated[bool, typer.Option("--calibrate", help="Fit them to text that the model writes.")] = False,
     seed: Annotated[int, typer.Option(help="For the calibration's random choices.")] = 0,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a model that bitmill wrote there.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is there.")] = False,
     threads: options.Threads = None,
 ) -> None:
-    """Save a float model, quantized, as a self-contained folder."""
+    """Save a float model, quantized, as a self-contained folder, or for llama.cpp or ONNX Runtime."""
     options.use_threads(threads)
     with terminal.progress_callback() as progress:
         report = bitmill.quantize_model(

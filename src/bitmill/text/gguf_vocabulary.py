@@ -14,11 +14,12 @@ from bitmill.text.files import TextFiles, sentence_piece_decoder
 from bitmill.text.generation import generation_config_of
 from bitmill.text.pre_tokenizers import PRE_TOKENIZERS
 
-_NORMAL = 1
-_UNKNOWN = 2
-_CONTROL = 3
-_USER_DEFINED = 4
-_UNUSED = 5
+NORMAL = 1
+UNKNOWN = 2
+CONTROL = 3
+USER_DEFINED = 4
+UNUSED = 5
+BYTE = 6
 _LONGEST_PIECE = 256
 _ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unknown": "unk", "seperator": "sep"}
 # Tokens for other tasks than ours, and a tidying of spaces that llama.cpp leaves out of answers.
@@ -61,16 +62,14 @@ def read_vocabulary(metadata: Settings, default_pre_tokenizer: str = "default") 
 
     types = _token_types(settings, tokens, {*named.values(), *re.findall(r"<\|\w+\|>", template)})
     ids = {token: id for id, token in enumerate(tokens[: len(types)])}
-    added = {
-        token: types[id] for token, id in ids.items() if token and types[id] in (_UNKNOWN, _CONTROL, _USER_DEFINED)
-    }
+    added = {token: types[id] for token, id in ids.items() if token and types[id] in (UNKNOWN, CONTROL, USER_DEFINED)}
     pre_tokenizer = settings.get("pre", str) or default_pre_tokenizer
     description = describe(_Vocabulary(settings, ids, set(added), pre_tokenizer))
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     # Phi-3's tokens swallow the spaces after them, and its files show that only by the model's name.
     strips = re.search("phi-?3", metadata.get("general.name", str, "").lower()) is not None
     description["added_tokens"] = [
-        {"id": ids[token], "content": token, "special": type != _USER_DEFINED}
+        {"id": ids[token], "content": token, "special": type != USER_DEFINED}
         | flags
         | {"rstrip": strips and token not in ("<unk>", "<s>", "<|endoftext|>")}
         for token, type in added.items()
@@ -96,11 +95,11 @@ def read_vocabulary(metadata: Settings, default_pre_tokenizer: str = "default") 
 
 def _token_types(settings: Settings, tokens: list[str], markers: set[str]) -> list[float]:
     """Without the padding at the end, which has no text. Older files do not say that all `markers` are controls."""
-    types = _per_token(settings, "token_type", len(tokens), _NORMAL)
+    types = _per_token(settings, "token_type", len(tokens), NORMAL)
     for id, token in enumerate(tokens):
-        if token in markers and types[id] in (_NORMAL, _UNUSED) and re.fullmatch(r"<.+>|\[.+\]", token):
-            types[id] = _CONTROL
-    while len(types) > 1 and types[-1] == _UNUSED:
+        if token in markers and types[id] in (NORMAL, UNUSED) and re.fullmatch(r"<.+>|\[.+\]", token):
+            types[id] = CONTROL
+    while len(types) > 1 and types[-1] == UNUSED:
         types.pop()
     return types
 

@@ -1,5 +1,6 @@
 """A GGUF block type. Its decoder takes blocks as rows of bytes, and changes no value."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,6 +42,25 @@ class BlockType:
         coding = CODINGS[2] if self.coding == TERNARY and (stream & stream >> 1 & 0x55).any() else self.coding
         rows = stream.reshape(*shape[:-1], -1)
         return Quantized(shape, coding, rows, parameters[: len(scales)], self.zero, parameters[len(scales) :])
+
+    def holds(self, weights: Quantized) -> bool:
+        """Whether `write` takes them."""
+        if not self.only_moves_bits or (weights.coding, weights.zero) != (self.coding, self.zero):
+            return False
+        _, scales, offsets = self.decode(np.zeros((1, self.nbytes), np.uint8))
+        own = [(each.dtype, self.weights // each.shape[1]) for each in (*scales, *offsets)]
+        return own == [(each.values.dtype, each.size) for each in weights.block_parameters]
+
+    def write(self, weights: Quantized) -> Bytes:
+        """The opposite of `read`, as rows of bytes."""
+        count = math.prod(weights.shape) // self.weights
+        arrays = (weights.stream, *(parameter.values for parameter in weights.block_parameters))
+        joined = np.hstack([np.ascontiguousarray(each).view(np.uint8).reshape(count, -1) for each in arrays])
+        return self._bit_moves_back(joined)[0].reshape(*weights.shape[:-1], -1)
+
+    @cached_property
+    def _bit_moves_back(self) -> BitMoves:
+        return self._bit_moves.inverse()
 
     def _stream_and_factors(self, blocks: Bytes) -> list[NDArray[Any]]:
         codes, scales, offsets = self.decode(blocks)

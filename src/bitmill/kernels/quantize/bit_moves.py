@@ -49,6 +49,20 @@ class BitMoves:
         Plan([Step(jit.native(move_bits, self._block_bytes, self._words), job)])(1)
         return results
 
+    def inverse(self) -> "BitMoves":
+        """For a function that keeps every bit. It takes each block's outputs side by side, as bytes."""
+        joined = np.hstack([np.ascontiguousarray(example).view(np.uint8) for example in self._examples])
+        bits = np.unpackbits(joined, 1, bitorder="little")
+        changes = bits[1:] != bits[0]
+        assert changes.any(1).all()
+        holders = changes.argmax(1)
+
+        def undo(outputs: NDArray[np.uint8]) -> list[NDArray[Any]]:
+            moved = np.unpackbits(outputs, 1, bitorder="little")[:, holders] ^ bits[0, holders]
+            return [np.packbits(moved, 1, bitorder="little")]
+
+        return BitMoves(undo, joined.shape[1])
+
 
 def _word_start(word: int, block_bytes: int) -> int:
     """The last word overlaps the one before, rather than reach past the block."""

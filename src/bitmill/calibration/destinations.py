@@ -1,0 +1,96 @@
+"""Where a quantized model goes: a folder of bitmill's own, or a file for llama.cpp or ONNX Runtime."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bitmill.calibration import menus, nearest
+from bitmill.calibration.budget import Inventory
+from bitmill.checkpoints import recipe, stored
+from bitmill.checkpoints.checkpoint import Checkpoint, is_table
+from bitmill.checkpoints.opening import open_checkpoint
+from bitmill.checkpoints.stored import Shard
+from bitmill.export import files
+from bitmill.export.files import Exporter
+from bitmill.export.gguf_file import GgufExporter
+from bitmill.export.onnx_file import OnnxExporter
+from bitmill.formats.stored.tensors import StoredTensors
+from bitmill.runtime.memory import require_memory
+
+
+@dataclass(frozen=True)
+class Saved:
+    reopen: Callable[[], Checkpoint]
+    nbytes: int  # Of all its files.
+    tensor_bytes: int  # Without tables.
+
+
+def destination(path: Path, table_bits: int, *, overwrite: bool) -> "Folder | Export":
+    """Refuses one that would lose something."""
+    if kind := _EXPORTS.get(path.suffix.lower()):
+        return Export(path, *kind, overwrite=overwrite)
+    return Folder(path, table_bits, overwrite=overwrite)
+
+
+class Folder:
+    menu = menus.OWN
+
+    def __init__(self, path: Path, table_bits: int, *, overwrite: bool) -> None:
+        stored.check_destination(path, overwrite=overwrite)
+        self._path = path
+        self._table_bits = table_bits
+        self._overwrite = overwrite
+
+    def accept(self, source: Checkpoint, bits: int | str | None) -> None:
+        """It takes any model."""
+
+    def rounded(self, source: Checkpoint, bits: int | str | None) -> Checkpoint:
+        return recipe.at_width(source, bits or (None if source.predicts else recipe.ENCODER_BITS))
+
+    def save(self, source: Checkpoint, shards: Iterable[Shard]) -> Saved:
+        path = self._path
+        stored.save_shards(source, shards, path, self._table_bits, overwrite=self._overwrite)
+        loaded = sum(entry.nbytes for name, entry in StoredTensors(path).entries.items() if not is_table(name))
+        return Saved(partial(open_checkpoint, path), sum(file.stat().st_size for file in path.iterdir()), loaded)
+
+
+class Export:
+    _exporter: Exporter
+
+    def __init__(self, path: Path, kind: type[Exporter], menu: menus.Menu, *, overwrite: bool) -> None:
+        files.check_free(kind.paths(path), overwrite=overwrite)
+        self.menu = menu
+        self._path = path
+        self._kind = kind
+        self._overwrite = overwrite
+
+    def accept(self, source: Checkpoint, bits: int | str | None) -> None:
+        """Refuses a model that the format cannot express, before any long work."""
+        widths = sorted({grid.bits for grid in self.menu.grids})
+        if bits not in (None, *widths):
+            raise ValueError(f"A {self._path.suffix} file takes bits of {', '.join(map(str, widths))}, not {bits!r}.")
+        if not source.predicts:
+            raise ValueError(f"{source.source} embeds texts, and such a model can be saved only as a folder.")
+        self._exporter = self._kind(source)
+        require_memory(f"Exporting {source.source}", recipe.estimated_bytes(source, bits), "Save it as a folder")
+
+    def rounded(self, source: Checkpoint, bits: int | str | None) -> Checkpoint:
+        width = int(bits or recipe.DEFAULT_BITS)
+        recipe.warn_if_ruinous(width)
+        return nearest.on_grids(source, Inventory.of(source, source.graph(), self.menu).at_width(width))
+
+    def save(self, source: Checkpoint, shards: Iterable[Shard]) -> Saved:
+        tensors: dict[str, Any] = {name: tensor for shard in shards for name, tensor in shard.items()}
+        model = replace(source, tensors={name: partial(tensors.__getitem__, name) for name in tensors})
+        paths = self._kind.paths(self._path)
+        with files.staged(paths, overwrite=self._overwrite) as staged:
+            tensor_bytes = self._exporter.write(model, staged)
+        return Saved(lambda: model, sum(path.stat().st_size for path in paths), tensor_bytes)
+
+
+_EXPORTS: dict[str, tuple[type[Exporter], menus.Menu]] = {
+    ".gguf": (GgufExporter, menus.GGUF),
+    ".onnx": (OnnxExporter, menus.ONNX),
+}

@@ -1,0 +1,1 @@
+"""Writes quantized models for other programs."""
