@@ -3,6 +3,7 @@
 llama.cpp knows a pre-tokenizer only by name. So each that it has is tried, until one gives the model's own ids.
 """
 
+import itertools
 import json
 from collections.abc import Iterator
 from typing import Any
@@ -23,6 +24,8 @@ _PROBE = (
     "Hello, World!  It's 12345678 o'clock; DON'T stop.\n\n  camelCase HTTPServer x+=1/2;\r\n\t\t<a>$9.99</a>/\n"
     "naïve Größe नमस्ते दुनिया สวัสดี 今日は晴れです。你好 한국어 Привет 🙂🙂 `~~~` 1 22 333 4444 a1b2   \n   end  "
 )
+# Every three of these in a row tell apart the tokenizers that pass the probe.
+_PIECES = (" ", "  ", "\n", "1", "2024", "the", "The", "IT", "'s", ".", "/", "é", "中")
 
 
 def vocabulary_keys(source: Checkpoint, vocabulary: int) -> Keys:
@@ -32,14 +35,22 @@ def vocabulary_keys(source: Checkpoint, vocabulary: int) -> Keys:
     if "merges" not in model:
         raise ValueError("bitmill writes only BPE tokenizers as GGUF. Save this model as a folder.")
     common = _tokens(model["vocab"], tokenizer, vocabulary) | _roles(source, conventions)
-    expected = tokenizer.encode(_PROBE, add_start=True)
+    probes = [_PROBE, *map("".join, itertools.product(_PIECES, repeat=3))]
+    expected = [tokenizer.encode(probe, add_start=True) for probe in probes]
+    fitting = []
     for kind in _kinds(model, vocabulary):
-        keys = {f"tokenizer.ggml.{key}": value for key, value in (common | kind).items() if key != "merges" or value}
+        own = {key: value for key, value in (common | kind).items() if key != "merges" or value}
+        keys = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
         keys |= {"tokenizer.chat_template": conventions.template.source} if conventions.template.source else {}
         files = reading.read_vocabulary(Settings(source.source, keys))
-        if Tokenizer(files.tokenizer, files.tokenizer_config).encode(_PROBE, add_start=True) == expected:
-            return keys | _sampling(conventions.generation)
-    raise ValueError("None of llama.cpp's tokenizers gives this model's token ids. Save it as a folder.")
+        theirs = Tokenizer(files.tokenizer, files.tokenizer_config)
+        wrong = [theirs.encode(probe, add_start=True) != ids for probe, ids in zip(probes, expected, strict=True)]
+        fitting += [] if wrong[0] else [(sum(wrong), keys)]
+        if not any(wrong):
+            break
+    if not fitting:
+        raise ValueError("None of llama.cpp's tokenizers gives this model's token ids. Save it as a folder.")
+    return min(fitting, key=lambda each: each[0])[1] | _sampling(conventions.generation)
 
 
 def _tokens(ids: dict[str, int], tokenizer: Tokenizer, vocabulary: int) -> Keys:
