@@ -89,7 +89,7 @@ def test_a_ruinous_width_warns_and_the_real_bits_are_told(folder):
         ({"num_key_value_heads": 4}, r"0\.k does not fit"),
         ({"vocab_size": 300}, "embedding does not fit"),
         ({"tie_word_embeddings": False}, "head is missing"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantized by 'fp8'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized by 'hqq'"),
     ],
 )
 def test_what_cannot_be_run_is_refused_by_name(tmp_path, change, message):
