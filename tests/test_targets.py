@@ -14,7 +14,7 @@ from bitmill.jit import compiler, loader, selfcheck
 from bitmill.kernels.attention import flash as attention
 from bitmill.kernels.attention import index, pages, rope
 from bitmill.kernels.experts import mixture, routing
-from bitmill.kernels.matmul import heads, linear, packer
+from bitmill.kernels.matmul import hadamard, heads, linear, packer
 from bitmill.kernels.matmul.layout import Layout
 from bitmill.kernels.matmul.packed import KERNELS
 from bitmill.kernels.quantize import encode, feedback, search
@@ -118,7 +118,8 @@ def test_no_system_needs_outside_symbols(name, system):
         (elementwise.apply, "exact_gelu"),
         *((encode.encode, CODINGS[3]), (packer.pack_parameters, 8, 4)),
         *((function,) for function in (norm.rms_norm, elementwise.add, elementwise.clip)),
-        *((elementwise.glu, "gelu"), (halves.convert, True), (embedding.embed, layout("dot", 6, 32))),
+        *((elementwise.glu, "gelu"), (halves.convert, True), (embedding.embed, layout("dot", 6, 32), 64)),
+        (hadamard.pack_x, 64, 64, 96),
     ]
     for kernel in kernels:
         if "darwin" in target.triple:
