@@ -4,8 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from bitmill.formats.settings import Settings
-from bitmill.graph.operations import Rope, Rows
-from bitmill.graph.recording import Graph
+from bitmill.graph.operations import Rope
 from bitmill.models.mistral import Mistral
 from bitmill.models.rope import read_rope, rope_settings
 
@@ -27,12 +26,8 @@ class Ministral3(Mistral):
         growth = settings.number("llama_4_scaling_beta", 0, least=0)
         settings.allow("max_position_embeddings")
         rope = read_rope(settings, self.heads.size)
-        self.query_rope = replace(rope, growth=growth, period=settings.count("original_max_position_embeddings"))
+        self._query_rope = replace(rope, growth=growth, period=settings.count("original_max_position_embeddings"))
         return rope
 
-    def block(self, g: Graph, h: Rows, layer: int) -> Rows:
-        x = g.rms_norm(h, "attention_norm")
-        q, k, v = (g.linear(x, name) for name in "qkv")
-        q, k = g.rope(q, self.query_rope), g.rope(k, self.rope)
-        h += g.linear(g.attention(q, k, v, self.heads, window=self.windows[layer]), "o")
-        return h + self.feed_forward(g, g.rms_norm(h, "mlp_norm"))
+    def query_rope(self) -> Rope:
+        return self._query_rope
