@@ -11,6 +11,7 @@ from support import random_weights
 import bitmill
 from bitmill import jit
 from bitmill.jit import compiler, loader, selfcheck
+from bitmill.kernels import sampling
 from bitmill.kernels.attention import flash as attention
 from bitmill.kernels.attention import index, pages, rope
 from bitmill.kernels.experts import mixture, routing
@@ -119,7 +120,7 @@ def test_no_system_needs_outside_symbols(name, system):
         *((encode.encode, CODINGS[3]), (packer.pack_parameters, 8, 4)),
         *((function,) for function in (norm.rms_norm, elementwise.add, elementwise.clip)),
         *((elementwise.glu, "gelu"), (halves.convert, True), (embedding.embed, layout("dot", 6, 32), 64)),
-        (hadamard.pack_x, 64, 64, 96),
+        *((hadamard.pack_x, 64, 64, 96), (sampling.draw,), (sampling.total_odds,)),
     ]
     for kernel in kernels:
         if "darwin" in target.triple:
