@@ -10,13 +10,15 @@ import bitmill
 
 def script(model, ids):
     """Makes the model say these tokens, and returns the list that gets its prompts."""
-    upcoming, prompts = iter(ids), []
+    upcoming, prompts, decoder = iter(ids), [], model._decoder
 
-    def step(feeds):
-        prompts.append(feeds[0].ids)
-        return np.eye(model._decoder.graph.vocabulary, dtype=np.float32)[[next(upcoming)]]
+    def forward(feeds):
+        hidden, logits = type(decoder).forward(decoder, feeds)
+        prompts.extend(feed.sequence.ids.copy() for feed in feeds if feed.outputs)
+        return hidden, np.eye(logits.shape[1], dtype=np.float32)[[next(upcoming) for _ in logits]]
 
-    model._decoder.step = step
+    decoder.forward = forward
+    model._scheduler.options = model._scheduler.options._replace(guesses=False)
     return prompts
 
 

@@ -11,7 +11,7 @@ import bitmill
 from bitmill.engine import page_pool
 from bitmill.engine.batch import Feed
 from bitmill.engine.loading import load_decoder
-from bitmill.engine.prefixes import LastChat
+from bitmill.engine.prefixes import PrefixCache, as_tokens
 from bitmill.engine.rotations import Rotations
 from bitmill.graph.operations import Rope
 from bitmill.kernels.attention.pages import PAGE
@@ -66,14 +66,14 @@ def test_a_sequence_has_the_same_logits_however_it_is_run(case, options, seed, t
         found = decoder.step(feeds)
 
         bitmill.set_num_threads(2)
-        expected = [alone(decoder, sequence.ids)[len(sequence.ids) - outputs :] for sequence, _, outputs, _ in feeds]
+        expected = [alone(decoder, sequence.ids)[len(sequence.ids) - outputs :] for sequence, _, outputs, *_ in feeds]
         assert np.isfinite(found).all()
         assert same_bits(found, np.concatenate(expected))
 
         parent, child, rewound = rng.integers(0, len(sequences), 3)
         sequences[child] = sequences[parent].fork()
         kept = sequences[rewound].ids[: -int(rng.choice([1, 30, 200]))]
-        sequences[rewound].rewind(sequences[rewound].reusable(kept))
+        sequences[rewound].rewind(len(kept) if sequences[rewound].can_rewind(len(kept)) else 0)
 
     del sequences, feeds
     gc.collect()
@@ -103,16 +103,16 @@ def test_sliding_layers_give_their_pages_back(tmp_path):
         sequence.rewind(100)
 
 
-def test_a_chat_starts_afresh_where_a_sliding_layer_has_forgotten(tmp_path):
+def test_a_prompt_resumes_only_where_a_sliding_layer_has_not_forgotten(tmp_path):
     decoder = decoder_of("mistral", tmp_path)
     ids = random_ids(np.random.default_rng(0), 600)
-    last_chat = LastChat(decoder)
-    for prompt, reused in ((ids, 0), ([*ids[:590], 0, 0], 590), (ids[:100], 0)):
-        chat = last_chat.take(prompt)
-        sequence = chat.sequence
-        assert len(sequence.ids) == reused
-        assert same_bits(decoder.step([Feed(sequence, prompt[reused:])]), alone(decoder, prompt)[-1:])
-        last_chat.keep(chat)
+    cache, first = PrefixCache(), decoder.sequence()
+    decoder.step([Feed(first, ids)])
+    cache.keep(first)
+    assert cache.resume(as_tokens(ids[:100])) == (None, 100)
+    sequence, agreed = cache.resume(as_tokens(prompt := [*ids[:590], 0, 0]))
+    assert len(sequence.ids) == agreed == 590
+    assert same_bits(decoder.step([Feed(sequence, prompt[590:])]), alone(decoder, prompt)[-1:])
 
 
 def test_feeds_that_would_overrun_memory_are_refused(tmp_path):

@@ -10,9 +10,10 @@ from tiny_model import write_model
 
 import bitmill
 from bitmill.engine.perplexity import perplexity
-from bitmill.engine.sampling import Sampler, until
+from bitmill.engine.sampling import Sampler
 from bitmill.formats.settings import Settings
 from bitmill.text.generation import Generation
+from bitmill.text.stops import StopStrings
 
 START, END = 256, 257
 
@@ -61,11 +62,12 @@ def test_every_named_end_stops_the_answer(tmp_path):
     ],
 )
 def test_stop_strings(pieces, stops, expected):
-    assert list(until(pieces, stops)) == expected
+    finder = StopStrings(stops)
+    assert list(filter(None, [*map(finder.release, pieces), finder.release("", is_last=True)])) == expected
 
 
 def test_the_answer_ends_with_the_context(model):
-    assert len(list(model._tokens([0] * 695, 256, lambda logits: 1))) == 6
+    assert len(model.complete([0] * 695, ignore_eos=True).token_ids) == 6
     assert model.generate("a", max_tokens=0) == ""
 
 
@@ -76,9 +78,9 @@ def test_a_chat_reuses_its_cache_without_changing_the_answer(model, tmp_path):
         {"role": "assistant", "content": model.generate(first, max_tokens=5)},
         {"role": "user", "content": "Two"},
     ]
-    answer = model.generate(second, max_tokens=20, temperature=1, seed=0)
-    assert model._timing.prompt_tokens < 50
-    assert answer == bitmill.load(tmp_path).generate(second, max_tokens=20, temperature=1, seed=0)
+    answer = model.complete(second, max_tokens=20, temperature=1, seed=0)
+    assert answer.prompt_tokens - answer.cached_tokens < 50
+    assert answer == bitmill.load(tmp_path).complete(second, max_tokens=20, temperature=1, seed=0)
 
 
 def test_seeds_repeat_even_from_several_threads(model):
@@ -100,6 +102,35 @@ def test_sampling_follows_the_distribution(top_k, top_p, min_p, kept):
     sample = Sampler(Generation(2, top_k, top_p, min_p), 0)
     expected = softmax(np.where(logits >= np.sort(logits)[-kept], logits / 2, -np.inf))
     assert np.bincount([sample(logits) for _ in range(4000)], minlength=5) / 4000 == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize("settings", [(1, 0, 1, 0), (0.7, 40, 1, 0), (1.5, 0, 0.3, 0), (1, 300, 0.9, 0.02)])
+def test_a_large_vocabulary_is_sampled_as_sorting_would(settings):
+    temperature, top_k, top_p, min_p = settings
+    logits = np.random.default_rng(0).normal(0, 3, 3001).astype(np.float32)
+    logits[::7] = -np.inf
+    order = np.argsort(-logits)[: top_k or None]
+    chances = softmax(logits[order].astype(float) / temperature)
+    chances = chances[(chances.cumsum() - chances < top_p) & (chances >= min_p * chances[0])]
+    sample = Sampler(Generation(*settings), 1)
+    counts = np.bincount([sample(logits) for _ in range(10_000)], minlength=3001)[order[: len(chances)]]
+    assert counts.sum() == 10_000
+    # Kolmogorov and Smirnov's bound, which a fair draw passes once in a thousand seeds.
+    assert abs(counts.cumsum() / 10_000 - chances.cumsum() / chances.sum()).max() < 1.95 / 100
+
+
+def test_log_probabilities_are_the_models_own(model):
+    done = model.complete([1, 2, 3], max_tokens=9, temperature=2, logit_bias={"7": 3}, seed=0, top_logprobs=3)
+    expected = np.log(softmax(model.logits([1, 2, 3, *done.token_ids])[2:-1].astype(float)))
+    assert done.logprobs == pytest.approx(expected[range(9), done.token_ids], abs=1e-5)
+    assert [list(each) for each in done.top_logprobs] == np.argsort(-expected)[:, :3].tolist()
+    assert model.complete([1], max_tokens=3, logit_bias={7: 100}).token_ids == [7] * 3
+
+
+def test_ignore_eos_goes_past_the_end(model):
+    assert model.complete("a", logit_bias={END: 100}).finish_reason == "stop"
+    done = model.complete("a", max_tokens=4, logit_bias={END: 100}, ignore_eos=True)
+    assert (done.token_ids, done.finish_reason, done.logprobs) == ([END] * 4, "length", None)
 
 
 def test_the_models_own_sampling_is_the_default():
@@ -159,6 +190,14 @@ def test_a_model_without_a_template_continues_the_text(tmp_path):
         ("a", {"stop": 5}, "stop"),
         ("a", {"max_tokens": -1}, "max_tokens"),
         ("a", {"stop": ""}, "stop"),
+        ("a", {"temprature": 1}, "no setting 'temprature'"),
+        ("a", {"logit_bias": {258: 1}}, "from 0 to 257"),
+        ("a", {"logit_bias": [1]}, "logit_bias"),
+        ("a", {"presence_penalty": 101}, "presence_penalty"),
+        ("a", {"top_logprobs": 21}, "top_logprobs"),
+        ("a", {"template_args": {"messages": []}}, "template_args"),
+        ([1, 999], {}, "one is 999"),
+        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "image_url"),
     ],
 )
 def test_bad_requests_fail_before_streaming(model, prompt, settings, message):

@@ -6,7 +6,6 @@ from families import read_golden, write_case
 from support import error, gaussian, guarded_bytes, same_bits
 
 import bitmill
-from bitmill.engine import prefixes
 from bitmill.engine.batch import Batch, Feed
 from bitmill.kernels.recurrent import convolution, scan
 from bitmill.kernels.recurrent.scan import ScanHeads
@@ -83,29 +82,16 @@ def folder(request, tmp_path):
     return write_case(tmp_path, golden)
 
 
-def test_a_prompt_that_shares_a_part_resumes_from_a_snapshot(folder, monkeypatch):
-    monkeypatch.setattr(prefixes, "_SNAPSHOT_INTERVAL", 50)
+def test_a_prompt_that_shares_a_part_resumes_from_a_snapshot(folder):
     text = "".join(np.random.default_rng(0).choice(list("etaoin"), 600))
     model = bitmill.load(folder)
-    settings = {"raw": True, "max_tokens": 12, "temperature": 1.0, "seed": 0}
-    # The first, the same again, one that drops its last few tokens, one that parts in the middle, and a new one.
-    for prompt, most_read in ((text, 600), (text, 8), (text[:-3] + "xyz!", 9), (text[:330] + "?" * 20, 170), ("z", 1)):
-        assert model.generate(prompt, **settings) == bitmill.load(folder).generate(prompt, **settings)
-        assert 0 < model._timing.prompt_tokens <= most_read
-        assert len(model._last_chat._kept) <= 7
-
-
-def test_a_snapshot_gives_the_bits_of_a_fresh_run(folder):
-    decoder = bitmill.load(folder)._decoder
-    ids = np.random.default_rng(0).integers(0, 258, 300).tolist()
-    last_chat = prefixes.LastChat(decoder)
-    for prompt, reused in ((ids, 0), ([*ids[:295], 1, 2], 292)):
-        chat = last_chat.take(prompt)
-        assert len(chat.sequence.ids) == reused
-        chat.read_ahead(prompt)
-        found = decoder.step([Feed(chat.sequence, prompt[len(chat.sequence.ids) :])])
-        assert same_bits(found, decoder.step([Feed(decoder.sequence(), prompt)]))
-        last_chat.keep(chat)
+    settings = {"raw": True, "max_tokens": 12, "temperature": 1.0, "seed": 0, "logprobs": True}
+    # The same again, without its last few tokens, parting late, and twice parting at one early place.
+    prompts = [text, text, text[:-3] + "xyz!", text[:450] + "?", text[:99] + "?" * 20, text[:99] + "!" * 20]
+    for prompt, cached in zip(prompts, (0, 592, 592, 408, 0, 99), strict=True):
+        done = model.complete(prompt, **settings)
+        assert done == bitmill.load(folder, draft=None).complete(prompt, **settings)
+        assert done.cached_tokens == cached
 
 
 def test_a_state_that_a_step_left_halfway_is_not_used(folder):
@@ -113,7 +99,7 @@ def test_a_state_that_a_step_left_halfway_is_not_used(folder):
     sequence = decoder.sequence()
     expected = decoder.step([Feed(sequence, [1, 2, 3])])
     Batch(decoder.cache, [Feed(sequence, [4])])  # As Ctrl-C would leave it.
-    assert sequence.reusable([1, 2, 3]) == 0
+    assert not sequence.can_rewind(3)
     with pytest.raises(ValueError, match="interrupted"):
         decoder.step([Feed(sequence, [4])])
     sequence.rewind(0)

@@ -80,11 +80,11 @@ def test_a_real_model_gets_the_references_ids_answers_and_stops(name):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     model, reference = bitmill.load(name), AutoTokenizer.from_pretrained(locate(name))
     assert (
-        model._template.encode(messages, 1000)
+        model._template.prompt(messages, 1000)[0]
         == reference.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     )
-    assert "Paris" in model.generate(messages, max_tokens=400)
-    assert model._timing.finished
+    done = model.complete(messages, max_tokens=400)
+    assert "Paris" in done.text and done.finish_reason == "stop"
 
 
 def test_the_manuals_example(capsys):

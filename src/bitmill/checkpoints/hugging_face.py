@@ -41,13 +41,18 @@ def from_hugging_face(weights: PackedCheckpoint) -> Checkpoint:
 
 def own_names_of(weights: LazyWeights, family: type[Family], skipped: Collection[int] = ()) -> dict[str, str]:
     """Of the tensors that text needs, outside the `skipped` layers. A name that is unknown stays as it is."""
-    own_names = {}
-    for name in weights:
-        layer, module, bias = match.groups() if (match := _NAME.fullmatch(name)) else (None, name, None)
-        if not _UNUSED.fullmatch(name) and not (layer and int(layer) in skipped):
-            names = family.safetensors_names if layer else family.safetensors_outside
-            own_names[name] = own_name(names, layer, module, is_bias=bool(bias)) or name
-    return own_names
+    own_names = {name: own_name_of(name, family) for name in weights if not _UNUSED.fullmatch(name)}
+    return {name: own for name, own in own_names.items() if _layer_of(name) not in skipped}
+
+
+def own_name_of(name: str, family: type[Family]) -> str:
+    layer, module, bias = match.groups() if (match := _NAME.fullmatch(name)) else (None, name, None)
+    names = family.safetensors_names if layer else family.safetensors_outside
+    return own_name(names, layer, module, is_bias=bool(bias)) or name
+
+
+def _layer_of(name: str) -> int | None:
+    return int(match[1]) if (match := _NAME.fullmatch(name)) and match[1] else None
 
 
 def rename(weights: LazyWeights, family: type[Family], own_names: dict[str, str]) -> LazyTensors:

@@ -23,7 +23,7 @@ RUINOUS_BELOW = 4
 # Keys and values are small and sensitive. Experts are most of a model's bytes, and forgiving.
 # So are the narrow matrices that a whole layer depends on.
 _KINDS = {
-    r"embedding|head": (6, True),
+    r"embedding|head|merge": (6, True),
     r"\d+\.([kv]|kv_down|[kv]_up|index_[qk]|(to|from)_latent|per_layer_(gate|out)|n_grams\.(key|value))": (6, True),
     r"per_layer\.projection|(\d+\.attn|\d+\.mlp|output)_mix\.(down|up)": (6, True),
     r"\d+\.([qo]|q_down|q_turned|attention_gate|mixer_(in|gate|out))": (4, False),

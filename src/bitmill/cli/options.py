@@ -18,6 +18,7 @@ Bits = Annotated[
 ]
 Kernel = Annotated[str, typer.Option(help="auto, lut, dot or float.")]
 KvBits = Annotated[int, typer.Option(help="16, or 8 for a KV cache of half the size.")]
+Draft = Annotated[str, typer.Option(help="Where guesses come from: auto, none, mtp, or a smaller model.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
@@ -25,9 +26,10 @@ def parse_bits(text: str | None) -> int | str | None:
     return int(text) if text and text.isdecimal() else text
 
 
-def load_model(name: str, bits: str | None, kernel: str, kv_bits: int) -> model.Model:
+def load_model(name: str, bits: str | None, kernel: str, kv_bits: int, draft: str = "auto") -> model.Model:
+    guesses = None if draft == "none" else draft
     with terminal.progress_callback() as progress:
-        return loading.load_with_progress(name, parse_bits(bits), kernel, progress, kv_bits=kv_bits)
+        return loading.load_with_progress(name, parse_bits(bits), kernel, progress, kv_bits=kv_bits, draft=guesses)
 
 
 def use_threads(threads: int | None) -> int:

@@ -1,1 +1,1 @@
-"""Runs a model: batches of sequences, their pages, sampling, and `Model`."""
+"""Runs a model: batches, pages, the scheduler, sampling, speculation, and `Model`."""

@@ -12,7 +12,10 @@ from bitmill.engine.sequence import Sequence
 from bitmill.graph.lowering import Lowering
 from bitmill.graph.weights import Weights
 from bitmill.kernels.tokens import Token
+from bitmill.quant.floats import Floats
 
+# So few rows take one native call. More go a layer at a time, which leaves room for Ctrl-C.
+FEW_ROWS = 64
 _ROWS_AT_ONCE = 512
 _POSITION = list(Token.fields).index("position")
 
@@ -24,6 +27,7 @@ class Feed(NamedTuple):
     ids: list[int]
     outputs: int = 1  # For so many of the last ones, results are wanted.
     second_text: int | None = None  # In a pair, the position at which it starts.
+    carried: Floats | None = None  # For a multi-token head, a hidden state for each token.
 
 
 class KvCache:
@@ -47,7 +51,7 @@ class Batch:
         self.wanted_rows: list[int] = []
         is_causal = cache.lowering.graph.is_causal
         tokens: list[tuple[int, ...]] = []
-        for sequence, ids, outputs, second_text in feeds:
+        for sequence, ids, outputs, second_text, _ in feeds:
             sequence.make_room(len(ids))
             memory = (sequence.table_address, sequence.state)
             last = len(sequence.ids) + len(ids) - 1
@@ -63,6 +67,8 @@ class Batch:
         if look_ups := cache.lowering.look_ups:
             texts = [(feed.sequence.ids, feed.ids) for feed in feeds if feed.ids]
             self.given = np.hstack([self.given, *(look_up(each, cache.weights, texts) for each in look_ups)])
+        if cache.lowering.carries:
+            self.given = np.hstack([self.given, np.concatenate([feed.carried for feed in feeds])])
 
     def commit(self) -> None:
         for feed in self._feeds:
@@ -80,13 +86,14 @@ def batches(cache: KvCache, feeds: Iterable[Feed]) -> Iterator[Batch]:
 def _cut(feeds: Iterable[Feed]) -> Iterator[list[Feed]]:
     pieces: list[Feed] = []
     room = _ROWS_AT_ONCE
-    for sequence, ids, outputs, _ in feeds:
+    for sequence, ids, outputs, _, carried in feeds:
         first = 0
         while first < len(ids):
             piece = ids[first : first + room]
+            rows = None if carried is None else carried[first : first + room]
             first += len(piece)
             room -= len(piece)
-            pieces.append(Feed(sequence, piece, min(max(outputs - (len(ids) - first), 0), len(piece))))
+            pieces.append(Feed(sequence, piece, min(max(outputs - (len(ids) - first), 0), len(piece)), carried=rows))
             if not room:
                 yield pieces
                 pieces = []

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.engine.batch import Batch, Feed, KvCache, batches
+from bitmill.engine.batch import FEW_ROWS, Batch, Feed, KvCache, batches
 from bitmill.engine.sequence import Sequence
 from bitmill.formats.lazy import LazyTensors
 from bitmill.graph.lowering import Lowering, remembers
@@ -18,8 +18,6 @@ from bitmill.quant.floats import Floats
 from bitmill.runtime.pool import get_num_threads
 from bitmill.runtime.progress import Progress, silently
 
-# So few rows take one native call. More go a layer at a time, which leaves room for Ctrl-C.
-_FEW_ROWS = 16
 _MOST_LOADERS = 4  # Each holds a tensor in floats.
 
 
@@ -80,16 +78,21 @@ class Decoder:
 
     def step(self, feeds: list[Feed]) -> Floats:
         """Appends each feed to its sequence. For each wanted row in turn, returns the logits of the next token."""
+        return self.forward(feeds)[1]
+
+    def forward(self, feeds: list[Feed]) -> tuple[Floats, Floats]:
+        """As `step`, but gives those rows' last hidden states first."""
         rows = sum(len(feed.ids) for feed in feeds)
-        if not 0 < rows <= _FEW_ROWS or any(feed.outputs != len(feed.ids) for feed in feeds):
-            return self.logits(self.hidden_states(feeds))
+        if not 0 < rows <= FEW_ROWS or any(feed.outputs != len(feed.ids) for feed in feeds):
+            hidden = self.hidden_states(feeds)
+            return hidden, self.logits(hidden)
         self._check(feeds)
         batch = Batch(self.cache, feeds)
         hidden = np.empty((rows, self._hidden_width), np.float32)
         logits = np.empty((rows, self._output_width), np.float32)
         self._whole(rows, batch.tokens, batch.given, hidden, logits)
         batch.commit()
-        return logits
+        return hidden, logits
 
     def hidden_states(self, feeds: list[Feed]) -> Floats:
         """As `step`, but stops after the last layer."""
@@ -118,7 +121,7 @@ class Decoder:
         """The kernels would read or write out of bounds."""
         if len({feed.sequence for feed in feeds}) < len(feeds):
             raise ValueError("A sequence may be fed once in a step. Join its tokens.")
-        for sequence, ids, outputs, _ in feeds:
+        for sequence, ids, outputs, *_ in feeds:
             if sequence.pool is not self.cache.pool:
                 raise ValueError("This sequence belongs to another model.")
             if ids and not 0 <= min(ids) <= max(ids) < self.graph.vocabulary:

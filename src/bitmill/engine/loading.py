@@ -6,16 +6,21 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
-from bitmill.checkpoints import model_cache, recipe
+from bitmill import checks
+from bitmill.checkpoints import model_cache, multi_token, recipe
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.opening import find_checkpoint
 from bitmill.engine.decoder import Decoder
+from bitmill.engine.drafts import Draft
 from bitmill.engine.encoder import Encoder
 from bitmill.engine.model import Model
+from bitmill.engine.scheduler import Options
+from bitmill.formats.lazy import LazyTensors
+from bitmill.graph.weights import Weights
 from bitmill.kernels.attention.pages import KV_BITS
 from bitmill.models import read_config
 from bitmill.ops.choice import check_kernel
-from bitmill.runtime.memory import require_memory
+from bitmill.runtime.memory import require_memory, usable_memory
 from bitmill.runtime.progress import Progress, silently
 from bitmill.text.conventions import Conventions
 from bitmill.text.inputs import Inputs
@@ -32,13 +37,20 @@ def load(
     kernel: str = "auto",
     revision: str | None = None,
     kv_bits: int = 16,
+    kv_gb: float | None = None,
+    draft: str | os.PathLike[str] | None = "auto",
 ) -> Model:
     """Loads a language model from a Hugging Face name or address, a folder or a GGUF file.
 
     A quantized model runs as it is stored. A float one is quantized to `bits`, 4 by default, and `bits=16` leaves it
-    unquantized. `revision` is a branch, tag or commit on Hugging Face. `kv_bits=8` halves the KV cache.
+    unquantized. `revision` is a branch, tag or commit on Hugging Face. `kv_bits=8` halves the KV cache, and
+    `kv_gb` is its budget, by default a quarter of the memory that the weights leave.
+
+    `draft` says where guesses at the next tokens come from, which change only the speed: "auto" from the prompt and
+    the answer so far, "mtp" also from the model's multi-token head, a smaller model's name also from that, and None
+    from nowhere.
     """
-    return load_with_progress(hub_name_or_path, bits, kernel, silently, revision, kv_bits)
+    return load_with_progress(hub_name_or_path, bits, kernel, silently, revision, kv_bits, kv_gb, draft)
 
 
 def load_decoder(
@@ -55,7 +67,13 @@ def load_with_progress(
     progress: Progress,
     revision: str | None = None,
     kv_bits: int = 16,
+    kv_gb: float | None = None,
+    draft: str | os.PathLike[str] | None = "auto",
 ) -> Model:
+    if kv_gb is not None and checks.number("kv_gb", kv_gb) <= 0:
+        raise ValueError(f"kv_gb must be above 0, not {kv_gb}.")
+    if not isinstance(draft, str | os.PathLike | None):
+        raise TypeError(f'draft must be "auto", "mtp", None or the name of a smaller model, not {draft!r}.')
     check_kernel(kernel)
     recipe.check_bits(bits)
     if not hasattr(kv_bits, "__index__") or kv_bits not in KV_BITS:
@@ -63,8 +81,30 @@ def load_with_progress(
     source = find_checkpoint(name, revision)
     if not read_config(source.config).is_causal:
         raise ValueError(f"{name} is an encoder, and writes no text. Use bitmill.load_encoder, or `bitmill embed`.")
+    head = multi_token.head_of(source, bits) if draft == "mtp" else None
     text = partial(Conventions, source.text, source.config)
-    return Model(*_load(str(name), source, bits, kernel, progress, int(kv_bits), text))
+    conventions, decoder = _load(str(name), source, bits, kernel, progress, int(kv_bits), text)
+    drafting = Draft(_head_beside(decoder, head, source, kernel), is_head=True) if head else None
+    if draft not in (None, "auto", "mtp"):
+        drafting = Draft(_smaller_model(str(draft), conventions, progress))
+    budget = (usable_memory() - decoder.weights.nbytes) // 4 if kv_gb is None else int(kv_gb * 1e9)
+    return Model(conventions, decoder, Options(budget, guesses=draft is not None, draft=drafting))
+
+
+def _smaller_model(name: str, conventions: Conventions, progress: Progress) -> Decoder:
+    smaller = load_with_progress(name, None, "auto", progress, draft=None)
+    probe = "Guess 1,024 more tokens: naïve_café(東京)"
+    if smaller._tokenizer.encode(probe, add_start=False) != conventions.tokenizer.encode(probe, add_start=False):
+        raise ValueError(f"The draft {name} has another vocabulary. Choose a smaller model of the same family.")
+    return smaller._decoder
+
+
+def _head_beside(decoder: Decoder, tensors: LazyTensors, source: Checkpoint, kernel: str) -> Decoder:
+    """It shares the model's embedding and head."""
+    weights = Weights()
+    weights.matrices = {name: each for name, each in decoder.weights.matrices.items() if name in ("embedding", "head")}
+    graph = read_config(source.config).multi_token_graph({*tensors, *weights.matrices})
+    return Decoder(graph, weights.load(graph, graph.operations[1:], tensors, kernel))
 
 
 def load_encoder(

@@ -1,102 +1,67 @@
 """A language model, ready to answer."""
 
-import time
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, Unpack
 
-import numpy as np
 from numpy.typing import ArrayLike
 
-from bitmill import checks
 from bitmill.engine.batch import Feed
 from bitmill.engine.decoder import Decoder
-from bitmill.engine.prefixes import LastChat
-from bitmill.engine.sampling import Sampler, check_stops, until
+from bitmill.engine.prefixes import as_tokens, common_length
+from bitmill.engine.request import Piece, Request
+from bitmill.engine.results import Completion, Score
+from bitmill.engine.scheduler import Options, Scheduler
+from bitmill.engine.settings import Prompt, Settings, checked_ids, encode_prompt, make_request
 from bitmill.quant.floats import Floats
 from bitmill.text import limits
 from bitmill.text.conventions import Conventions
-from bitmill.text.messages import Messages, plain_messages
-
-
-@dataclass
-class Timing:
-    prompt_tokens: int = 0
-    prompt_seconds: float = 0
-    new_tokens: int = 0  # Without the one that ends the turn.
-    steps: int = 0  # After the prompt's, which gives the first token.
-    step_seconds: float = 0
-    finished: bool = False  # By the model's own choice.
-    filled_context: bool = False
 
 
 class Model:
-    """Made by `bitmill.load`. Several threads may use it at once. It pickles with its weights."""
+    """Made by `bitmill.load`. Requests from all threads are decoded together. It pickles with its weights."""
 
-    def __init__(self, conventions: Conventions, decoder: Decoder) -> None:
+    def __init__(self, conventions: Conventions, decoder: Decoder, options: Options) -> None:
         self._conventions = conventions
         self._decoder = decoder
         self._tokenizer = conventions.tokenizer
         self._template = conventions.template
-        self._last_chat = LastChat(decoder)
-        self._timing = Timing()
+        self._scheduler = Scheduler(decoder, options)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Model, (self._conventions, self._decoder)
+        return Model, (self._conventions, self._decoder, self._scheduler.options)
 
     @property
     def bits_per_weight(self) -> float:
         """What the matrices really take, scales and zero points included."""
         return self._decoder.weights.bits_per_weight
 
-    def generate(
-        self,
-        prompt: str | Messages,
-        *,
-        max_tokens: int = 256,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        repetition_penalty: float | None = None,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        raw: bool = False,
-    ) -> str:
-        """The answer to a string, or to a list of {"role": ..., "content": ...} messages.
+    def generate(self, prompt: Prompt, **settings: Unpack[Settings]) -> str:
+        """The answer to a string, to messages in OpenAI's form, or to token ids, with any thinking in it.
 
-        The prompt goes through the model's chat template, if it has one, unless `raw`. A setting that is
-        None is the model's own. `temperature=0` always takes the likeliest token, and `top_k=0` sets no limit.
+        A string or messages go through the model's chat template, if it has one, unless `raw`. A last message from
+        the assistant is continued.
         """
-        settings: dict[str, Any] = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p}
-        settings |= {"repetition_penalty": repetition_penalty, "seed": seed}
-        return "".join(self.stream(prompt, max_tokens=max_tokens, stop=stop, raw=raw, **settings))
+        (request,) = self._finished([self._request(prompt, settings)])
+        return "".join(piece.raw for piece in request.pieces)
 
-    def stream(
-        self,
-        prompt: str | Messages,
-        *,
-        max_tokens: int = 256,
-        temperature: float | None = None,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        min_p: float | None = None,
-        repetition_penalty: float | None = None,
-        seed: int | None = None,
-        stop: str | Sequence[str] | None = None,
-        raw: bool = False,
-    ) -> Iterator[str]:
-        """As `generate`, in pieces as they come."""
-        settings = self._conventions.generation.overridden(
-            temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, repetition_penalty=repetition_penalty
-        )
-        max_tokens = checks.integer("max_tokens", max_tokens, 0, 2**31)
-        stops = [*settings.stops, *check_stops(() if stop is None else stop)]
-        continues = raw or not self._template.source
-        if not (ids := self._encode_prompt(prompt, continues)):
-            raise ValueError("The prompt is empty. Give the model some text to continue.")
-        tokens = self._tokens(ids, max_tokens, Sampler(settings, seed, ids))
-        return until(self._tokenizer.pieces(tokens, continues=continues), stops)
+    def stream(self, prompt: Prompt, **settings: Unpack[Settings]) -> Iterator[str]:
+        """As `generate`, in pieces as they come. Closing or dropping the iterator cancels the rest."""
+        return (piece.raw for piece in self._pieces(self._request(prompt, settings)) if piece.raw)
+
+    def complete(self, prompt: Prompt, **settings: Unpack[Settings]) -> Completion:
+        """As `generate`, with the answer taken apart into text, reasoning and tool calls."""
+        return self.complete_many([prompt], **settings)[0]
+
+    def complete_many(self, prompts: Iterable[Prompt], **settings: Unpack[Settings]) -> list[Completion]:
+        """In order. They are decoded together, and each is what `complete` gives alone."""
+        requests = [self._request(prompt, settings) for prompt in _listed("prompts", prompts)]
+        return list(map(Completion.of, self._finished(requests)))
+
+    def score(self, prompt: Prompt, continuations: Iterable[str | Sequence[int]], *, raw: bool = False) -> list[Score]:
+        """How likely each continuation is after the prompt. What they share is computed once."""
+        start, opening = encode_prompt(self._conventions, self._decoder.graph, prompt, {"raw": raw})
+        text = prompt if isinstance(prompt, str) and not opening else None
+        return self._score([self._joined(start, text, each) for each in _listed("continuations", continuations)])
 
     def encode(self, text: str) -> list[int]:
         """Token ids, with the first token that the model expects, if any. No chat template is applied."""
@@ -113,51 +78,58 @@ class Model:
         checked = limits.require_few_tokens(self._ids(ids), decoder.graph.context)
         return decoder.step([Feed(decoder.sequence(), checked, outputs=len(checked))])
 
-    def _encode_prompt(self, prompt: str | Messages, as_raw_text: bool) -> list[int]:
-        context = self._decoder.graph.context
-        if not as_raw_text:
-            messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            ids = self._template.encode(messages, context)
-        elif isinstance(prompt, str):
-            self._tokenizer.require_room(prompt, context)
-            ids = self.encode(prompt)
-        else:
-            plain_messages(prompt, context)
-            cause = "raw=True takes" if self._template.source else "This model has no chat template, so it takes"
-            raise ValueError(f"{cause} one string to continue, and no messages.")
-        return limits.require_few_tokens(self._ids(ids), context)
-
     def _ids(self, ids: ArrayLike) -> list[int]:
-        array = np.asarray(ids)
-        count = self._decoder.graph.vocabulary
-        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-            raise TypeError(f"ids must be a list of integers, not {array.dtype} of shape {list(array.shape)}.")
-        if len(outside := array[(array < 0) | (array >= count)]):
-            raise ValueError(f"Token ids must be from 0 to {count - 1} for this model, but one is {outside[0]}.")
-        return list(array.tolist())
+        return checked_ids(ids, self._decoder.graph)
 
-    def _tokens(self, prompt: list[int], max_tokens: int, sampler: Sampler) -> Iterator[int]:
-        ends = self._conventions.ends
-        chat = self._last_chat.take(prompt)
-        self._timing = timing = Timing(len(prompt) - len(chat.sequence.ids))
+    def _request(self, prompt: Prompt, settings: Settings, rated_from: int | None = None) -> Request:
+        return make_request(self._conventions, self._decoder.graph, prompt, settings, rated_from)
+
+    def _joined(self, start: list[int], text: str | None, continuation: str | Sequence[int]) -> tuple[list[int], int]:
+        """All the ids, and how many of them are given. A token that spans the seam counts with the continuation."""
+        if not isinstance(continuation, str):
+            return start + self._ids(continuation), len(start)
+        self._tokenizer.require_room(continuation, self._decoder.graph.context)
+        if text is not None:
+            whole = self.encode(text + continuation)
+            if given := common_length(as_tokens(start), as_tokens(whole)):
+                return whole, given
+        return start + self._tokenizer.encode(continuation, add_start=False, parse_specials=False), len(start)
+
+    def _score(self, texts: Iterable[tuple[list[int], int]]) -> list[Score]:
+        requests = [self._request(ids, {"max_tokens": 0}, rated_from=given) for ids, given in texts]
+        return list(map(Score.of, self._finished(requests)))
+
+    def _finished(self, requests: list[Request]) -> list[Request]:
         try:
-            for step in range(min(max_tokens, self._decoder.graph.context - len(prompt) + 1)):
-                start = time.perf_counter()
-                if not step:
-                    chat.read_ahead(prompt)
-                    fresh = prompt[len(chat.sequence.ids) :]
-                fresh = [sampler(self._decoder.step([Feed(chat.sequence, fresh)])[0])]
-                if step:
-                    timing.steps = step
-                    timing.step_seconds += time.perf_counter() - start
-                else:
-                    timing.prompt_seconds = time.perf_counter() - start
-                    chat.begin_answer()
-                if fresh[0] in ends:
-                    timing.finished = True
-                    return
-                timing.new_tokens += 1
-                yield fresh[0]
-            timing.filled_context = timing.new_tokens < max_tokens
+            for request in requests:
+                self._scheduler.submit(request)
+            for request in requests:
+                self._scheduler.run_until(request.has_ended)
+                request.raise_any_error()
         finally:
-            self._last_chat.keep(chat)
+            self._scheduler.cancel(*requests)
+        return requests
+
+    def _pieces(self, request: Request) -> Generator[Piece, None, None]:
+        given = 0
+
+        def has_news() -> bool:
+            return request.is_done or given < len(request.pieces)
+
+        try:
+            self._scheduler.submit(request)
+            while True:
+                self._scheduler.run_until(has_news)
+                if given == len(request.pieces):
+                    break
+                yield request.pieces[given]
+                given += 1
+            request.raise_any_error()
+        finally:
+            self._scheduler.cancel(request)
+
+
+def _listed(name: str, items: Iterable[Any]) -> list[Any]:
+    if isinstance(items, str | bytes | dict) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list, not {type(items).__name__}. Put a single one in a list.")
+    return list(items)

@@ -19,13 +19,14 @@ class PagePool:
         self._references: dict[int, int] = {}
         self._free: dict[int, list[int]] = defaultdict(list)  # By size.
         self._given_back: deque[int] = deque()
+        self._used_bytes = 0
         self._lock = threading.Lock()
 
     @property
     def used_bytes(self) -> int:
         with self._lock:
             self._collect()
-            return sum(self._sizes[page] for page in self._references)
+            return self._used_bytes
 
     def take(self, nbytes: int) -> int:
         with self._lock:
@@ -62,6 +63,7 @@ class PagePool:
             free += reversed(pages)
         page = free.pop()
         self._references[page] = 1
+        self._used_bytes += nbytes
         return page
 
     def _collect(self) -> None:
@@ -70,4 +72,5 @@ class PagePool:
             self._references[page] -= 1
             if not self._references[page]:
                 del self._references[page]
+                self._used_bytes -= self._sizes[page]
                 self._free[self._sizes[page]].append(page)

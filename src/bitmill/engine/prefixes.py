@@ -1,64 +1,81 @@
-"""Keeps a chat's sequence between its turns, so that only what is new is computed."""
+"""Sequences that were computed before, so that a prompt which starts alike need not be."""
 
-import threading
+from collections.abc import Sequence as Ids
 
-from bitmill.engine.batch import Feed
-from bitmill.engine.decoder import Decoder
+import numpy as np
+from numpy.typing import NDArray
+
 from bitmill.engine.sequence import Sequence
 
-_MOST_SNAPSHOTS = 6
-_SNAPSHOT_INTERVAL = 512
+MOST_ENTRIES = 128
 _OPENING = 8  # A template may end a prompt with tokens that the next turn drops, such as the start of a thought.
+_NEAREST = 192
+
+Tokens = NDArray[np.int32]
 
 
-class LastChat:
-    def __init__(self, decoder: Decoder) -> None:
-        self._decoder = decoder
-        self._kept: list[Sequence] = []
-        self._lock = threading.Lock()
-
-    def take(self, prompt: list[int]) -> "Chat":
-        """With the longest start of the prompt that is at hand, but never its last token, whose logits are wanted."""
-        with self._lock:
-            kept = self._kept
-            self._kept = []
-        start = prompt[:-1]
-        sequence = max(kept, key=lambda each: each.reusable(start)) if kept else self._decoder.sequence()
-        sequence.rewind(sequence.reusable(start))
-        if not sequence.is_recurrent:
-            return Chat(self._decoder, sequence, [])
-        snapshots = sorted((each for each in kept if each.reusable(start)), key=lambda each: len(each.ids))
-        return Chat(self._decoder, sequence.fork() if sequence.ids else sequence, snapshots)
-
-    def keep(self, chat: "Chat") -> None:
-        self._kept = [chat.sequence, *chat.snapshots]
+def as_tokens(ids: Ids[int]) -> Tokens:
+    return np.array(ids, np.int32)
 
 
-class Chat:
-    """A sequence, and forks of it at the earlier points that it could not be rewound to."""
+def common_length(first: Tokens, second: Tokens) -> int:
+    shorter = min(len(first), len(second))
+    differs = first[:shorter] != second[:shorter]
+    return int(differs.argmax()) if differs.any() else shorter
 
-    def __init__(self, decoder: Decoder, sequence: Sequence, snapshots: list[Sequence]) -> None:
-        self._decoder = decoder
-        self.sequence = sequence
-        self.snapshots = snapshots
 
-    def read_ahead(self, prompt: list[int]) -> None:
-        """A recurrent model reads most of the prompt, and leaves snapshots on the way."""
-        sequence = self.sequence
-        last = len(prompt) - _OPENING
-        if sequence.is_recurrent and last > len(sequence.ids):
-            for stop in [*range(len(sequence.ids) + _SNAPSHOT_INTERVAL, last, _SNAPSHOT_INTERVAL), last]:
-                self._decoder.step([Feed(sequence, prompt[len(sequence.ids) : stop], outputs=0)])
-                self.snapshots.append(sequence.fork())
-                self._thin_out()
+class PrefixCache:
+    """Entries share their pages with each other and with running requests."""
 
-    def begin_answer(self) -> None:
-        """The next turn may rewrite the answer, which can outlast a sliding window."""
-        if self.sequence.forgets and not self.sequence.is_recurrent:
-            self.snapshots.append(self.sequence.fork())
+    def __init__(self) -> None:
+        self._entries: dict[Sequence, Tokens] = {}  # The least recently used first.
 
-    def _thin_out(self) -> None:
-        """Drops the snapshot whose neighbours lie closest together. The newest stays."""
-        while len(self.snapshots) > _MOST_SNAPSHOTS:
-            lengths = [0, *(len(each.ids) for each in self.snapshots)]
-            del self.snapshots[min(range(len(lengths) - 2), key=lambda index: lengths[index + 2] - lengths[index])]
+    def __len__(self) -> int:
+        return len(self._entries)
+
+    def resume(self, wanted: Tokens) -> tuple[Sequence | None, int]:
+        """A sequence of the longest start of `wanted` that is at hand. And how far any entry agrees, which is more
+        if that entry cannot be rewound."""
+        shared = {entry: common_length(tokens, wanted) for entry, tokens in self._entries.items()}
+        usable = {entry: length for entry, length in shared.items() if length and entry.can_rewind(length)}
+        found = None
+        if usable:
+            best = max(usable, key=usable.__getitem__)
+            self._touch(best)
+            found = best.fork()
+            found.rewind(usable[best])
+        return found, max(shared.values(), default=0)
+
+    def keep(self, sequence: Sequence) -> None:
+        """Nobody may change it afterwards. Of two entries that could serve the same prompts, the longer stays."""
+        tokens = as_tokens(sequence.ids)
+        if not len(tokens) or not sequence.can_rewind(len(tokens)):
+            return
+        for entry, held in list(self._entries.items()):
+            length = common_length(held, tokens)
+            if length == len(tokens) and entry.can_rewind(length):
+                self._touch(entry)
+                return
+            if length == len(held) and sequence.can_rewind(length):
+                del self._entries[entry]
+        self._entries[sequence] = tokens
+        if len(self._entries) > MOST_ENTRIES:
+            self.drop_oldest()
+
+    def drop_oldest(self) -> None:
+        oldest = next(iter(self._entries))
+        del self._entries[oldest]
+        oldest.release()
+
+    def _touch(self, entry: Sequence) -> None:
+        self._entries[entry] = self._entries.pop(entry)
+
+
+def snapshot_points(sequence: Sequence, length: int) -> set[int]:
+    """Where to keep a fork while reading a prompt of this length.
+
+    A sequence that forgets cannot be rewound far. Prompts differ mostly near their ends, so forks lie closer there.
+    """
+    backs = (_NEAREST << 2 * step for step in range(8))
+    points = {length - back for back in backs if length >= 2 * back and length - back > sequence.reach}
+    return points | {length - _OPENING if sequence.is_recurrent else length}

@@ -1,83 +1,106 @@
-"""Choosing the next token, and knowing when to stop."""
+"""Choosing the next token, and saying how likely one was."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+import ctypes
+import math
+import secrets
+import struct
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from bitmill import checks
+from bitmill import checks, jit
+from bitmill.kernels import sampling
 from bitmill.quant.floats import Floats
+from bitmill.simd.builder import Builder
 from bitmill.text.generation import Generation
+
+# It keeps the GIL, since getting that back could take longer than the draw.
+_Kernel = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)
+_DRAW = struct.Struct("4q2Q" + "f4x" * 4)
+_COLDEST = 1e-30
+
+
+class Rating(NamedTuple):
+    """By the model's own distribution, before any setting changes it."""
+
+    token: int
+    logprob: float
+    is_likeliest: bool
+    alternatives: tuple[tuple[int, float], ...]  # The likeliest tokens and their log-probabilities, best first.
 
 
 class Sampler:
-    """Draws the tokens that follow one prompt, with the steps in transformers' order."""
+    """Draws the tokens that follow one prompt, with the steps in transformers' order.
+
+    The random numbers for a token depend only on the seed and its position.
+    """
 
     def __init__(self, settings: Generation, seed: int | None, prompt: Sequence[int] = ()) -> None:
         self._settings = settings
         self._prompt_length = len(prompt)
-        self._seen = list(prompt)
-        self._seed = None if seed is None else checks.integer("seed", seed, 0, 2**64)
+        self._seen = array("q", prompt)
+        self._seed = secrets.randbits(64) if seed is None else checks.integer("seed", seed, 0, 2**64) % 2**64
+        self._biased = np.array([token for token, _ in settings.logit_bias], int)
+        self._biases = np.array([bias for _, bias in settings.logit_bias], np.float32)
 
-    @cached_property
-    def _random(self) -> "np.random.Generator":
-        """Only when it is needed, since NumPy takes a while to import it."""
-        return np.random.default_rng(self._seed)
-
-    def __call__(self, logits: Floats) -> int:
-        """It may change the logits."""
+    def __call__(self, logits: Floats, forbid: Callable[[Floats], None] | None = None) -> int:
+        """It may change the logits, and so may `forbid`."""
         self._penalize(logits)
-        best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
-            raise ValueError("The model's output is not finite, so its weights are damaged or overflow float32.")
-        self._seen.append(self._draw(logits, best) if self._settings.temperature else best)
+        if forbid:
+            forbid(logits)
+        best = _likeliest(logits)
+        self._seen.append(self._draw(logits, logits[best]) if self._settings.temperature else best)
         return self._seen[-1]
 
     def _penalize(self, logits: Floats) -> None:
         settings = self._settings
+        if settings.logit_bias:
+            logits[self._biased] += self._biases
         if (penalty := settings.repetition_penalty) != 1 and settings.penalty_window != 0:
-            seen = self._seen[-(settings.penalty_window or 0) :]
+            seen = np.array(self._seen[-(settings.penalty_window or 0) :])
             logits[seen] = np.where(logits[seen] > 0, logits[seen] / penalty, logits[seen] * penalty)
         if settings.presence_penalty or settings.frequency_penalty:  # These count only the answer.
-            said, counts = np.unique(np.array(self._seen[self._prompt_length :], int), return_counts=True)
+            said, counts = np.unique(self._seen[self._prompt_length :], return_counts=True)
             logits[said] -= settings.presence_penalty + settings.frequency_penalty * counts
         if settings.suppressed:
             logits[[id for id in settings.suppressed if 0 <= id < len(logits)]] = -np.inf
 
-    def _draw(self, logits: Floats, best: int) -> int:
-        top_k = self._settings.top_k
-        top_p = self._settings.top_p
-        cutoff = np.partition(logits, -top_k)[-top_k] if 0 < top_k < len(logits) else -np.inf
-        candidates = np.flatnonzero(logits >= cutoff)
-        if top_p < 1 or self._settings.min_p:
-            candidates = candidates[np.argsort(-logits[candidates], kind="stable")]
-        with np.errstate(over="ignore"):
-            odds = np.exp((logits[candidates].astype(np.float64) - logits[best]) / self._settings.temperature)
-        mass = odds.cumsum()
-        last = min(
-            int(np.searchsorted(mass, top_p * mass[-1])), int(np.count_nonzero(odds >= self._settings.min_p)) - 1
-        )
-        return int(candidates[np.searchsorted(mass, self._random.random() * mass[last], side="right")])
+    def _draw(self, logits: Floats, best: float) -> int:
+        settings = self._settings
+        odds = np.empty(len(logits), np.float32)
+        top_k = settings.top_k if settings.top_k < len(logits) else 0
+        shape = (best, 1 / max(settings.temperature, _COLDEST), settings.top_p, settings.min_p)
+        return _run(sampling.draw, logits, odds, top_k, self._seed, len(self._seen), *shape)
 
 
-def check_stops(stop: str | Sequence[str]) -> list[str]:
-    stops = list(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else [stop]
-    if not all(isinstance(text, str) and text for text in stops):
-        raise ValueError(f"stop must be one or more strings that are not empty, not {stop!r}.")
-    return stops
+def rate(logits: Floats, token: int, alternatives: int) -> Rating:
+    best = _likeliest(logits)
+    total = np.empty(1, np.float32)
+    _run(sampling.total_odds, logits, total, 0, 0, 0, logits[best], 1, 1, 0)
+    log_total = float(logits[best]) + math.log(total[0])
+    others = tuple((id, float(logits[id]) - log_total) for id in _largest(logits, alternatives))
+    return Rating(token, float(logits[token]) - log_total, token == best, others)
 
 
-def until(pieces: Iterable[str], stops: Sequence[str]) -> Iterator[str]:
-    """The text before the first of `stops`. What might be the start of one is held back."""
-    held = ""
-    for piece in pieces:
-        held += piece
-        if found := [index for stop in stops if (index := held.find(stop)) >= 0]:
-            held = held[: min(found)]
-            break
-        safe = next(i for i in range(len(held) + 1) if i == len(held) or any(s.startswith(held[i:]) for s in stops))
-        if safe:
-            yield held[:safe]
-        held = held[safe:]
-    if held:
-        yield held
+def _largest(logits: Floats, count: int) -> list[int]:
+    if not count:
+        return []
+    sample = logits[::16] if len(logits) >= 16 * count else logits
+    candidates = np.flatnonzero(logits >= np.partition(sample, -min(count, len(sample)))[-count:][0])
+    return list(candidates[np.argsort(-logits[candidates], kind="stable")[:count]].tolist())
+
+
+def _likeliest(logits: Floats) -> int:
+    best = int(logits.argmax())
+    if logits[best] == -np.inf:
+        raise ValueError("No token is allowed here: the model suppresses all that the constraint permits.")
+    if not abs(logits[best]) < 1e38:
+        raise ValueError("The model's output is not finite, so its weights are damaged or overflow float32.")
+    return best
+
+
+def _run(kernel: Callable[[Builder], None], logits: Floats, odds: Floats, *fields: float) -> int:
+    assert logits.dtype == np.float32 and logits.flags.c_contiguous
+    return int(_Kernel(jit.native(kernel))(_DRAW.pack(logits.ctypes.data, odds.ctypes.data, len(logits), *fields)))

@@ -1,5 +1,6 @@
 """A sequence of tokens, and the memory in which each layer keeps what it needs of them."""
 
+import math
 from collections.abc import Iterable
 
 import numpy as np
@@ -22,6 +23,7 @@ class Sequence:
         self.state = 0
         self.pool = pool
         self._layers = layers
+        self._page_bytes = sum(layer.page_bytes for layer in layers)
         self._state_bytes = state_bytes
         self._is_torn = False  # A step has begun to change the state, and has not ended.
         self._table = np.zeros((0, len(layers)), np.int64)  # [page][layer], and 0 where there is none.
@@ -30,16 +32,15 @@ class Sequence:
         self._first_kept = {layer.window: 0 for layer in layers if layer.window}
 
     def __del__(self) -> None:
-        self._give_back(self._table)
-        self.pool.give_back([self.state] if self.state else [])
+        self.release()
 
     def __reduce__(self) -> str:
         raise TypeError("A sequence holds pages of this process. To copy it, use fork.")
 
     @property
-    def forgets(self) -> bool:
-        """Whether a layer slides, so that only its recent past can be returned to."""
-        return bool(self._first_kept)
+    def reach(self) -> float:
+        """Up to this length, it can be rewound to anywhere."""
+        return 0 if self.is_recurrent else min(self._first_kept, default=math.inf)
 
     @property
     def is_recurrent(self) -> bool:
@@ -57,14 +58,21 @@ class Sequence:
         twin._pages = twin._shared_pages = self._shared_pages = self._pages
         return twin
 
-    def reusable(self, ids: list[int]) -> int:
-        """How many of these tokens it starts with and can be rewound to."""
-        pairs = enumerate(zip(self.ids, ids, strict=False))
-        common = next((index for index, (held, new) in pairs if held != new), min(len(self.ids), len(ids)))
-        return common if self._remembers(common) else 0
+    def release(self) -> None:
+        """Gives all its pages back, and so is empty again."""
+        self.rewind(0)
+        self.pool.give_back([self.state] if self.state else [])
+        self.state = 0
+
+    def can_rewind(self, length: int) -> bool:
+        if not 0 < length <= len(self.ids):
+            return length == 0
+        if self._state_bytes:
+            return length == len(self.ids) and not self._is_torn
+        return all(_first_seen(length, window) >= first for window, first in self._first_kept.items())
 
     def rewind(self, length: int) -> None:
-        if not 0 <= length <= len(self.ids) or (length and not self._remembers(length)):
+        if not self.can_rewind(length):
             raise ValueError(f"This sequence of {len(self.ids)} tokens cannot go back to {length}.")
         del self.ids[length:]
         self._pages = min(self._pages, -(-length // PAGE))
@@ -72,6 +80,13 @@ class Sequence:
         if not length:
             self._first_kept = dict.fromkeys(self._first_kept, 0)
             self._is_torn = False
+
+    def bytes_to_grow(self, count: int) -> int:
+        """The most that `make_room` would take."""
+        first = len(self.ids) // PAGE
+        copied = first < min(self._shared_pages, self._pages)
+        new = max(-(-(len(self.ids) + count) // PAGE) - self._pages, 0)
+        return (copied + new) * self._page_bytes + self._state_bytes
 
     def make_room(self, count: int) -> None:
         """Gives it pages of its own for so many more tokens."""
@@ -102,11 +117,6 @@ class Sequence:
                 self._first_kept[window] = needed
                 for column in (column for column, layer in enumerate(self._layers) if layer.window == window):
                     self._give_back(self._table[first:needed, column])
-
-    def _remembers(self, length: int) -> bool:
-        if self._state_bytes:
-            return length == len(self.ids) and not self._is_torn
-        return all(_first_seen(length, window) >= first for window, first in self._first_kept.items())
 
     def _set_table(self, table: NDArray[np.int64]) -> None:
         self._table = table

@@ -25,7 +25,8 @@ class LayerMemory(NamedTuple):
 class Lowering:
     """Its plans are called with a batch's `tokens` and `given`, and then with their own arguments.
 
-    `given` is what Python finds for each row: the cosines and sines of each RoPE, and then the rows of tables.
+    `given` is what Python finds for each row: the cosines and sines of each RoPE, the rows of tables, and any
+    carried rows.
     """
 
     def __init__(self, graph: Graph, kv_bits: int = 16, operations: Sequence[Operation] | None = None) -> None:
@@ -34,7 +35,9 @@ class Lowering:
         self.graph = graph
         self.ropes = list(dict.fromkeys(each.rope for each in operations if isinstance(each, ops.Rotate)))
         self.look_ups = [each for each in operations if isinstance(each, ops.LookUp)]
-        widths = [*(rope.turned for rope in self.ropes), *(each.output.columns for each in self.look_ups)]
+        self.carries = [each for each in operations if isinstance(each, ops.Carry)]
+        from_python = [*self.look_ups, *self.carries]
+        widths = [*(rope.turned for rope in self.ropes), *(each.output.columns for each in from_python)]
         self._given = Argument(sum(widths))
         self._streams = graph.streams
         passed_on = graph.passed_on
@@ -45,7 +48,7 @@ class Lowering:
             graph,
             kv_bits,
             tokens=Argument(len(Token.fields), I64),
-            given=dict(zip([*self.ropes, *self.look_ups], split(self._given, widths), strict=True)),
+            given=dict(zip([*self.ropes, *from_python], split(self._given, widths), strict=True)),
             stream=self._passed_on[passed_on[0]],
         )
         self.state_bytes = 0

@@ -142,6 +142,11 @@ class LookUp(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class Carry(Operation):
+    """Rows that the caller gives: for a multi-token head, the hidden state that each token was drawn from."""
+
+
+@dataclass(frozen=True, eq=False)
 class Mark(Operation):
     """x + table[the token's position, or its type]"""
 

@@ -68,6 +68,9 @@ class Graph:
     def look_up(self, table: str, columns: int) -> Rows:
         return self._record(ops.LookUp((), self._rows(columns), self._use(table), None))
 
+    def carried(self) -> Rows:
+        return self._record(ops.Carry((), self._rows(self.hidden_size)))
+
     def n_grams(self, stem: str, columns: int, *, longest: int, heads_per_length: int, end: int) -> Rows:
         n_grams = NGrams(self._prefix + stem, longest, heads_per_length, end)
         for name in n_grams.tensors:

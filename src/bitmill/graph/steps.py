@@ -79,7 +79,7 @@ class _Walk:
         inputs = [self._places[rows] for rows in operation.inputs]
         y = self._output(operation)
         match operation, inputs:
-            case ops.Part() | ops.LookUp(), _:
+            case ops.Part() | ops.LookUp() | ops.Carry(), _:
                 return []
             case ops.Embed(), []:
                 return [embedding.step(weights.matrices[operation.table], operation.scale, frame.tokens, y)]
@@ -182,7 +182,7 @@ class _Walk:
         return self._places[operation.output]
 
     def _new_place(self, operation: Operation) -> Place:
-        if isinstance(operation, ops.LookUp):
+        if isinstance(operation, ops.LookUp | ops.Carry):
             return self._frame.given[operation]
         if isinstance(operation, ops.Part):
             whole = as_columns(self._places[operation.inputs[0]])

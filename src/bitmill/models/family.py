@@ -5,7 +5,7 @@ forward function gives, after the layer's number. A projection's bias adds `_bia
 """
 
 import abc
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 from bitmill import checks
@@ -71,6 +71,16 @@ class Family(abc.ABC):
 
     def graph(self, tensors: Collection[str], *, predicts: bool = True) -> Graph:
         """Refuses a checkpoint with these tensors, if it lacks one or has one too many."""
+        return self._recorded(self.forward, tensors, predicts=predicts and self.is_causal)
+
+    def multi_token_graph(self, tensors: Collection[str]) -> Graph:
+        return self._recorded(self.guess, tensors, predicts=True)
+
+    def guess(self, g: Graph) -> object:
+        """The forward function of the multi-token head."""
+        raise NotImplementedError
+
+    def _recorded(self, forward: Callable[[Graph], object], tensors: Collection[str], *, predicts: bool) -> Graph:
         g = Graph(
             self.source,
             tensors,
@@ -79,9 +89,9 @@ class Family(abc.ABC):
             context=self.context,
             epsilon=self.epsilon,
             is_causal=self.is_causal,
-            predicts=predicts and self.is_causal,
+            predicts=predicts,
         )
-        self.forward(g)
+        forward(g)
         g.finish()
         return g
 

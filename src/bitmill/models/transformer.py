@@ -103,6 +103,14 @@ class Transformer(Family):
             h = self.block(g, h, layer)
         return self.head(g, g.rms_norm(h, "norm", scale=self.logit_scale if g.predicts else 1))
 
+    def guess(self, g: Graph) -> Rows:
+        """One more block, over a token and the state that it was drawn from, predicts the token after it."""
+        merged = g.join(g.rms_norm(self.embed(g), "token_norm"), g.rms_norm(g.carried(), "hidden_norm"))
+        h = g.linear(merged, "merge", self.hidden_size)
+        for _ in g.layers(1):
+            h = self.block(g, h, self.types.index(FULL))
+        return self.head(g, g.rms_norm(h, "head_norm"))
+
     def embed(self, g: Graph) -> Rows:
         return g.embed("embedding")
 

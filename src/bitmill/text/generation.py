@@ -1,5 +1,6 @@
 """How a model's makers want it to answer: its generation_config.json, or the like keys of a GGUF file."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -41,6 +42,7 @@ class Generation:
     penalty_window: int | None = None  # How many of the last tokens that penalty sees. None is all.
     presence_penalty: float = 0
     frequency_penalty: float = 0
+    logit_bias: tuple[tuple[int, float], ...] = ()
     suppressed: tuple[int, ...] = ()
     ends: tuple[int, ...] = ()
     stops: tuple[str, ...] = ()
@@ -71,14 +73,23 @@ class Generation:
     def overridden(self, **choices: Any) -> Self:
         """With a caller's settings in place of the model's own, except those that are None."""
         given = {name: value for name, value in choices.items() if value is not None}
-        checked: dict[str, Any] = {
-            name: checks.integer(name, value, 0, 2**31) if name == "top_k" else checks.number(name, value)
-            for name, value in given.items()
-        }
+        checked: dict[str, Any] = {name: _checked(name, value) for name, value in given.items()}
         for name, value in checked.items():
             if name in _RANGES and not _RANGES[name][1](value):
                 raise ValueError(f"{name} must be {_RANGES[name][0]}, not {given[name]}.")
         return replace(self, **checked)
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name != "logit_bias":
+        return checks.integer(name, value, 0, 2**31) if name == "top_k" else checks.number(name, value)
+    if not isinstance(value, Mapping):
+        raise TypeError(f"logit_bias must be a dict from token ids to numbers, not {type(value).__name__}.")
+    ids = (int(id) if isinstance(id, str) and id.isdecimal() else id for id in value)  # JSON's keys are strings.
+    return tuple(
+        (checks.integer("A token in logit_bias", id, 0, 2**31), checks.number(name, bias))
+        for id, bias in zip(ids, value.values(), strict=True)
+    )
 
 
 _RANGES: dict[str, tuple[str, Any]] = {
@@ -86,6 +97,7 @@ _RANGES: dict[str, tuple[str, Any]] = {
     "top_p": ("above 0 and at most 1", lambda value: 0 < value <= 1),
     "min_p": ("from 0 to 1", lambda value: 0 <= value <= 1),
     "repetition_penalty": ("above 0", lambda value: value > 0),
+    **dict.fromkeys(("presence_penalty", "frequency_penalty"), ("from -100 to 100", lambda value: abs(value) <= 100)),
 }
 
 

@@ -13,12 +13,13 @@ Messages = Sequence[Mapping[str, Any]]
 
 _THOUGHTS = ("reasoning_content", "thinking", "reasoning")
 _DEEPEST = 64
+_WRONG_PROMPT = 'prompt must be a string, token ids, or a list of {"role": str, "content": str} messages.'
 
 
 def plain_messages(prompt: Any, context: int) -> list[dict[str, Any]]:
     """As transformers hands them to a template: without nulls, and with a thought under each of its names."""
-    if not isinstance(prompt, Sequence) or not prompt or not all(map(_is_message, prompt)):
-        raise TypeError('prompt must be a string, or a list of {"role": str, "content": str} messages.')
+    if not isinstance(prompt, Sequence) or not prompt:
+        raise TypeError(_WRONG_PROMPT)
     characters = 0
 
     def counted(text: str) -> str:
@@ -29,23 +30,41 @@ def plain_messages(prompt: Any, context: int) -> list[dict[str, Any]]:
 
     messages = []
     for given in _map_text(counted, list(prompt)):
+        if not _is_message(given):
+            raise TypeError(_WRONG_PROMPT)
         message = {key: value for key, value in given.items() if value is not None}
+        if isinstance(message.get("content"), list):
+            message["content"] = "\n".join(map(_text_of, message["content"]))
         if thoughts := [message[key] for key in _THOUGHTS if key in message]:
             message = {"thinking": thoughts[0], **message, "reasoning_content": thoughts[0]}
         messages.append(message)
     return messages
 
 
+def plain_data(value: Any) -> Any:
+    return _map_text(str, value)
+
+
 def _is_message(message: Any) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
-    return isinstance(message.get("content"), str) or (message.get("content") is None and "tool_calls" in message)
+    content = message.get("content")
+    return isinstance(content, str | list) or (
+        content is None and ("tool_calls" in message or message["role"] != "user")
+    )
+
+
+def _text_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+    if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
+        raise ValueError(f"A message has a part of type {kind!r:.100}, and bitmill reads only text. Leave it out.")
+    return str(part[kind])
 
 
 def _map_text(change: Callable[[str], str], value: Any, depth: int = 0) -> Any:
     """JSON's types alone, with `change` applied to every string, keys included."""
     if depth > _DEEPEST:
-        raise ValueError(f"A message is nested more than {_DEEPEST} deep, or holds itself. Flatten it.")
+        raise ValueError(f"A message or a schema is nested more than {_DEEPEST} deep, or holds itself. Flatten it.")
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     elif hasattr(value, "model_dump"):  # The objects of OpenAI's client.
@@ -70,7 +89,7 @@ class Disguise:
         self._starts = {token[:length] for token in specials for length in range(1, len(token))}
         self._longest = max(map(len, specials), default=0)
 
-    def put_on(self, messages: list[dict[str, Any]]) -> tuple[list[dict[str, Any]], Callable[[str], str]]:
+    def put_on(self, messages: Any) -> tuple[Any, Callable[[str], str]]:
         """Also returns what takes it off again."""
         # No message can hold its own digest.
         mark = f"{int.from_bytes(hashlib.sha256(ascii(messages).encode()).digest()[:8]):020}"

@@ -2,10 +2,11 @@
 
 import codecs
 import functools
+import json
 import re
 import threading
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tokenizers
@@ -26,7 +27,7 @@ _BYTE_OF |= {chr(256 + index): byte for index, byte in enumerate(sorted({*range(
 class Tokenizer:
     def __init__(self, description: str, settings: Settings) -> None:
         """From the contents of tokenizer.json and tokenizer_config.json."""
-        self._description = description
+        self.description = description
         self._settings = settings
         self._missing: list[Any] = []
         self._inner = self._build([])
@@ -39,7 +40,7 @@ class Tokenizer:
         self._spellings: dict[tuple[int, bool], bytes] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self._description, self._settings)
+        return Tokenizer, (self.description, self._settings)
 
     # Encoding
 
@@ -97,26 +98,27 @@ class Tokenizer:
 
     def _build(self, further: list[Any]) -> "_Library":
         try:
-            return _Library(self._description, [*self._missing, *further])
+            return _Library(self.description, [*self._missing, *further])
         except Exception as error:  # The library raises nothing more specific.
             raise self._settings.refuse(f"the tokenizer beside it cannot be read: {error}") from None
 
     # Decoding
 
-    def decode(self, ids: Iterable[int]) -> str:
-        return "".join(self.pieces(ids))
+    @property
+    def size(self) -> int:
+        """One more than the last id."""
+        vocabulary = json.loads(self.description)["model"]["vocab"]
+        return max(len(vocabulary), max(self.added.values(), default=0) + 1)
 
-    def pieces(self, ids: Iterable[int], *, continues: bool = False) -> Iterator[str]:
-        """The text as it becomes certain: never half a character. Text that `continues` keeps a leading space."""
-        characters = codecs.getincrementaldecoder("utf-8")("replace")
-        for index, id in enumerate(ids):
-            key = (id, continues or index > 0)
-            if key not in self._spellings:
-                self._spellings[key] = self._spelling(*key)
-            if piece := characters.decode(self._spellings[key]):
-                yield piece
-        if rest := characters.decode(b"", final=True):
-            yield rest
+    def decode(self, ids: Iterable[int]) -> str:
+        speller = Speller(self, continues=False)
+        return "".join(map(speller.add, ids)) + speller.rest()
+
+    def bytes_of(self, id: int, continues: bool = True) -> bytes:
+        """A token that `continues` a text keeps a leading space."""
+        if (key := (id, continues)) not in self._spellings:
+            self._spellings[key] = self._spelling(*key)
+        return self._spellings[key]
 
     def _spelling(self, id: int, continues: bool) -> bytes:
         """The library would turn a whole run of bytes into U+FFFD if it ends inside a character."""
@@ -130,6 +132,23 @@ class Tokenizer:
         if token in self.added:
             return token.encode()
         return bytes(map(_BYTE_OF.__getitem__, token)) if _BYTE_OF.keys() >= set(token) else text.encode()
+
+
+class Speller:
+    """Gives a text as it becomes certain: never half a character."""
+
+    def __init__(self, tokenizer: Tokenizer, *, continues: bool) -> None:
+        self._tokenizer = tokenizer
+        self._continues = continues
+        self._characters = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def add(self, id: int) -> str:
+        spelling = self._tokenizer.bytes_of(id, self._continues)
+        self._continues = True
+        return self._characters.decode(spelling)
+
+    def rest(self) -> str:
+        return self._characters.decode(b"", final=True)
 
 
 class _Library:

@@ -1,0 +1,113 @@
+"""One answer in the making. It is given rows of logits, and knows nothing of batches, caches or guesses."""
+
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from bitmill.engine.sampling import Rating, Sampler, rate
+from bitmill.quant.floats import Floats
+from bitmill.text.answers import AnswerReader, Delta
+from bitmill.text.constraints import Constraint
+from bitmill.text.stops import StopStrings
+from bitmill.text.tokenizer import Speller
+
+
+class Piece(NamedTuple):
+    """What one token adds."""
+
+    raw: str  # As the model wrote it.
+    delta: Delta
+    rating: Rating | None
+
+
+@dataclass(eq=False)
+class Request:
+    """The thread that runs a step writes to it. Others read `is_done` first, and then its lists, which only grow."""
+
+    tokens: list[int]  # The prompt, and then the answer.
+    most_tokens: int
+    sampler: Sampler
+    ends: Collection[int]
+    speller: Speller
+    stops: StopStrings
+    reader: AnswerReader
+    constraint: Constraint | None = None
+    alternatives: int | None = None  # For each token's rating. None rates no token.
+    rated_from: int | None = None  # The prompt's tokens are rated too, from this one on.
+
+    pieces: list[Piece] = field(default_factory=list)
+    prompt_ratings: list[Rating] = field(default_factory=list)
+    cached_tokens: int = 0
+    finish_reason: str = ""  # "stop", "length", "tool_calls", "cancelled" or "error".
+    error: Exception | None = None
+    is_cancelled: bool = False
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        self.started = self.first_token_time = self.last_token_time = time.perf_counter()
+        self._finish_if_idle()
+
+    @property
+    def is_done(self) -> bool:
+        return bool(self.finish_reason)
+
+    @property
+    def answer_length(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def next_row(self) -> int:
+        """The position whose logits it takes next."""
+        unrated = self.prompt_length if self.rated_from is None else self.rated_from + len(self.prompt_ratings)
+        return (unrated if unrated < self.prompt_length else len(self.tokens)) - 1
+
+    @property
+    def needed(self) -> int:
+        """How many of its tokens the model must read."""
+        return len(self.tokens) - (not self.most_tokens)
+
+    def take(self, logits: Floats) -> None:
+        if (following := self.next_row + 1) < len(self.tokens):
+            self.prompt_ratings.append(rate(logits, self.tokens[following], self.alternatives or 0))
+            self._finish_if_idle()
+            return
+        constraint = self.constraint
+        forbid = constraint.forbid if constraint else None
+        token = self.sampler(logits if self.alternatives is None else logits.copy(), forbid)
+        self.last_token_time = time.perf_counter()
+        if not self.answer_length:
+            self.first_token_time = self.last_token_time
+        if token in self.ends:
+            self._finish("stop")
+            return
+        self.tokens.append(token)
+        raw = self.stops.release(self.speller.add(token))
+        rating = None if self.alternatives is None else rate(logits, token, self.alternatives)
+        self.pieces.append(Piece(raw, self.reader.read(raw), rating))
+        if self.stops.found or (constraint and constraint.is_complete_after(token)):
+            self._finish("stop")
+        elif self.answer_length >= self.most_tokens:
+            self._finish("length")
+
+    def has_ended(self) -> bool:
+        return self.is_done
+
+    def raise_any_error(self) -> None:
+        if self.error:
+            raise self.error
+
+    def fail(self, error: Exception) -> None:
+        self.error = error
+        self.finish_reason = "error"
+
+    def _finish_if_idle(self) -> None:
+        if not self.most_tokens and self.next_row >= self.needed:
+            self._finish("length")
+
+    def _finish(self, reason: str) -> None:
+        raw = self.stops.release(self.speller.rest(), is_last=True)
+        delta = self.reader.read(raw, is_last=True)
+        self.pieces.append(Piece(raw, delta, None))
+        self.constraint = None
+        self.finish_reason = "tool_calls" if delta.tool_calls and reason == "stop" else reason

@@ -1,0 +1,54 @@
+"""What a finished request gives its caller."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Self
+
+from bitmill.engine.request import Request
+from bitmill.text.tools import ToolCall
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # Without thoughts and calls.
+    reasoning: str
+    tool_calls: list[ToolCall]
+    finish_reason: str  # "stop", "length" or "tool_calls".
+    token_ids: list[int]  # Without the token that ends the turn.
+    logprobs: list[float] | None  # One for each of those.
+    top_logprobs: list[dict[int, float]] | None
+    prompt_tokens: int
+    cached_tokens: int = field(compare=False)  # Of the prompt's. This alone depends on other requests.
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        deltas = [piece.delta for piece in request.pieces]
+        ratings = [piece.rating for piece in request.pieces if piece.rating]
+        return cls(
+            text="".join(delta.text for delta in deltas),
+            reasoning="".join(delta.reasoning for delta in deltas),
+            tool_calls=[call for delta in deltas for call in delta.tool_calls],
+            finish_reason=request.finish_reason,
+            token_ids=request.tokens[request.prompt_length :],
+            logprobs=None if request.alternatives is None else [rating.logprob for rating in ratings],
+            top_logprobs=[dict(rating.alternatives) for rating in ratings] if request.alternatives else None,
+            prompt_tokens=request.prompt_length,
+            cached_tokens=request.cached_tokens,
+        )
+
+
+@dataclass(frozen=True)
+class Score:
+    """Of a continuation."""
+
+    logprob: float
+    is_greedy: bool  # Whether each of its tokens was the likeliest.
+    token_ids: list[int]
+    logprobs: list[float]
+
+    @classmethod
+    def of(cls, request: Request) -> Self:
+        ratings = request.prompt_ratings
+        logprobs = [rating.logprob for rating in ratings]
+        is_greedy = all(rating.is_likeliest for rating in ratings)
+        return cls(math.fsum(logprobs), is_greedy, [rating.token for rating in ratings], logprobs)

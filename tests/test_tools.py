@@ -1,0 +1,257 @@
+"""Tool calls, thoughts and constrained answers."""
+
+import json
+import re
+
+import jsonschema
+import numpy as np
+import pytest
+from scripting import prompt_of, script, with_template
+from tiny_model import TEMPLATE
+
+END = 257
+PROPERTIES = {
+    "city": {"type": "string", "maxLength": 6},
+    "days": {"type": "integer", "minimum": 1, "maximum": 9},
+    "unit": {"anyOf": [{"$ref": "#/$defs/Unit"}, {"type": "null"}]},
+    "hours": {"type": "array", "items": {"type": "boolean"}, "maxItems": 2},
+}
+SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["days"], "$defs": {"Unit": {"enum": ["C", "F"]}}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": SCHEMA}}, {"name": "time"}]
+WEATHER = ("weather", {"city": "12", "days": 2, "hours": [True]})
+ARGUMENTS = json.dumps(WEATHER[1])
+SEP, BEGIN, STOP = (f"<\uff5ctool▁{name}\uff5c>" for name in ("sep", "call▁begin", "call▁end"))
+ALL_BEGIN, ALL_STOP = BEGIN.replace("call", "calls"), STOP.replace("call", "calls")
+ENVELOPE = f'{{"name": "weather", "arguments": {ARGUMENTS}}}'
+
+# What marks a family's template, its special tokens, and a call as it writes one.
+FAMILIES = {
+    "qwen3": ("<tool_call>", ["<tool_call>", "</tool_call>"], f"<tool_call>\n{ENVELOPE}\n</tool_call>"),
+    "no tools": ("", [], f"<tool_call>{ENVELOPE}</tool_call>"),
+    "qwen3.5": (
+        "<tool_call><parameter=",
+        ["<tool_call>", "</tool_call>"],
+        "<tool_call>\n<function=weather>\n<parameter=city>\n12\n</parameter>\n<parameter=days>\n2\n</parameter>\n"
+        "<parameter=hours>\n[True]\n</parameter>\n</function>\n</tool_call>",
+    ),
+    "glm": (
+        "<arg_key>",
+        ["<tool_call>", "</tool_call>", "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"],
+        "<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>12</arg_value>\n<arg_key>days</arg_key><arg_value>2"
+        "</arg_value><arg_key>hours</arg_key><arg_value>[true]</arg_value></tool_call>",
+    ),
+    "granite3": ("<|tool_call|>", ["<|tool_call|>"], f"<|tool_call|>[{ENVELOPE}]"),
+    "nemotron": ("<TOOLCALL>", [], f"<TOOLCALL>[{ENVELOPE}]</TOOLCALL>"),
+    "mistral": ("[TOOL_CALLS]", ["[TOOL_CALLS]"], f"[TOOL_CALLS] [{ENVELOPE}]"),
+    "ministral": ("[ARGS]", ["[TOOL_CALLS]", "[ARGS]"], f"[TOOL_CALLS]weather[CALL_ID]a1[ARGS]{ARGUMENTS}"),
+    "llama3": ('ipython "parameters"', [], f'{{"name": "weather", "parameters": {ARGUMENTS}}}'),
+    "lfm": (
+        "",
+        ["<|tool_call_start|>", "<|tool_call_end|>"],
+        "<|tool_call_start|>[weather(city='12', days=2, hours=[true])]<|tool_call_end|>",
+    ),
+    "gemma4": (
+        "<|tool_call>",
+        ["<|tool_call>", "<tool_call|>", '<|"|>'],
+        '<|tool_call>call:weather{city:<|"|>12<|"|>,days:2,hours:[true]}<tool_call|>',
+    ),
+    "deepseek": (
+        f"{SEP}```json",
+        [SEP, BEGIN, STOP, ALL_BEGIN, ALL_STOP],
+        f"{ALL_BEGIN}{BEGIN}function{SEP}weather\n```json\n{ARGUMENTS}\n```{STOP}{ALL_STOP}",
+    ),
+    "deepseek3.1": (SEP, [SEP, BEGIN, STOP], f"{ALL_BEGIN}{BEGIN}weather{SEP}{ARGUMENTS}{STOP}{ALL_STOP}"),
+    "gpt-oss": (
+        "<|channel|>commentary",
+        ["<|channel|>", "<|message|>", "<|constrain|>", "<|end|>", "<|start|>"],
+        f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{ARGUMENTS}",
+    ),
+}
+
+
+def family(folder, signs="", specials=(), opening=""):
+    model = with_template(folder, f"{{# {signs} #}}{TEMPLATE}{opening}", specials, eos_token="<|im_end|>")
+    model._decoder.graph.context = 2000
+    return model
+
+
+def said(model, text, **settings):
+    script(model, [*model.encode(text), END])
+    return model.complete("?", max_tokens=None, **settings)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_familys_calls_are_parsed(name, tmp_path):
+    *marks, call = FAMILIES[name]
+    model = family(tmp_path, *marks)
+    done = said(model, f"Let me see.\n{call}", tools=TOOLS)
+    assert (done.text, done.finish_reason) == ("Let me see.", "tool_calls")
+    assert [(each.name, each.arguments) for each in done.tool_calls] == [WEATHER]
+    assert said(model, call).tool_calls == []
+    broken = said(model, text := f"Well \n{call[: call.index('days') + 6]}", tools=TOOLS)
+    assert (broken.text, broken.tool_calls, broken.finish_reason) == (text, [], "stop")
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_required_call_is_enforced(name, tmp_path):
+    model = family(tmp_path, *FAMILIES[name][:2])
+    bias = dict.fromkeys(range(128, 256), -99) | {END: 3, ord("]"): 4}
+    names = set()
+    for seed, choice in enumerate(["required", "weather", {"type": "function", "function": {"name": "weather"}}] * 6):
+        settings = {"temperature": 9, "top_k": 0, "seed": seed, "logit_bias": bias, "max_tokens": 900}
+        done = model.complete("?", tools=TOOLS, tool_choice=choice, **settings)
+        assert (done.finish_reason, done.text) == ("tool_calls", ""), model.decode(done.token_ids)
+        assert choice == "required" or [call.name for call in done.tool_calls] == ["weather"]
+        assert len({call.id for call in done.tool_calls}) == len(done.tool_calls)
+        for call in done.tool_calls:
+            jsonschema.validate(call.arguments, SCHEMA if call.name == "weather" else {"maxProperties": 0})
+            names |= call.arguments.keys()
+    assert names > {"days", "city"}
+
+
+@pytest.mark.parametrize(
+    ("signs", "opening", "text"),
+    [
+        ("", "", "<think>\nHmm <b>\n</think>\n\nYes <think> "),
+        ("", "<think>\n", "Hmm <b></think>Yes <think> "),
+        ("[THINK]", "", "[THINK]Hmm <b>[/THINK]Yes <think> "),
+        ("<channel|>", "", "<|channel>thought\nHmm <b>\n<channel|>Yes <think> "),
+        (
+            "<|channel|>",
+            "",
+            "<|channel|>analysis<|message|>Hmm <b><|end|><|start|>assistant<|channel|>final<|message|>Yes <think> ",
+        ),
+    ],
+)
+def test_thoughts_are_told_from_text(signs, opening, text, tmp_path):
+    model = family(tmp_path, signs, opening=opening)
+    done = said(model, text)
+    assert (done.reasoning, done.text) == ("Hmm <b>", "Yes <think> ")
+    for size in (2, 5, 999):
+        reader = model._request("?", {}).reader
+        deltas = [reader.read(text[i : i + size], is_last=i + size >= len(text)) for i in range(0, len(text), size)]
+        assert ("".join(d.reasoning for d in deltas), "".join(d.text for d in deltas)) == ("Hmm <b>", "Yes <think> ")
+    script(model, [*text.encode(), END])
+    assert model.generate("?") == text
+
+
+def test_a_constraint_waits_for_the_thought(tmp_path):
+    model = family(tmp_path, specials=["<think>", "</think>"], opening="<think>\n")
+    done = model.complete("?", regex="yes|no", temperature=1, top_k=0, seed=0, logit_bias={259: 3})
+    assert done.reasoning and done.text in ("yes", "no")
+
+
+def test_what_a_template_leaves_out_goes_into_the_text(tmp_path):
+    model = family(tmp_path, "<|tool_call|>", ["<|tool_call|>"])
+    script(model, [258, *b'[{"name": "time", "arguments": {"a": "<|im_end|>"}}]', END])
+    (call,) = model.complete("?", tools=TOOLS).tool_calls
+    chat = [{"role": "developer", "content": [{"type": "text", "text": "Be brief."}]}, {"role": "user", "content": "?"}]
+    chat += [{"role": "assistant", "content": None, "tool_calls": [call]}]
+    chat += [{"role": "tool", "tool_call_id": call.id, "content": "Noon"}]
+    ids = model._request(chat, {"tools": TOOLS}).tokens
+    text = model.decode(ids)
+    assert re.match(r'<.im_start.>system\nBe brief\..*"name": "weather".*"name": "time"', text, re.DOTALL)
+    assert '<|tool_call|>[{"name": "time", "arguments": {"a": "<|im_end|>"}}]' in text and "Noon" in text
+    assert (ids.count(258), ids.count(END)) == (2, 4)
+
+
+def test_a_template_gets_tools_calls_and_arguments(tmp_path):
+    template = """{{ tools | tojson }}|{{ mood }}|
+        {%- for m in messages %}{% for c in m.tool_calls %}{{ c.function.arguments.word }}{% endfor %}
+        {{- m.name }}{{ m.content }}{% endfor %}"""
+    call = {"id": "1", "type": "function", "function": {"name": "time", "arguments": '{"word": "now"}'}}
+    chat = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "tool_call_id": "1", "content": "Noon"}]
+    model = with_template(tmp_path, template)
+    ids = model._request(chat, {"tools": TOOLS[1:], "template_args": {"mood": "<|im_end|>"}}).tokens
+    tools, rest = bytes(ids).decode().split("|", 1)
+    assert json.loads(tools)[0]["function"]["name"] == "time" and rest == "<|im_end|>|nowtimeNoon"
+
+
+def test_the_assistants_last_message_is_continued(tmp_path):
+    model = family(tmp_path)
+    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "It is "}]
+    assert model.complete(chat, regex="It is (late|early)").text in ("late", "early")
+    with pytest.raises(ValueError, match="does not begin as regex"):
+        model.complete(chat, regex="No")
+    assert prompt_of(family(tmp_path), chat)[-17:] == [256, *b"assistant\nIt is "]
+
+
+def random_schema(rng, depth=0):
+    def child():
+        return random_schema(rng, depth + 1)
+
+    low = int(rng.integers(-50, 50))
+    leaves = [
+        {"type": "integer", "minimum": low, "maximum": low + int(rng.integers(500))},
+        {"type": "number", "exclusiveMinimum": low, "maximum": low + 2.5},
+        {"type": "string", "minLength": 1, "maxLength": int(rng.integers(1, 12))},
+        {"type": "string", "pattern": "^[A-Z]{2}-[0-9]{1,3}$"},
+        {"type": "string", "format": str(rng.choice(["date", "ipv4"]))},
+        {"enum": ["é", 1.5, None, 'a"b']},
+        {"type": ["boolean", "null"]},
+    ]
+    kind = rng.integers(0 if depth else 7, 7 if depth > 1 else 11)
+    if kind < 7:
+        return leaves[kind]
+    if kind == 7:
+        return {"type": "array", "items": child(), "minItems": int(rng.integers(2)), "maxItems": 3}
+    if kind == 8:
+        return {"anyOf": [child(), child()]}
+    properties = {name: child() for name in ("name", "a b", "size")[: rng.integers(1, 4)]}
+    return {"type": "object", "properties": properties, "required": ["name"], "additionalProperties": False}
+
+
+def validated_answers(model, prompt, count, **settings):
+    """Returns how many were not cut short."""
+    schemas = [random_schema(np.random.default_rng(seed)) for seed in range(count)]
+    requests = [model._request(prompt, {"json_schema": s, "seed": seed, **settings}) for seed, s in enumerate(schemas)]
+    for schema, request in zip(schemas, model._finished(requests), strict=True):
+        if request.finish_reason != "length":
+            answer = json.loads("".join(piece.delta.text for piece in request.pieces))
+            jsonschema.validate(answer, schema, format_checker=jsonschema.FormatChecker())
+    return sum(request.finish_reason == "stop" for request in requests)
+
+
+def test_answers_fit_their_schemas(tmp_path):
+    assert validated_answers(family(tmp_path), "?", 200, temperature=1, top_k=0) > 190
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema cannot be enforced.*uniqueItems"),
+        ({"json_schema": {"not": {"type": "null"}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json_schema": {"$ref": "other.json"}}, "json_schema cannot be enforced"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema cannot be enforced"),
+        ({"json_schema": {"const": "a" * (1 << 20)}}, "Shorten"),
+        ({"json_schema": "{}"}, "must be a dict"),
+        ({"regex": "a(?=b)"}, "regex cannot be enforced"),
+        ({"regex": "a", "json_schema": {}}, "not both"),
+        ({"tools": TOOLS, "tool_choice": "date"}, "tool_choice must be"),
+        ({"tool_choice": "required"}, "tool_choice must be"),
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"tools": TOOLS * 2}, "same name"),
+        ({"tools": TOOLS, "raw": True}, "chat template"),
+    ],
+)
+def test_what_cannot_be_enforced_is_refused_by_name(settings, message, tmp_path):
+    with pytest.raises((ValueError, TypeError), match=message):
+        family(tmp_path).stream("?", **settings)
+
+
+@pytest.mark.parametrize("pattern", [r"\d{3}/é+\.", r"^(a|b c)\n\w$", ""])
+def test_an_answer_matches_its_regex(pattern, tmp_path):
+    assert re.fullmatch(pattern, family(tmp_path).generate("?", regex=pattern, temperature=1, seed=0))
+
+
+def test_a_python_string_may_hold_a_line_break(tmp_path):
+    model = family(tmp_path, *FAMILIES["lfm"][:2])
+    (call,) = said(model, "<|tool_call_start|>[weather(city='a\nb')]<|tool_call_end|>", tools=TOOLS).tool_calls
+    assert call.arguments == {"city": "a\nb"}
+
+
+def test_a_template_with_no_system_role_gets_the_tools_from_the_user(tmp_path):
+    model = with_template(tmp_path, "{{ raise_exception('no') if messages[0].role == 'system' }}" + TEMPLATE)
+    assert re.search(
+        r'user\n.*"name": "time".*\n\nHi<', model.decode(model._request("Hi", {"tools": TOOLS[1:]}).tokens), re.S
+    )
