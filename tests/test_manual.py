@@ -28,3 +28,13 @@ def test_the_quantizing_page(tmp_path, monkeypatch):
     write_model(tmp_path / "float-model", max_position_embeddings=64)
     write_text(tmp_path / "text.txt")
     assert 3.4 < manual.run(*manual.examples("docs/quantizing.md"))["report"].bits_per_weight <= 3.5
+
+
+def test_the_answers_page(tmp_path):
+    model = str(write_model(tmp_path))
+    blocks = (
+        block.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(model))
+        for block in manual.examples("docs/answers.md")
+    )
+    names = manual.run(*blocks)
+    assert names["verdict"] in ("Yes", "No") and names["call"].arguments["city"] in ("Oslo", "Rome")
