@@ -255,3 +255,15 @@ def test_a_template_with_no_system_role_gets_the_tools_from_the_user(tmp_path):
     assert re.search(
         r'user\n.*"name": "time".*\n\nHi<', model.decode(model._request("Hi", {"tools": TOOLS[1:]}).tokens), re.S
     )
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_strict_tool_leaves_the_text_free_and_enforces_a_call(name, tmp_path):
+    model = family(tmp_path, *FAMILIES[name][:2])
+    tools = [{"name": "time", "strict": True, "parameters": {"properties": {"n": {"enum": [7]}}, "required": ["n"]}}]
+    start = "<|channel|>final<|message|>" * (name == "gpt-oss")
+    assert said(model, start + "No <need> {at} all.", tools=tools).text == "No <need> {at} all."
+    for opening in model._template.style.dialect.openings:
+        script(model, [*model.encode(f"Well.\n{opening}"), *[END] * 200])
+        done = model.complete("?", tools=tools, parallel_tool_calls=False)
+        assert (done.text, [call.arguments for call in done.tool_calls]) == ("Well.", [{"n": 7}])

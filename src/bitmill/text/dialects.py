@@ -30,15 +30,18 @@ class Dialect:
         each = (f"{start}{name}{middle}{self.notation.write(arguments)}{end}" for name, arguments in calls)
         return self.before + (self.between or "").join(each) + self.after
 
-    def grammar(self, lark: Lark, tools: Tools) -> str:
+    def grammar(self, lark: Lark, tools: Tools, *, after_text: bool = False) -> str:
+        """With `after_text`, the calls follow any text, and begin at its first opening."""
         start, middle, end = re.split("NAME|ARGUMENTS", self.call)
         schemas = tools.schemas
-        call = lark.one_of(
-            f"{lark.literal(start + name + middle)} {self.notation.grammar(lark, schemas[name])} {lark.literal(end)}"
+        rest = lark.one_of(
+            f"{lark.literal(name + middle)} {self.notation.grammar(lark, schemas[name])} {lark.literal(end)}"
             for name in tools.required or schemas
         )
-        more = f"({lark.literal(self.between)} {call})*" if tools.several and self.between is not None else ""
-        return f"{lark.literal(self.before)} {call} {more} {lark.literal(self.after)}"
+        more = f"({lark.literal(self.between + start)} {rest})*" if tools.several and self.between is not None else ""
+        first = self.before + start
+        starts = (f"{lark.until(each)} {lark.literal(first.split(each, 1)[-1])}" for each in self.openings)
+        return f"{lark.one_of(starts) if after_text else lark.literal(first)} {rest} {more} {lark.literal(self.after)}"
 
     def read(self, text: str, tools: Tools) -> tuple[list[Call], str]:
         """The calls, and any text beside them. What does not parse stays text."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from bitmill.text.chat import Opening
 from bitmill.text.conventions import Conventions
-from bitmill.text.lark import Lark
+from bitmill.text.lark import ANY_TEXT, Lark
 from bitmill.text.messages import plain_data
 from bitmill.text.tools import Tools
 
@@ -20,24 +20,26 @@ def grammar_for(
 ) -> Grammar | None:
     """With tools that are not required, the answer is either calls or a text of the given form."""
     must_call = bool(tools and tools.required)
-    if schema is None and regex is None and not must_call:
+    is_free = schema is None and regex is None and not must_call
+    if is_free and not (tools and tools.is_strict):
         return None
     if schema is not None and regex is not None:
         raise ValueError("Give json_schema or regex, but not both.")
     if not isinstance(schema, Mapping | None) or not isinstance(regex, str | None):
         raise TypeError("json_schema must be a dict, and regex a string.")
-    setting = "tool_choice" if must_call else "regex" if schema is None else "json_schema"
+    asking = {"A strict tool": is_free, "tool_choice": must_call, "regex": schema is None, "json_schema": True}
+    setting = next(name for name, asks in asking.items() if asks)
     lark = Lark(conventions.markers(vocabulary))
     style = conventions.template.style
     thoughts = style.thoughts if opening else None
     choices = []
     if not must_call:
-        text = lark.regex(regex or "") if schema is None else lark.json(plain_data(schema))
+        text = lark.regex(ANY_TEXT if regex is None else regex) if schema is None else lark.json(plain_data(schema))
         is_begun = opening and opening.begun
         choices.append(f"{lark.literal(thoughts.before_text if thoughts and not is_begun else '')} {text}")
     if tools:
         try:
-            choices.append(style.dialect.grammar(lark, tools))
+            choices.append(style.dialect.grammar(lark, tools, after_text=is_free))
         except (TypeError, AttributeError) as error:
             raise ValueError(f"The parameters of a tool are not a valid JSON Schema: {error}") from None
     start = lark.one_of(choices)

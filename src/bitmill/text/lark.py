@@ -7,6 +7,7 @@ from typing import Any
 
 from bitmill.text.tokenizer import any_of
 
+ANY_TEXT = "(?s:.*)"
 MOST_SCHEMA_CHARACTERS = 1 << 20
 # A small model can lose itself in free whitespace, and a schema may not ask for its own keywords to be skipped.
 _JSON = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?", "lenient": False}
@@ -46,7 +47,7 @@ class Lark:
 
         return f"/{llguidance.regex_to_lark(pattern, 'dws')}/"
 
-    def until(self, closing: str, pattern: str = "(?s:.*)") -> str:
+    def until(self, closing: str, pattern: str = ANY_TEXT) -> str:
         """Text that fits the pattern, and then the closing."""
         plain, *rest = self._marker.split(closing, maxsplit=1)
         if rest:

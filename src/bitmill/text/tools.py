@@ -31,17 +31,20 @@ class Tools:
     definitions: list[dict[str, Any]]  # In OpenAI's form.
     required: list[str]  # The answer must call one of these. With none, it is free.
     several: bool  # Whether it may make more calls than one.
+    is_strict: bool = False  # Whether the calls that it chooses to make must fit their schemas too.
 
     @staticmethod
     def checked(tools: Any, choice: Any, parallel: bool) -> "Tools | None":
         if tools is not None and (not isinstance(tools, Sequence) or isinstance(tools, str) or len(tools) > MOST_TOOLS):
             raise TypeError(f"tools must be a list of at most {MOST_TOOLS} functions in OpenAI's form.")
-        definitions = list(map(_definition, plain_data(list(tools or ()))))
+        functions = list(map(_function, plain_data(list(tools or ()))))
+        definitions = list(map(_definition, functions))
         names = [each["function"]["name"] for each in definitions]
         if len(set(names)) < len(names):
             raise ValueError("Two tools have the same name. Rename one.")
         if choice in (None, "auto", "none"):
-            return Tools(definitions, [], parallel) if definitions and choice != "none" else None
+            is_strict = any(function.get("strict") for function in functions)
+            return Tools(definitions, [], parallel, is_strict) if definitions and choice != "none" else None
         if choice == "required" and names:
             return Tools(definitions, names, parallel)
         function = choice.get("function", choice) if isinstance(choice, Mapping) else None
@@ -55,11 +58,15 @@ class Tools:
         return {each["function"]["name"]: each["function"]["parameters"] for each in self.definitions}
 
 
-def _definition(tool: Any) -> dict[str, Any]:
+def _function(tool: Any) -> dict[str, Any]:
     kind = tool.get("type", "function") if isinstance(tool, dict) else type(tool).__name__
     function = tool.get("function", tool) if kind == "function" else None
     if not isinstance(function, dict):
         raise ValueError(f"A tool must be a function in OpenAI's form, not {kind!r:.100}.")
+    return function
+
+
+def _definition(function: dict[str, Any]) -> dict[str, Any]:
     name = function.get("name")
     parameters = function.get("parameters") or {"properties": {}}
     if not isinstance(name, str) or not re.fullmatch(NAME, name):
