@@ -15,9 +15,10 @@ from bitmill.cli.info import info
 from bitmill.cli.perplexity import perplexity
 from bitmill.cli.quantize import quantize
 from bitmill.cli.run import run
+from bitmill.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (run, embed, quantize, perplexity, bench, info):
+for command in (run, serve, embed, quantize, perplexity, bench, info):
     app.command()(command)
 
 

@@ -26,8 +26,12 @@ def parse_bits(text: str | None) -> int | str | None:
     return int(text) if text and text.isdecimal() else text
 
 
+def parse_draft(text: str) -> str | None:
+    return None if text == "none" else text
+
+
 def load_model(name: str, bits: str | None, kernel: str, kv_bits: int, draft: str = "auto") -> model.Model:
-    guesses = None if draft == "none" else draft
+    guesses = parse_draft(draft)
     with terminal.progress_callback() as progress:
         return loading.load_with_progress(name, parse_bits(bits), kernel, progress, kv_bits=kv_bits, draft=guesses)
 

@@ -38,6 +38,8 @@ class Encoder:
         self._settings = settings
         self._decoder = decoder
         self._ranks = "classifier" in decoder.weights.matrices
+        self._modes = settings.modes or ["lasttoken" if decoder.graph.is_causal else "mean"]
+        self._width = len(self._modes) * decoder.graph.output.columns
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Encoder, (self._inputs, self._settings, self._decoder)
@@ -50,11 +52,9 @@ class Encoder:
         settings = self._settings
         if self._ranks:
             raise ValueError("This model scores pairs of texts, and gives no embeddings. Use rank.")
-        if prompt_name not in (None, *settings.prompts):
-            raise ValueError(f"This model has no prompt {prompt_name!r}. Its prompts are {list(settings.prompts)}.")
-        prompt = settings.prompts.get(prompt_name or settings.usual_prompt or "", "")
+        prompt = self._prompt(prompt_name)
         skipped = self._inputs.prompt_length(prompt) if prompt and not settings.pools_prompt else 0
-        modes = settings.modes or ["lasttoken" if self._decoder.graph.is_causal else "mean"]
+        modes = self._modes
 
         def pooled(hidden: Floats) -> Floats:
             rows = self._decoder.logits(hidden)
@@ -63,7 +63,7 @@ class Encoder:
             return np.concatenate([_POOLINGS[mode](rows[first:], positions) for mode in modes])
 
         texts = _strings("texts", texts)
-        vectors = np.empty((len(texts), len(modes) * self._decoder.graph.output.columns), np.float32)
+        vectors = np.empty((len(texts), self._width), np.float32)
         self._fill(vectors, texts, lambda text: self._inputs.single(prompt + text), pooled, modes == ["lasttoken"])
         if settings.normalizes:
             vectors /= np.sqrt(np.square(vectors, dtype=np.float64).sum(axis=1, keepdims=True)).clip(1e-12)
@@ -81,6 +81,12 @@ class Encoder:
         scores = np.empty((len(documents), 1), np.float32)
         self._fill(scores, documents, partial(self._inputs.pair, query), lambda rows: self._decoder.logits(rows[:1])[0])
         return _finite(scores[:, 0])
+
+    def _prompt(self, name: str | None) -> str:
+        prompts = self._settings.prompts
+        if name not in (None, *prompts):
+            raise ValueError(f"This model has no prompt {name!r}. Its prompts are {list(prompts)}.")
+        return prompts.get(name or self._settings.usual_prompt or "", "")
 
     def _fill(
         self,
@@ -104,7 +110,7 @@ class Encoder:
             with pool.alone():
                 run(batch)
 
-        batches = list(_batches(texts))
+        batches = list(batches_of(texts))
         if len(batches) < _BATCHES_PER_THREAD * pool.get_num_threads():
             for batch in batches:
                 run(batch)
@@ -117,7 +123,7 @@ class Encoder:
             threads.shutdown(cancel_futures=True)
 
 
-def _batches(texts: list[str]) -> Iterator[range]:
+def batches_of(texts: list[str]) -> Iterator[range]:
     first = letters = 0
     for stop, text in enumerate(texts, 1):
         letters += len(text) + _LETTERS_OF_MARKS

@@ -87,8 +87,19 @@ def load_with_progress(
     drafting = Draft(_head_beside(decoder, head, source, kernel), is_head=True) if head else None
     if draft not in (None, "auto", "mtp"):
         drafting = Draft(_smaller_model(str(draft), conventions, progress))
-    budget = (usable_memory() - decoder.weights.nbytes) // 4 if kv_gb is None else int(kv_gb * 1e9)
+    budget = _usual_budget([decoder]) if kv_gb is None else int(kv_gb * 1e9)
     return Model(conventions, decoder, Options(budget, guesses=draft is not None, draft=drafting))
+
+
+def share_memory(models: list[Model]) -> None:
+    """Each was given its budget as if it were alone."""
+    for model in models:
+        budget = _usual_budget([each._decoder for each in models])
+        model._scheduler.options = model._scheduler.options._replace(budget=budget)
+
+
+def _usual_budget(decoders: list[Decoder]) -> int:
+    return (usable_memory() - sum(decoder.weights.nbytes for decoder in decoders)) // (4 * len(decoders))
 
 
 def _smaller_model(name: str, conventions: Conventions, progress: Progress) -> Decoder:

@@ -19,6 +19,7 @@ class Piece(NamedTuple):
     raw: str  # As the model wrote it.
     delta: Delta
     rating: Rating | None
+    is_thought: bool = False  # Its markers count too.
 
 
 @dataclass(eq=False)
@@ -57,6 +58,14 @@ class Request:
         return len(self.tokens) - self.prompt_length
 
     @property
+    def prompt(self) -> list[int]:
+        return self.tokens[: self.prompt_length]
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(piece.is_thought for piece in self.pieces)
+
+    @property
     def next_row(self) -> int:
         """The position whose logits it takes next."""
         unrated = self.prompt_length if self.rated_from is None else self.rated_from + len(self.prompt_ratings)
@@ -84,7 +93,9 @@ class Request:
         self.tokens.append(token)
         raw = self.stops.release(self.speller.add(token))
         rating = None if self.alternatives is None else rate(logits, token, self.alternatives)
-        self.pieces.append(Piece(raw, self.reader.read(raw), rating))
+        was_thinking = self.reader.is_thinking
+        delta = self.reader.read(raw)
+        self.pieces.append(Piece(raw, delta, rating, was_thinking or self.reader.is_thinking))
         if self.stops.found or (constraint and constraint.is_complete_after(token)):
             self._finish("stop")
         elif self.answer_length >= self.most_tokens:

@@ -69,7 +69,7 @@ def make_request(
     most_tokens = graph.context if wanted is None else checks.integer("max_tokens", wanted, 0, 2**31)
     alternatives = checks.integer("top_logprobs", settings.get("top_logprobs") or 0, 0, MOST_ALTERNATIVES)
     stops = check_stops(() if (stop := settings.get("stop")) is None else stop)
-    tools = Tools.checked(settings.get("tools"), settings.get("tool_choice"), settings.get("parallel_tool_calls", True))
+    tools = tools_of(settings)
 
     ids, opening = encode_prompt(conventions, graph, prompt, settings, tools)
     style = conventions.template.style if opening else None
@@ -92,6 +92,10 @@ def make_request(
     )
 
 
+def tools_of(settings: Settings) -> Tools | None:
+    return Tools.checked(settings.get("tools"), settings.get("tool_choice"), settings.get("parallel_tool_calls", True))
+
+
 def encode_prompt(
     conventions: Conventions, graph: Graph, prompt: Any, settings: Settings, tools: Tools | None = None
 ) -> tuple[list[int], Opening | None]:
@@ -104,7 +108,7 @@ def encode_prompt(
     if template.source and not are_ids and not settings.get("raw"):
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         prompt, opening = template.prompt(messages, graph.context, tools, arguments)
-    elif tools or arguments:
+    elif (tools or arguments) and (are_ids or isinstance(prompt, str)):
         raise ValueError("tools and template_args need a chat template, and so messages or a string that is not raw.")
     elif isinstance(prompt, str):
         conventions.tokenizer.require_room(prompt, graph.context)

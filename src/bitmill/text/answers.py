@@ -62,7 +62,7 @@ class AnswerReader:
         self._thoughts = (style and style.thoughts) or PLAIN_THOUGHTS
         self._tools = tools
         self._key = call_id(prompt) if tools else ""
-        self._is_thinking = self._follows_marker = is_thinking
+        self.is_thinking = self._follows_marker = is_thinking
         self._has_text = self._is_calling = False
         self._held = ""
 
@@ -79,7 +79,7 @@ class AnswerReader:
         thoughts = self._thoughts
         if not self._style:
             return []
-        if self._is_thinking:
+        if self.is_thinking:
             return [thoughts.closing]
         markers = [*filter(None, [thoughts.before_text]), *thoughts.debris]
         markers += self._style.dialect.openings if self._tools else ()
@@ -100,12 +100,12 @@ class AnswerReader:
         before = held[:index].rstrip()
         self._give(delta, before)
         assert self._style
-        if self._tools and marker in self._style.dialect.openings and not self._is_thinking:
+        if self._tools and marker in self._style.dialect.openings and not self.is_thinking:
             self._is_calling = True
             self._held = held[len(before) :]  # If it does not parse, all of it is text.
             return True
         self._held = held[index + len(marker) :]
-        self._is_thinking = marker == self._thoughts.opening
+        self.is_thinking = marker == self._thoughts.opening
         self._follows_marker = not self._has_text
         return True
 
@@ -113,7 +113,7 @@ class AnswerReader:
         if not (text := text.lstrip() if self._follows_marker else text):
             return
         self._follows_marker = False
-        if self._is_thinking:
+        if self.is_thinking:
             delta.reasoning += text
         else:
             delta.text += text

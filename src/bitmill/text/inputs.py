@@ -17,13 +17,13 @@ class Inputs:
     def __init__(self, tokenizer: Tokenizer, longest: int, *, lowercases: bool, separators: int) -> None:
         """With one separator between a pair's texts, the second has a type of its own. RoBERTa has two, and none."""
         self._tokenizer = tokenizer
-        self._longest = longest
+        self.longest = longest
         self._lowercases = lowercases
         self._separators = separators
         self._before, self._after = tokenizer.around
 
     def single(self, text: str) -> Tokens:
-        ids = [*self._before, *self._start_of(text)[: self._longest - len(self._before + self._after)], *self._after]
+        ids = [*self._before, *self._start_of(text)[: self.longest - len(self._before + self._after)], *self._after]
         if not ids:
             raise ValueError("A text is empty, and this model adds no token of its own. Leave that text out.")
         return Tokens(ids)
@@ -31,7 +31,7 @@ class Inputs:
     def pair(self, first: str, second: str) -> Tokens:
         """The longer text is cut first, and each keeps at least half of the room if it needs it."""
         between = self._after * self._separators
-        room = max(self._longest - len(self._before + between + self._after), 0)
+        room = max(self.longest - len(self._before + between + self._after), 0)
         one, other = map(self._start_of, (first, second))
         shorter = min(len(one), len(other), room // 2)
         kept = room - shorter if len(one) > len(other) else shorter
@@ -43,10 +43,10 @@ class Inputs:
 
     def _start_of(self, text: str) -> list[int]:
         """At least as many tokens as fit, without tokenizing much more."""
-        letters = _LETTERS_PER_TOKEN * (self._longest + _TOKENS_PER_CUT)
+        letters = _LETTERS_PER_TOKEN * (self.longest + _TOKENS_PER_CUT)
         while True:
             part = text[:letters].lower() if self._lowercases else text[:letters]
             ids = self._tokenizer.encode(part, add_start=False, parse_specials=False)
-            if letters >= len(text) or len(ids) > self._longest + _TOKENS_PER_CUT:
+            if letters >= len(text) or len(ids) > self.longest + _TOKENS_PER_CUT:
                 return ids
             letters *= 4

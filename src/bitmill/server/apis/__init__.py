@@ -1,0 +1,1 @@
+"""Each API, as a translation to a `Job` and back."""

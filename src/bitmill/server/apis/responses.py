@@ -1,0 +1,151 @@
+"""OpenAI's `/v1/responses`. Nothing is stored, so each request brings its whole conversation."""
+
+import itertools
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from bitmill.engine.request import Piece
+from bitmill.engine.settings import MOST_ALTERNATIVES, Settings
+from bitmill.server.apis import common
+from bitmill.server.apis.response_input import Origin, messages_of, tools_of
+from bitmill.server.errors import Json, Refusal
+from bitmill.server.fields import Fields
+from bitmill.server.job import Exchange, Job
+from bitmill.text.messages import plain_data
+from bitmill.text.tools import ToolCall
+
+# What a response repeats of its request, and the defaults.
+_REPEATED: Json = {
+    **dict.fromkeys(("instructions", "max_output_tokens", "reasoning", "temperature", "top_p", "user")),
+    "metadata": {},
+    "parallel_tool_calls": True,
+    "tool_choice": "auto",
+    "tools": [],
+    "top_logprobs": 0,
+    "text": {"format": {"type": "text"}},
+}
+
+
+class Responses(Exchange):
+    id_prefix = "resp_"
+
+    def read(self, fields: Fields) -> Job:
+        fields.lack({"prompt": ()})
+        messages = messages_of(fields)
+        tools, self._origins = tools_of(fields)
+        text = fields.child("text")
+        text.lack({"verbosity": ("medium",)})
+        settings: Settings = {
+            "max_tokens": fields.count("max_output_tokens", 1),
+            "logprobs": "message.output_text.logprobs" in fields.get("include", list, default=[]),
+            "top_logprobs": fields.count("top_logprobs", 0, MOST_ALTERNATIVES, default=0),
+            "parallel_tool_calls": fields.get("parallel_tool_calls", bool, default=True),
+        }
+        settings |= common.json_form(text.child("format"), text.child("format"))
+        settings |= common.template_arguments(fields, fields.child("reasoning").get("effort", str))
+        self._output: list[Json] = []
+        self._part: Json | None = None  # Of the last item, while its text grows.
+        self._logprobs: list[Json] = []  # Of tokens whose text is still held back.
+        self._response = plain_data({name: fields.entries.get(name, usual) for name, usual in _REPEATED.items()})
+        self._response |= {"id": self.id, "object": "response", "created_at": self.created, "model": self.name}
+        self._response |= {"status": "in_progress", "output": self._output, "store": False, "truncation": "disabled"}
+        self._response |= dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id"))
+        self._numbers = itertools.count()
+        return Job([messages], settings | tools | common.sampling(fields))
+
+    def whole(self) -> Json:
+        self.replay()
+        return dict(self._response)
+
+    def opening(self) -> Iterator[Json]:
+        yield self._event("created", response=self._response)
+        yield self._event("in_progress", response=self._response)
+
+    def on_piece(self, index: int, piece: Piece) -> Iterator[Json]:
+        delta = piece.delta
+        if piece.rating and not piece.is_thought:
+            self._logprobs.append(common.token_logprobs(self.model, piece.rating))
+        if delta.reasoning:
+            yield from self._write("reasoning_text", delta.reasoning)
+        if delta.text:
+            yield from self._write("output_text", delta.text)
+        for call in delta.tool_calls:
+            yield from self._close("completed")
+            yield from self._call(call)
+
+    def on_end(self, index: int) -> Iterator[Json]:
+        (request,) = self.requests
+        status = "incomplete" if request.finish_reason == "length" else "completed"
+        if not self._output:
+            yield from self._open("output_text")
+        yield from self._close(status)
+        self._response["status"] = status
+        self._response["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
+        self._response["usage"] = {
+            "input_tokens": request.prompt_length,
+            "input_tokens_details": {"cached_tokens": request.cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": request.answer_length,
+            "output_tokens_details": {"reasoning_tokens": request.reasoning_tokens},
+            "total_tokens": len(request.tokens),
+        }
+        yield self._event(status, response=self._response)
+
+    def failure(self, refusal: Refusal) -> Iterator[Json]:
+        error = {"code": "invalid_prompt" if refusal.status == 400 else "server_error", "message": str(refusal)}
+        yield self._event("failed", response=self._response | {"status": "failed", "error": error})
+
+    def _write(self, kind: str, text: str) -> Iterator[Json]:
+        if not self._part or self._part["type"] != kind:
+            yield from self._close("completed")
+            yield from self._open(kind)
+        assert self._part
+        self._part["text"] += text
+        rated = {}
+        if kind == "output_text":
+            rated["logprobs"], self._logprobs = self._logprobs, []
+            self._part["logprobs"] += rated["logprobs"]
+        yield self._about_item(f"{kind}.delta", content_index=0, delta=text, **rated)
+
+    def _open(self, kind: str) -> Iterator[Json]:
+        is_text = kind == "output_text"
+        item: Json = {"type": "message", "role": "assistant"} if is_text else {"type": "reasoning", "summary": []}
+        yield self._add("msg" if is_text else "rs", item | {"content": []})
+        self._part = {"type": kind, "text": ""} | ({"annotations": [], "logprobs": []} if is_text else {})
+        self._output[-1]["content"].append(self._part)
+        yield self._about_item("content_part.added", content_index=0, part=self._part)
+
+    def _close(self, status: str) -> Iterator[Json]:
+        if part := self._part:
+            self._part = None
+            whole = {name: part[name] for name in ("text", "logprobs") if name in part}
+            yield self._about_item(f"{part['type']}.done", content_index=0, **whole)
+            yield self._about_item("content_part.done", content_index=0, part=part)
+            yield self._finish(status)
+
+    def _call(self, call: ToolCall) -> Iterable[Json]:
+        origin = self._origins.get(call.name, Origin(call.name))
+        kind, field = ("custom_tool_call", "input") if origin.is_custom else ("function_call", "arguments")
+        text = json.dumps(call.arguments, ensure_ascii=False)
+        text = str(call.arguments.get("input", text)) if origin.is_custom else text
+        item = {"type": kind, "call_id": call.id, "name": origin.name, field: ""}
+        yield self._add("fc", item | ({"namespace": origin.namespace} if origin.namespace else {}))
+        self._output[-1][field] = text
+        yield self._about_item(f"{kind}_{field}.delta", delta=text)
+        yield self._about_item(f"{kind}_{field}.done", name=origin.name, **{field: text})
+        yield self._finish("completed")
+
+    def _add(self, prefix: str, item: Json) -> Json:
+        id = f"{prefix}_{self.id.removeprefix(self.id_prefix)}{len(self._output)}"
+        self._output.append({"id": id, "status": "in_progress"} | item)
+        return self._event("output_item.added", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _finish(self, status: str) -> Json:
+        self._output[-1]["status"] = status
+        return self._event("output_item.done", output_index=len(self._output) - 1, item=self._output[-1])
+
+    def _about_item(self, kind: str, **fields: Any) -> Json:
+        return self._event(kind, item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
+
+    def _event(self, kind: str, **fields: Any) -> Json:
+        return {"type": f"response.{kind}", "sequence_number": next(self._numbers)} | fields

@@ -1,0 +1,98 @@
+"""One HTTP request, from its body to its last byte: whatever happens, it ends, is counted, and frees what it held."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
+from typing import Any
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import StreamingResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from bitmill.server import limits
+from bitmill.server.errors import Json, Refusal, json_response, log
+from bitmill.server.intake import Intake
+
+_HUNG_UP = 499
+
+
+class Reply:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self.scope = scope
+        self.status = 0  # Until it has begun.
+        self._receive = receive
+        self._send = send
+
+    async def send(self, message: Message) -> None:
+        self.status = message.get("status", self.status)
+        try:
+            async with asyncio.timeout(limits.PATIENCE_SECONDS):
+                await self._send(message)
+        except OSError:  # A timeout is one too.
+            raise ClientDisconnect from None
+
+    async def json(self, content: Json, status: int = 200) -> None:
+        await json_response(content, status)(self.scope, self._receive, self.send)
+
+    async def events(self, chunks: AsyncIterator[bytes]) -> None:
+        first = await anext(chunks)
+
+        async def all_chunks() -> AsyncIterator[bytes]:
+            yield first
+            async for chunk in chunks:
+                yield chunk
+
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        await StreamingResponse(all_chunks(), 200, headers, "text/event-stream").stream_response(self.send)
+
+
+Handler = Callable[[bytes, Reply], Coroutine[Any, Any, None]]
+
+
+class Endpoint:
+    """An ASGI application. Its handler is cancelled when the client hangs up."""
+
+    def __init__(self, handler: Handler, intake: Intake, count: Callable[[int], None] | None = None) -> None:
+        self._handler = handler
+        self._intake = intake
+        self._count = count
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        started = time.monotonic()
+        reply = Reply(scope, receive, send)
+        try:
+            await self._answer(Request(scope, receive), reply)
+        except ClientDisconnect:
+            reply.status = _HUNG_UP
+        if self._count:
+            self._count(reply.status)
+            log.info("%s %d in %.2f s", scope["path"], reply.status, time.monotonic() - started)
+
+    async def _answer(self, request: Request, reply: Reply) -> None:
+        try:
+            body = await self._intake.body_of(request)
+            await _unless(_hang_up(request.receive), self._handler(body, reply))
+        except ClientDisconnect:
+            raise
+        except Exception as error:
+            refusal = Refusal.of(error)
+            if not reply.status:
+                await reply.json(refusal.shaped(request.scope), refusal.status)
+
+
+async def _hang_up(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _unless(hang_up: Awaitable[None], work: Awaitable[None]) -> None:
+    tasks = working, _ = asyncio.ensure_future(work), asyncio.ensure_future(hang_up)
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks)
+    if working.cancelled():
+        raise ClientDisconnect
+    working.result()

@@ -1,0 +1,82 @@
+"""Who may ask. Any web page can reach a local port, by its address or by a name that the page's owner controls."""
+
+import fnmatch
+import hmac
+import ipaddress
+import re
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from bitmill.server.errors import Refusal
+
+
+class Guard:
+    def __init__(self, api_key: str | None, allow_hosts: Iterable[str], allow_origins: Iterable[str]) -> None:
+        if api_key is not None and not (isinstance(api_key, str) and re.fullmatch(r"[!-~]+", api_key)):
+            raise ValueError("The API key must be one or more ASCII characters, with no spaces.")
+        self._key = api_key
+        self._hosts = _any_of("allow_hosts", allow_hosts, "localhost", "*.localhost")
+        self._origins = _any_of("allow_origins", allow_origins)
+
+    def around(self, app: ASGIApp) -> ASGIApp:
+        """A browser asks whether a page is allowed without sending the key."""
+        for_pages = CORSMiddleware(
+            _Checked(app, self._without_key),
+            allow_origin_regex=self._origins.pattern,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            allow_private_network=True,
+        )
+        return _Checked(for_pages, self._foreign)
+
+    def _foreign(self, scope: Scope) -> Refusal | None:
+        headers = Headers(scope=scope)
+        host = headers.get("host", "localhost").lower()
+        name = re.sub(r":\d+$", "", host).strip("[]")
+        arrived_at = (scope.get("server") or [""])[0]
+        if is_loopback(arrived_at) and not (is_loopback(name) or name == "0.0.0.0" or self._hosts.fullmatch(name)):
+            return Refusal(403, f"The host {name:.200} is not allowed. To allow it, start with --allow-host.")
+        origin = headers.get("origin")
+        if origin is not None and origin.lower().partition("://")[2] != host and not self._origins.fullmatch(origin):
+            return Refusal(403, f"The origin {origin:.200} is not allowed. To allow it, start with --allow-origin.")
+        return None
+
+    def _without_key(self, scope: Scope) -> Refusal | None:
+        is_health = scope["path"].removeprefix(scope.get("root_path", "")) == "/health"
+        if not self._key or is_health or _has_key(Headers(scope=scope), self._key):
+            return None
+        message = "The API key is wrong or missing. Send it as 'Authorization: Bearer KEY' or 'x-api-key: KEY'."
+        return Refusal(401, message, code="invalid_api_key")
+
+
+@dataclass(eq=False)
+class _Checked:
+    app: ASGIApp
+    check: Callable[[Scope], Refusal | None]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refusal = self.check(scope) if scope["type"] == "http" else None
+        await (refusal.response(scope) if refusal else self.app)(scope, receive, send)
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address.removeprefix("::ffff:")).is_loopback
+    except ValueError:
+        return False
+
+
+def _has_key(headers: Headers, key: str) -> bool:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    offers = (token.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+    return any(hmac.compare_digest(offer.encode(), key.encode()) for offer in offers)
+
+
+def _any_of(name: str, patterns: Iterable[str], *others: str) -> re.Pattern[str]:
+    if isinstance(patterns, str):
+        raise TypeError(f"{name} must be a list of strings. Put a single one in a list.")
+    return re.compile("|".join(fnmatch.translate(each.lower().rstrip("/")) for each in (*patterns, *others)) or "(?!)")

@@ -1,0 +1,51 @@
+"""What `/metrics` shows."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from bitmill.engine.request import Request
+from bitmill.engine.scheduler import Scheduler
+
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
+
+
+class Metrics:
+    def __init__(self, schedulers: dict[str, Scheduler]) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"bitmill_{name}", meaning, labels, registry=registry)
+
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"bitmill_{name}", meaning, ["model"], registry=registry)
+
+        def histogram(name: str, meaning: str) -> Histogram:
+            return Histogram(f"bitmill_{name}_seconds", meaning, ["model"], registry=registry, buckets=_SECONDS)
+
+        self.responses = counter("responses", "By status, which is 499 if the client hung up.", "endpoint", "status")
+        self._prompt = counter("prompt_tokens", "Tokens of prompts, cached ones included.", "model")
+        self._cached = counter("cached_tokens", "Tokens of prompts that were found in the prefix cache.", "model")
+        self._generated = counter("generated_tokens", "Tokens of answers.", "model")
+        self._first_token = histogram("first_token", "From arrival to the first token.")
+        self._answer = histogram("answer", "From arrival to the last token.")
+        gauges = (
+            gauge("requests_running", "Answers that are being computed."),
+            gauge("requests_waiting", "Answers that wait for their turn, or for memory."),
+            gauge("kv_bytes", "KV memory in use, the prefix cache included."),
+        )
+        for name, scheduler in schedulers.items():
+            _follow(scheduler, *(each.labels(name) for each in gauges))
+
+    def count(self, model: str, request: Request) -> None:
+        self._prompt.labels(model).inc(request.prompt_length)
+        self._cached.labels(model).inc(request.cached_tokens)
+        self._generated.labels(model).inc(request.answer_length)
+        if request.answer_length:
+            self._first_token.labels(model).observe(request.first_token_time - request.started)
+            self._answer.labels(model).observe(request.last_token_time - request.started)
+
+
+def _follow(scheduler: Scheduler, running: Gauge, waiting: Gauge, memory: Gauge) -> None:
+    running.set_function(lambda: scheduler.counts[0])
+    waiting.set_function(lambda: scheduler.counts[1])
+    memory.set_function(lambda: scheduler.used_bytes)
