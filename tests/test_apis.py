@@ -318,6 +318,7 @@ def test_what_we_lack_is_refused_by_name(server, path, fields, cause):
 
 def test_harmless_fields_are_ignored_and_unknown_ones_are_logged_once(server, caplog):
     fields = {"messages": HI, "max_tokens": 1, "user": "a", "store": True, "mirostat": 0, "audio": None, "stop": []}
+    fields |= {"min_tokens": 1, "ignore_eos": True}
     assert [server.post("chat/completions", fields | {"novelty": 1}).status_code for _ in range(2)] == [200, 200]
     assert [record.args for record in caplog.records if record.levelname == "WARNING"] == [("novelty",)]
 

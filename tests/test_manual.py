@@ -3,8 +3,11 @@ import numpy as np
 import onnx
 from calibrating import write_text
 from ort_oracle import nbits_case, one_node
+from serving import serving
 from support import error
 from tiny_model import write_model
+
+import bitmill
 
 
 def test_the_readme():
@@ -38,3 +41,9 @@ def test_the_answers_page(tmp_path):
     )
     names = manual.run(*blocks)
     assert names["verdict"] in ("Yes", "No") and names["call"].arguments["city"] in ("Oslo", "Rome")
+
+
+def test_the_serving_page(tmp_path):
+    with serving({"HuggingFaceTB/SmolLM2-135M-Instruct": bitmill.load(write_model(tmp_path))}) as clients:
+        names = manual.run(manual.examples("docs/serving.md")[0].replace("http://127.0.0.1:8080", clients.url))
+    assert names["answer"].usage.completion_tokens == 20

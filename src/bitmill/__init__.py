@@ -1,6 +1,7 @@
 """Fast, reproducible 1- to 8-bit neural network weights on ordinary CPUs.
 
-The public API is what this module and `bitmill.onnx` export. Everything else is private.
+The public API is what this module, `bitmill.onnx`, `bitmill.server`, `bitmill.ray` and `bitmill.harness` export.
+Everything else is private.
 """
 
 import importlib
@@ -52,8 +53,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name == "onnx":
-            return importlib.import_module("bitmill.onnx")
+        if name in ("onnx", "server"):
+            return importlib.import_module(f"bitmill.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'bitmill' has no attribute {name!r}")
         return globals().setdefault(name, getattr(importlib.import_module(f"bitmill.{_HOMES[name]}"), name))

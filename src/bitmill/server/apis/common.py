@@ -60,6 +60,7 @@ def sampling(fields: Fields, stop_field: str = "stop") -> Settings:
         "stop": stops,
         "ignore_eos": fields.get("ignore_eos", bool, default=False),
     }
+    fields.ignore(["min_tokens"] if settings["ignore_eos"] else [])
     fields.lack(_LACKING)
     fields.ignore(_HARMLESS)
     return settings
