@@ -69,7 +69,7 @@ class Sampler:
 
     def _draw(self, logits: Floats, best: float) -> int:
         settings = self._settings
-        odds = np.empty(len(logits), np.float32)
+        odds = np.empty(3 * len(logits), np.float32)
         top_k = settings.top_k if settings.top_k < len(logits) else 0
         shape = (best, 1 / max(settings.temperature, _COLDEST), settings.top_p, settings.min_p)
         return _run(sampling.draw, logits, odds, top_k, self._seed, len(self._seen), *shape)

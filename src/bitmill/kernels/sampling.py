@@ -12,17 +12,18 @@ from bitmill.kernels.vectors import each_vector, row_sum
 from bitmill.simd import numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import F32, FLOATS, I32, Type
+from bitmill.simd.types import F32, FLOATS, I32, I64, Type
 from bitmill.simd.values import Operand, Value
 
 _U64 = Type("unsigned", 64)
 _BLOCK = 256
+_STRIDE = 32
 _LOWEST = -3e38
 
 
 class Draw(Record):
     logits = Field(FLOATS)
-    odds = Field(FLOATS)  # Scratch, as long as the logits.
+    odds = Field(FLOATS)  # Scratch, three times as long as the logits.
     count = Field()
     top_k = Field()  # Below `count`. 0 sets no limit.
     seed = Field(_U64)
@@ -43,12 +44,17 @@ def total_odds(b: Builder) -> None:
 
 def draw(b: Builder) -> None:
     job = Draw.parameter(b)
-    count = job.count
-    logits = job.logits
     odds = job.odds
+    shortlist = odds + job.count
+    tokens = (shortlist + job.count).view(I32)
+    is_limited = job.top_k > 0
     least = b.variable(b.constant(F32, _LOWEST))
-    with b.when(job.top_k > 0):
-        least.value = _kth_largest(b, logits, count, job.top_k, heap=odds)
+    listed = b.variable(job.count)
+    with b.when(is_limited):
+        listed.value = _list_contenders(b, job, odds, shortlist, tokens)
+        least.value = odds[0]
+    count = listed.value
+    logits = is_limited.select(shortlist, job.logits)
     best = job.best
     inverse_temperature = job.inverse_temperature
     for i, lanes in each_vector(b, count):
@@ -67,6 +73,8 @@ def draw(b: Builder) -> None:
         token = first + within
         floor.value = (odds[token].view(I32) + 1).view(F32)  # The next float up.
         with b.when((job.top_p >= 1) | (floor.value > 1) | (_mass(b, odds, count, floor.value) < nucleus)):
+            with b.when(is_limited):
+                b.finish(tokens[token].to(I64))
             b.finish(token)
 
 
@@ -101,15 +109,24 @@ def _find(b: Builder, odds: Value, count: Value, size: int, floor: Value, target
     return found.value, before.value, total.value
 
 
-def _kth_largest(b: Builder, logits: Value, count: Value, k: Value, heap: Value) -> Value:
-    """The heap holds the k largest so far, with the least on top. Few vectors have one that gets in."""
+def _list_contenders(b: Builder, job: Draw, heap: Value, shortlist: Value, tokens: Value) -> Value:
+    """Lists each token that is among the k likeliest so far, as few are. Returns how many.
+
+    The heap holds those k logits, with the least on top.
+    """
+    logits = job.logits
+    k = job.top_k
+    listed = b.variable(0)
     with b.loop(0, k) as i:
         heap[i] = _LOWEST
-    for first, lanes in each_vector(b, count):
-        with b.when((logits + first).load(lanes).fold(Value.max) > heap[0]), b.loop(first, first + lanes) as i:
-            with b.when(logits[i] > heap[0]):
+    for first, lanes in each_vector(b, job.count, _STRIDE):
+        with b.when((logits + first).load(lanes).fold(Value.max) >= heap[0]), b.loop(first, first + lanes) as i:
+            with b.when(logits[i] >= heap[0]):
                 _replace_top(b, heap, k, logits[i])
-    return heap[0]
+                shortlist[listed.value] = logits[i]
+                tokens[listed.value] = i.to(I32)
+                listed.value += 1
+    return listed.value
 
 
 def _replace_top(b: Builder, heap: Value, size: Value, new: Value) -> None:
