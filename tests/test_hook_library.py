@@ -15,3 +15,6 @@ def test_the_entry_jumps_through_the_pointer(tmp_path):
     hook = ctypes.CFUNCTYPE(*[ctypes.c_size_t] * 3)(lambda options, api_base: 10 * options + api_base)
     ctypes.c_void_p.in_dll(loaded, library.POINTER).value = ctypes.cast(hook, ctypes.c_void_p).value
     assert loaded.RegisterCustomOps(ctypes.c_size_t(4), ctypes.c_size_t(2)) == 42
+    factory = ctypes.CFUNCTYPE(*[ctypes.c_size_t] * 7)(lambda *arguments: int("".join(map(str, arguments))))
+    (ctypes.c_void_p * 2).in_dll(loaded, library.POINTER)[1] = ctypes.cast(factory, ctypes.c_void_p).value
+    assert (loaded.CreateEpFactories(*map(ctypes.c_size_t, range(1, 7))), loaded.ReleaseEpFactory(1)) == (123456, 0)

@@ -17,7 +17,7 @@ from ort_oracle import nbits_case, one_node, qmoe_case, to_model, value_info
 from support import BOUNDS, error, gaussian, run_python, same_bits
 
 import bitmill
-from bitmill.onnx import library, nodes
+from bitmill.onnx import library, nodes, provider
 
 ROUTED = ["input", "router_probs"]
 
@@ -231,7 +231,7 @@ def test_dropped_sessions_leave_nothing_behind(rng):
         for _ in range(count):
             session(model).run(None, {"A": inputs["A"]})
         gc.collect()
-        return len(nodes._nodes), psutil.Process().memory_info().rss
+        return len(nodes._nodes) + len(provider._providers), psutil.Process().memory_info().rss
 
     (live, resident), (live_later, resident_later) = after(20), after(200)
     assert live_later == live

@@ -12,8 +12,8 @@ import bitmill
 from bitmill import jit
 from bitmill.jit import compiler, loader, selfcheck
 from bitmill.kernels import sampling
+from bitmill.kernels.attention import angles, dense, index, pages, rope
 from bitmill.kernels.attention import flash as attention
-from bitmill.kernels.attention import index, pages, rope
 from bitmill.kernels.experts import mixture, routing
 from bitmill.kernels.matmul import hadamard, heads, linear, packer
 from bitmill.kernels.matmul.layout import Layout
@@ -21,6 +21,7 @@ from bitmill.kernels.matmul.packed import KERNELS
 from bitmill.kernels.quantize import encode, feedback, search
 from bitmill.kernels.recurrent import convolution, scan
 from bitmill.kernels.rowwise import elementwise, embedding, grouped, halves, marks, norm
+from bitmill.onnx import run_region
 from bitmill.quant.coding import CODINGS, PLAIN_FLOATS
 from bitmill.runtime import plan, workers
 from bitmill.simd import host, targets
@@ -112,7 +113,8 @@ def test_no_system_needs_outside_symbols(name, system):
         *((packer.pack_codes, "dot", PLAIN_FLOATS["float32"]), (search.search, CODINGS[4], False)),
         *((mixture.mix, "swiglu", True), (routing.route, "softmax", False, True, True)),
         *((function,) for function in (linear.project, plan.run_program, workers.work, workers.parallel_for)),
-        *((function,) for function in (feedback.round_blocks, halves.from_bfloat16, rope.rotate)),
+        *((function,) for function in (feedback.round_blocks, halves.from_bfloat16)),
+        *((rope.rotate, True), (dense.attend, 80, True), (dense.append, 80), (angles.look_up,), (run_region.compute,)),
         *((attention.attend, pages.PageLayout(80, 64, 16), "mask"), (pages.append, pages.PageLayout(80, 64, 16))),
         *((scan.scan, 32, True), (convolution.convolve, 4, 1, "silu"), (index.select, 4, 4), (marks.mark, "type")),
         *((function,) for function in (grouped.copy, grouped.weigh, grouped.dot, norm.layer_norm, heads.project_heads)),

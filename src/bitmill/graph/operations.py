@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -12,6 +13,7 @@ from bitmill.kernels.rowwise.activation import Activation
 
 if TYPE_CHECKING:
     from bitmill.graph.recording import Graph
+    from bitmill.runtime.plan import Step
 
 
 class Width:
@@ -144,6 +146,13 @@ class LookUp(Operation):
 @dataclass(frozen=True, eq=False)
 class Carry(Operation):
     """Rows that the caller gives: for a multi-token head, the hidden state that each token was drawn from."""
+
+
+@dataclass(frozen=True, eq=False)
+class Foreign(Operation):
+    """What a host's graph needs, and no family does."""
+
+    steps: Callable[..., list[Step]]  # From the places of its output and its inputs.
 
 
 @dataclass(frozen=True, eq=False)

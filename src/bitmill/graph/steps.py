@@ -81,6 +81,8 @@ class _Walk:
         match operation, inputs:
             case ops.Part() | ops.LookUp() | ops.Carry(), _:
                 return []
+            case ops.Foreign(), _:
+                return operation.steps(y, *inputs)
             case ops.Embed(), []:
                 return [embedding.step(weights.matrices[operation.table], operation.scale, frame.tokens, y)]
             case ops.Mark(), [x]:

@@ -1,8 +1,10 @@
-"""The parts of ONNX Runtime's C API that a custom operator needs."""
+"""The parts of ONNX Runtime's C API that a custom operator and a provider need."""
 
 import contextlib
 import ctypes
+import functools
 import math
+from collections.abc import Callable
 from ctypes import CFUNCTYPE, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
 
@@ -10,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.quant.floats import small_float
+from bitmill.runtime.pool import function_address, keep_forever
 
 VERSION = 17  # The first with KernelContext_ParallelFor.
 INVALID_ARGUMENT = 2
@@ -19,11 +22,13 @@ _VERSION_WITH_CONFIG = 24
 SLOTS = {
     "CreateStatus": 0,
     "GetErrorMessage": 2,
+    "CreateEnv": 3,
     "CreateCustomOpDomain": 26,
     "CustomOpDomain_Add": 27,
     "AddCustomOpDomain": 28,
     "CreateTensorAsOrtValue": 48,
     "GetTensorMutableData": 51,
+    "CastTypeInfoToTensorInfo": 55,
     "GetTensorElementType": 60,
     "GetDimensionsCount": 61,
     "GetDimensions": 62,
@@ -37,16 +42,45 @@ SLOTS = {
     "ReleaseStatus": 93,
     "ReleaseValue": 96,
     "ReleaseTensorTypeAndShapeInfo": 99,
+    "AddSessionConfigEntry": 130,
     "KernelInfo_GetInputCount": 230,
     "KernelInfo_GetInputName": 232,
     "KernelInfo_GetOutputName": 233,
     "GetSessionConfigEntry": 238,
     "KernelInfo_GetNodeName": 244,
-    "KernelInfo_GetLogger": 245,
     "KernelInfoGetConstantInput_tensor": 249,
+    "ReadOpAttr": 272,
     "KernelContext_ParallelFor": 274,
+    "GetValueInfoName": 289,
+    "GetValueInfoTypeInfo": 290,
     "GetKeyValue": 297,
     "ReleaseKeyValuePairs": 300,
+    "RegisterExecutionProviderLibrary": 301,
+    "GetEpDevices": 303,
+    "SessionOptionsAppendExecutionProvider_V2": 304,
+    "HardwareDevice_Type": 307,
+    "EpDevice_EpName": 312,
+    "GetEpApi": 317,
+    "ValueInfo_GetInitializerValue": 326,
+    "ValueInfo_IsConstantInitializer": 331,
+    "Graph_GetNumOutputs": 340,
+    "Graph_GetOutputs": 341,
+    "Graph_GetNumNodes": 344,
+    "Graph_GetNodes": 345,
+    "Graph_GetParentNode": 346,
+    "Node_GetName": 349,
+    "Node_GetOperatorType": 350,
+    "Node_GetDomain": 351,
+    "Node_GetNumInputs": 353,
+    "Node_GetInputs": 354,
+    "Node_GetNumOutputs": 355,
+    "Node_GetOutputs": 356,
+    "Node_GetNumImplicitInputs": 357,
+    "Node_GetImplicitInputs": 358,
+    "Node_GetNumAttributes": 359,
+    "Node_GetAttributes": 360,
+    "OpAttr_GetType": 363,
+    "OpAttr_GetName": 364,
     "KernelInfo_GetConfigEntries": 391,
 }
 
@@ -74,10 +108,13 @@ class Api:
         return CFUNCTYPE(c_void_p, *[c_void_p] * len(arguments))(function)(*arguments) or 0
 
     def checked(self, name: str, *arguments: Any) -> None:
-        if status := self.call(name, *arguments):
-            message = ctypes.string_at(self.call("GetErrorMessage", status))
+        self.check(self.call(name, *arguments))
+
+    def check(self, status: int) -> None:
+        if status:
+            text = ctypes.string_at(self.call("GetErrorMessage", status))
             self.call("ReleaseStatus", status)
-            raise OrtError(message.decode(errors="replace"))
+            raise OrtError(text.decode(errors="replace"))
 
     def get(self, kind: Any, name: str, *arguments: Any) -> Any:
         """The result of a function whose last argument receives it."""
@@ -90,6 +127,11 @@ class Api:
         buffer = ctypes.create_string_buffer(size.value)
         self.checked(name, *arguments, buffer, byref(size))
         return buffer.value.decode(errors="replace")
+
+    def setting(self, options: int, key: str) -> str | None:
+        with contextlib.suppress(OrtError):
+            return self.text("GetSessionConfigEntry", options, key.encode())
+        return None
 
     def status(self, message: str) -> int:
         return self.call("CreateStatus", INVALID_ARGUMENT, message.encode(errors="replace"))
@@ -118,6 +160,33 @@ class Api:
         return np.asarray(_Foreign(data, nbytes) if nbytes else np.empty(0, np.uint8)).view(dtype).reshape(shape)
 
 
+api_at = functools.cache(Api)
+
+
+def callback(function: Callable[..., int], arguments: int) -> int:
+    wrapped = CFUNCTYPE(c_size_t, *[c_size_t] * arguments)(function)
+    keep_forever(wrapped)
+    return function_address(wrapped)
+
+
+def guarded(api: Api, function: Callable[..., None], arguments: int) -> int:
+    """A callback that returns a status. Nothing may unwind into ONNX Runtime, or be lost on the way."""
+
+    def call(*given: int) -> int:
+        try:
+            function(*given)
+        except BaseException as error:
+            return api.status(f"bitmill: {str(error) or type(error).__name__}")
+        return 0
+
+    return callback(call, arguments)
+
+
+def message(label: str, text: str) -> NDArray[np.uint8]:
+    """For generated code to fail with."""
+    return np.frombuffer(f"{label}: {text}\0".encode(errors="replace"), np.uint8)
+
+
 class _Foreign:
     """Shows memory to NumPy. A ctypes array would leave a new type behind for every size."""
 
@@ -134,7 +203,6 @@ class NodeInfo:
         self.name = (
             api.text("KernelInfo_GetNodeName", info) or f"with output {api.text('KernelInfo_GetOutputName', info, 0)}"
         )
-        self.session: int = api.get(c_void_p, "KernelInfo_GetLogger", info)  # Each session has its own.
 
     def attributes(self, kinds: dict[str, type]) -> dict[str, Any]:
         """Those of them that the node has."""

@@ -1,14 +1,10 @@
 """The native functions that ONNX Runtime calls to run a node, and to drop it."""
 
-from bitmill.onnx.c_api import INVALID_ARGUMENT, SLOTS
-from bitmill.runtime.calls import Team
+from bitmill.onnx.calling import Context
 from bitmill.runtime.plan import Invocation
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Record
-from bitmill.simd.types import BYTES, I32, I64
-from bitmill.simd.values import Operand, Value
-
-MAX_RANK = 64
+from bitmill.simd.types import BYTES, I32
 
 
 class Node(Record):
@@ -40,58 +36,30 @@ class Input(Record):
 
 def compute(b: Builder) -> None:
     node = Node.parameter(b)
-    context = b.parameter()
+    handle = b.parameter()
     with b.when(node.through_python.ne(0)):
-        b.finish(node.through_python(node.address, context))
-
-    def api(name: str, *arguments: Operand) -> Value:
-        return node.api[SLOTS[name]](*arguments)
-
-    def checked(name: str, *arguments: Operand) -> None:
-        status = api(name, *arguments)
-        with b.when(status.ne(0)):
-            b.finish(status)
-
-    def get(name: str, *arguments: Operand) -> Value:
-        result = b.stack(BYTES)
-        checked(name, *arguments, result)
-        return result.load()
-
-    def fail_if(condition: Value, message: Value) -> None:
-        with b.when(condition):
-            b.finish(api("CreateStatus", INVALID_ARGUMENT, message))
-
-    team = Team.on_stack(
-        b, parallel_for=node.api[SLOTS["KernelContext_ParallelFor"]], context=context, threads=node.threads, upcoming=0
-    )
+        b.finish(node.through_python(node.address, handle))
+    context = Context(b, node.api, handle)
     call = Invocation.with_room(b)
     call.program = node.program
-    call.team = team.address
+    call.team = context.team(node.threads).address
     call.first_row = 0
-    shape = b.stack(I64, MAX_RANK)
-    rank = b.stack(I64)
     with b.loop(0, node.input_count) as position:
         expected = Input(node.inputs, position)
-        tensor = get("KernelContext_GetInput", context, expected.index)
-        info = get("GetTensorTypeAndShape", tensor)
-        checked("GetDimensionsCount", info, rank)
-        checked("GetDimensions", info, shape, rank[0].min(MAX_RANK))
-        api("ReleaseTensorTypeAndShapeInfo", info)
-        fail_if((rank[0] < 1) | (rank[0] > MAX_RANK), expected.misshapen)
-        fail_if(shape[rank[0] - 1].ne(expected.width), expected.misshapen)
-        rows = b.variable(1)
-        with b.loop(0, rank[0] - 1) as axis:
-            rows.value *= shape[axis]
+        data, rank, shape = context.input(expected.index, expected.misshapen)
+        context.fail_if(rank < 1, expected.misshapen)
+        context.fail_if(shape[rank - 1].ne(expected.width), expected.misshapen)
+        rows = context.product(shape, rank - 1)
         with b.when(position.eq(0)):
-            call.stop_row = rows.value
-            shape[rank[0] - 1] = node.outputs
-            call.arguments[0] = get("GetTensorMutableData", get("KernelContext_GetOutput", context, 0, shape, rank[0]))
-        fail_if(rows.value.ne(call.stop_row), expected.misshapen)
-        call.arguments[position + 1] = get("GetTensorMutableData", tensor)
+            call.stop_row = rows
+            shape[rank - 1] = node.outputs
+            call.arguments[0] = context.output(0, shape, rank)
+        context.fail_if(rows.ne(call.stop_row), expected.misshapen)
+        call.arguments[position + 1] = data
 
     nbytes = node.fixed_scratch + node.scratch_per_row * call.stop_row.min(node.rows_at_once)
     memory = node.allocate(nbytes + CACHE_LINE, returns=BYTES)
-    fail_if(memory.eq(0), node.out_of_memory)
+    context.fail_if(memory.eq(0), node.out_of_memory)
     call.scratch = memory + (-memory.as_integer() & CACHE_LINE - 1)
     node.run_program(call.address)
     node.free(memory)

@@ -1,6 +1,5 @@
 """Registers bitmill's operators under the names of ONNX Runtime's own, which they then replace."""
 
-import contextlib
 import ctypes
 import functools
 import importlib
@@ -9,48 +8,55 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable
-from ctypes import CFUNCTYPE, c_size_t, c_void_p
+from ctypes import c_size_t, c_void_p
 from pathlib import Path
 from typing import Any
 
 from bitmill import caches, jit
 from bitmill.jit import cache, compiler
-from bitmill.onnx import c_api, compute, library, nodes, sessions
-from bitmill.onnx.c_api import Api, NodeInfo, OrtError
-from bitmill.onnx.operators import OPERATORS
+from bitmill.onnx import c_api, compute, library, nodes, provider, sessions
+from bitmill.onnx.c_api import Api, NodeInfo, OrtError, api_at, callback
+from bitmill.onnx.operators import BY_LEVEL, KERNEL_SETTING, LUT_SETTING, OPERATORS
+from bitmill.onnx.placement import creation
 from bitmill.ops.choice import check_kernel
-from bitmill.runtime.pool import function_address, keep_forever
+from bitmill.runtime.pool import keep_forever
 from bitmill.simd import targets
 
-_REGISTERED = "bitmill.kernel"  # The session setting that marks options.
 _OPTIONAL = 1
 _REQUIRED = 0
 _ANY_TYPE = 0
 _SCALE_TYPES = (c_api.FLOAT32, c_api.FLOAT16, c_api.BFLOAT16, c_api.E4M3, c_api.E8M0)
 _lock = threading.RLock()
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
+_with_provider: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+class _Attaching(threading.local):
+    is_running = False
+
+
+_attaching = _Attaching()
 
 
 def register(session_options: Any, *, kernel: str | None = None) -> None:
-    """Makes sessions created with these options run MatMulNBits and QMoE on bitmill.
+    """Makes sessions created with these options run MatMulNBits, QMoE and the operators around them on bitmill.
 
     `kernel=None` follows each node's `accuracy_level`. A session in which nothing runs on bitmill warns why.
     """
     if not hasattr(session_options, "register_custom_ops_library"):
         raise TypeError(f"session_options must be an onnxruntime.SessionOptions, not {type(session_options).__name__}.")
     name = _kernel_name(kernel)
-    if (earlier := sessions.session_setting(session_options, _REGISTERED)) is None:
+    if (earlier := sessions.session_setting(session_options, KERNEL_SETTING)) is None:
         _attach(session_options, kernel)
-        session_options.add_session_config_entry(_REGISTERED, name)
+        session_options.add_session_config_entry(KERNEL_SETTING, name)
     elif earlier != name:
         raise ValueError(f"These options were registered with the {earlier} kernel. Make new ones for another.")
-    sessions.watch(importlib.import_module("onnxruntime").InferenceSession, _attach_if_registered)
+    sessions.watch(importlib.import_module("onnxruntime").InferenceSession, _attach_if_registered, _add_provider)
 
 
 def _attach_if_registered(session_options: Any) -> bool:
     """Options that were read back from a session keep their settings, and lose their custom operators."""
-    if name := sessions.session_setting(session_options, _REGISTERED):
+    if name := sessions.session_setting(session_options, KERNEL_SETTING):
         _attach(session_options, None if name == _kernel_name(None) else name)
     return bool(name)
 
@@ -58,8 +64,30 @@ def _attach_if_registered(session_options: Any) -> bool:
 def _attach(session_options: Any, kernel: str | None) -> None:
     with _lock:
         if session_options not in _attached:
-            session_options.register_custom_ops_library(_private_library(kernel))
+            _attaching.is_running = True
+            try:
+                session_options.register_custom_ops_library(_private_library(kernel))
+            finally:
+                _attaching.is_running = False
             _attached.add(session_options)
+
+
+def _add_provider(session_options: Any) -> bool:
+    """Returns whether they have it. Options that name providers of their own are left as they are."""
+    onnxruntime = importlib.import_module("onnxruntime")
+    with _lock:
+        if int(onnxruntime.__version__.split(".")[1]) >= provider.VERSION and not session_options.has_providers():
+            for device in _devices(onnxruntime):
+                session_options.add_provider_for_devices([device], {})
+            _with_provider.add(session_options)
+        return session_options in _with_provider
+
+
+@functools.cache
+def _devices(onnxruntime: Any) -> list[Any]:
+    onnxruntime.register_execution_provider_library(provider.NAME, _private_library(None))
+    devices = {device.ep_name: device for device in onnxruntime.get_ep_devices()}
+    return [devices[name] for name in provider.IN_ORDER]
 
 
 def write_library(folder: str | os.PathLike[str], *, kernel: str | None = None) -> str:
@@ -76,7 +104,7 @@ def write_library(folder: str | os.PathLike[str], *, kernel: str | None = None) 
 
 
 def _kernel_name(kernel: str | None) -> str:
-    return "default" if kernel is None else check_kernel(kernel)
+    return BY_LEVEL if kernel is None else check_kernel(kernel)
 
 
 @functools.cache
@@ -102,28 +130,28 @@ def _private_library(kernel: str | None) -> str:
 @functools.cache
 def _activate(path: str, kernel: str | None) -> str:
     def register_custom_ops(options: int, api_base: int) -> int:
-        api = _api(api_base)
+        api = api_at(api_base)
         try:
             if api.minor_version < c_api.VERSION:
                 raise OrtError(f"ONNX Runtime {api.version} is too old. Install 1.22 or later.")
-            uses_lut = False
-            with contextlib.suppress(OrtError):
-                uses_lut = api.text("GetSessionConfigEntry", options, nodes.LUT_SETTING.encode()) == "1"
-            return api.call("AddCustomOpDomain", options, _domain(api, kernel, uses_lut))
+            creation.begin()
+            if api.minor_version >= provider.VERSION and _is_called_by_genai():
+                api.checked("AddSessionConfigEntry", options, KERNEL_SETTING.encode(), _kernel_name(kernel).encode())
+                provider.append(api, options, _private_library(None))
+            return api.call(
+                "AddCustomOpDomain", options, _domain(api, kernel, api.setting(options, LUT_SETTING) == "1")
+            )
         except BaseException as error:  # Nothing may unwind into ONNX Runtime, or be lost on the way.
             return api.status(f"bitmill: {error!r}")
 
-    c_void_p.in_dll(ctypes.CDLL(path), library.POINTER).value = _callback(register_custom_ops, 2)
+    hooks = (c_size_t * 2).in_dll(ctypes.CDLL(path), library.POINTER)
+    hooks[:] = [callback(register_custom_ops, 2), callback(provider.create_factories, 6)]
     return path
 
 
-_api = functools.cache(Api)
-
-
-def _callback(function: Callable[..., int], arguments: int) -> int:
-    wrapped = CFUNCTYPE(c_size_t, *[c_size_t] * arguments)(function)
-    keep_forever(wrapped)
-    return function_address(wrapped)
+def _is_called_by_genai() -> bool:
+    """Python's own sessions get the provider when they are made, and only if they are for the CPU."""
+    return "onnxruntime_genai" in sys.modules and not _attaching.is_running
 
 
 @functools.cache
@@ -150,7 +178,6 @@ def _custom_op(variant: nodes.Variant) -> int:
             node = NodeInfo(variant.api, info)
             label = nodes.label(variant, node)
             c_void_p.from_address(result).value = nodes.create(variant, node)
-            sessions.creation.nodes += 1
         except BaseException as error:
             return variant.api.status(f"{label}: {str(error) or type(error).__name__}")
         return 0
@@ -161,18 +188,18 @@ def _custom_op(variant: nodes.Variant) -> int:
         return variant.element_type if operator.inputs[index] in operator.activations else _ANY_TYPE
 
     table = (c_size_t * 22)(c_api.VERSION)
-    table[2] = _callback(lambda op: ctypes.addressof(names[sessions.creation.stands_aside]), 1)  # GetName
-    table[3] = _callback(lambda op: 0, 1)  # GetExecutionProviderType: the CPU
-    table[4] = _callback(input_type, 2)
-    table[5] = _callback(lambda op: len(operator.inputs), 1)
-    table[6] = _callback(lambda op, index: variant.element_type, 2)  # GetOutputType
-    table[7] = _callback(lambda op: 1, 1)  # GetOutputTypeCount
+    table[2] = callback(lambda op: ctypes.addressof(names[creation.stands_aside]), 1)  # GetName
+    table[3] = callback(lambda op: 0, 1)  # GetExecutionProviderType: the CPU
+    table[4] = callback(input_type, 2)
+    table[5] = callback(lambda op: len(operator.inputs), 1)
+    table[6] = callback(lambda op, index: variant.element_type, 2)  # GetOutputType
+    table[7] = callback(lambda op: 1, 1)  # GetOutputTypeCount
     table[9] = jit.native(compute.destroy)
-    table[10] = _callback(lambda op, index: _OPTIONAL if index else _REQUIRED, 2)  # GetInputCharacteristic
-    table[11] = _callback(lambda op, index: _REQUIRED, 2)  # GetOutputCharacteristic
-    table[12] = _callback(lambda op, index: 0, 2)  # GetInputMemoryType: the default
-    table[13:17] = [_callback(lambda op: 1, 1)] * 4  # The arity and homogeneity of variadic arguments.
-    table[17] = _callback(create_kernel, 4)
+    table[10] = callback(lambda op, index: _OPTIONAL if index else _REQUIRED, 2)  # GetInputCharacteristic
+    table[11] = callback(lambda op, index: _REQUIRED, 2)  # GetOutputCharacteristic
+    table[12] = callback(lambda op, index: 0, 2)  # GetInputMemoryType: the default
+    table[13:17] = [callback(lambda op: 1, 1)] * 4  # The arity and homogeneity of variadic arguments.
+    table[17] = callback(create_kernel, 4)
     table[18] = jit.native(compute.compute)
     keep_forever(table)
     return ctypes.addressof(table)

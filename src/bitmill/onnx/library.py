@@ -1,4 +1,4 @@
-"""The shared library that ONNX Runtime loads. Its `RegisterCustomOps` jumps through a pointer that Python sets."""
+"""The shared library that ONNX Runtime loads. Its entries jump through pointers that Python sets."""
 
 import importlib.util
 import shutil
@@ -14,11 +14,13 @@ from bitmill.jit import compiler
 from bitmill.simd import host
 from bitmill.simd.target import Target
 
-POINTER = "bitmill_hook"
+POINTER = "bitmill_hook"  # To what registers the custom operators. The one to the provider's factory follows it.
 _ENTRY = "RegisterCustomOps"
+_CREATE = "CreateEpFactories"
+_RELEASE = "ReleaseEpFactory"
 _UNSET = b"This library works only in a Python process that has called bitmill.onnx.write_library.\0"
 
-# While the pointer is unset, this returns a status with the message that follows the pointer.
+# While the pointer is unset, this returns a status with the message that follows the pointers.
 _JUMP = """
 define ptr @jump(ptr %options, ptr %api_base, ptr %pointer) nounwind {
   %hook = load ptr, ptr %pointer
@@ -31,7 +33,7 @@ refuse:
   %get_api = load ptr, ptr %api_base
   %api = call ptr %get_api(i32 1)
   %create_status = load ptr, ptr %api
-  %message = getelementptr ptr, ptr %pointer, i64 1
+  %message = getelementptr ptr, ptr %pointer, i64 2
   %status = call ptr %create_status(i32 1, ptr %message)
   ret ptr %status
 }
@@ -54,20 +56,27 @@ def elf(triple: str) -> bytes:
     architecture = triple.partition("-")[0]
     sections = llvm.ObjectFileRef.from_data(compiler.to_object(_JUMP, Target("hook", triple))).sections()
     jump = next(section.data() for section in sections if section.is_text())
-    names = f"\0{_ENTRY}\0{POINTER}\0".encode()
+    names = "\0".join(["", _ENTRY, POINTER, _CREATE, _RELEASE, ""]).encode()
     dynamic_at = 0x120
     hash_at = 0x180
     symbols_at = 0x1A0
-    names_at = 0x1F0
-    pointer_at = 0x220
+    names_at = 0x220
+    pointer_at = 0x270
+    create_at = 0x2E0
+    release_at = 0x2F0
     code_at = 0x300
 
-    # The entry puts the pointer's address in the third argument, and runs on into `jump`.
+    # The first entry puts the pointer's address in the third argument, and runs on into `jump`.
     distance = _PAGE + pointer_at - code_at
+    to_factory = _PAGE + pointer_at + 8 - create_at
     if architecture == "x86_64":
         code = b"\x48\x8d\x15" + struct.pack("<i", distance - 7) + jump  # lea rdx, [rip + ...]
+        create = b"\xff\x25" + struct.pack("<i", to_factory - 6)  # jmp [rip + ...]
+        release = b"\x31\xc0\xc3"  # xor eax, eax; ret
     else:
         code = struct.pack("<I", 0x10000002 | distance >> 2 << 5) + jump  # adr x2, ...
+        create = struct.pack("<2I", 0x58000010 | to_factory >> 2 << 5, 0xD61F0200)  # ldr x16, ...; br x16
+        release = struct.pack("<2I", 0xD2800000, 0xD65F03C0)  # mov x0, 0; ret
     size = code_at + len(code)
 
     def segment(kind: int, flags: int, offset: int, address: int, length: int, alignment: int) -> bytes:
@@ -91,10 +100,16 @@ def elf(triple: str) -> bytes:
         + segment(stack, read_write, 0, 0, 0, 16),
         # DT_HASH, DT_STRTAB, DT_SYMTAB, DT_STRSZ, DT_SYMENT, and the end.
         dynamic_at: struct.pack("<12Q", 4, hash_at, 5, names_at, 6, symbols_at, 10, len(names), 11, 24, 0, 0),
-        hash_at: struct.pack("<6I", 1, 3, 1, 0, 2, 0),  # One bucket, which chains both symbols.
-        symbols_at: bytes(24) + symbol(_ENTRY, 2, code_at) + symbol(POINTER, 1, _PAGE + pointer_at),
+        hash_at: struct.pack("<8I", 1, 5, 1, 0, 2, 3, 4, 0),  # One bucket, which chains all the symbols.
+        symbols_at: bytes(24)
+        + symbol(_ENTRY, 2, code_at)
+        + symbol(POINTER, 1, _PAGE + pointer_at)
+        + symbol(_CREATE, 2, create_at)
+        + symbol(_RELEASE, 2, release_at),
         names_at: names,
-        pointer_at: bytes(8) + _UNSET,
+        pointer_at: bytes(16) + _UNSET,
+        create_at: create,
+        release_at: release,
         code_at: code,
     }
     image = bytearray(size)
@@ -106,8 +121,18 @@ def elf(triple: str) -> bytes:
 def linkable_object(triple: str) -> bytes:
     export = "dllexport" if "windows" in triple else "dso_local" if "darwin" in triple else ""
     message = "".join(f"\\{byte:02X}" for byte in _UNSET)
+    text = f"[{len(_UNSET)} x i8]"
+    arguments = ", ".join(f"ptr %argument{index}" for index in range(6))
     source = f"""{_JUMP.replace("define", "define internal")}
-        @{POINTER} = {export} global {{ ptr, [{len(_UNSET)} x i8] }} {{ ptr null, [{len(_UNSET)} x i8] c"{message}" }}
+        @{POINTER} = {export} global {{ ptr, ptr, {text} }} {{ ptr null, ptr null, {text} c"{message}" }}
+        define {export} ptr @{_CREATE}({arguments}) nounwind {{
+          %hook = load ptr, ptr getelementptr (ptr, ptr @{POINTER}, i64 1)
+          %result = call ptr %hook({arguments})
+          ret ptr %result
+        }}
+        define {export} ptr @{_RELEASE}(ptr %factory) nounwind {{
+          ret ptr null
+        }}
         define {export} ptr @{_ENTRY}(ptr %options, ptr %api_base) nounwind {{
           %result = call ptr @jump(ptr %options, ptr %api_base, ptr @{POINTER})
           ret ptr %result

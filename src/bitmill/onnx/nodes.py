@@ -1,19 +1,16 @@
 """Turns a session's nodes into records for `compute`, and keeps them until the session drops them."""
 
 import ctypes
-import warnings
 from ctypes import CFUNCTYPE, c_void_p
 from dataclasses import dataclass
-
-import numpy as np
-from numpy.typing import NDArray
 
 from bitmill import jit
 from bitmill.kernels.matmul import arena
 from bitmill.kernels.rowwise import halves
 from bitmill.onnx import compute
-from bitmill.onnx.c_api import FLOAT16, Api, NodeInfo
-from bitmill.onnx.operators import Operator, Settings
+from bitmill.onnx.c_api import FLOAT16, Api, NodeInfo, message
+from bitmill.onnx.operators import LUT_SETTING, Choice, Operator, Settings, matmul_kernel
+from bitmill.onnx.placement import creation
 from bitmill.runtime import plan
 from bitmill.runtime.cores import usable_cores
 from bitmill.runtime.places import Argument, Buffer
@@ -21,8 +18,6 @@ from bitmill.runtime.plan import Plan
 from bitmill.runtime.pool import function_address, keep_forever
 from bitmill.simd.records import FieldValue, Memory
 from bitmill.simd.types import U16
-
-LUT_SETTING = "mlas.use_lut_gemm"
 
 
 @dataclass(frozen=True)
@@ -40,13 +35,13 @@ class Variant:
 class _Node:
     def __init__(self, variant: Variant, info: NodeInfo) -> None:
         self.variant = variant
-        self.session = info.session
         operator = variant.operator
         self.label = label(variant, info)
         connected = {operator.inputs[index]: index for index in info.connected_inputs()}
         self._attributes = info.attributes(operator.attributes)
         self.departure = operator.review(self._attributes, connected)
-        self._uses_lut = variant.uses_lut or info.session_setting(LUT_SETTING) == "1"
+        self._choice = Choice(variant.kernel, variant.uses_lut or info.session_setting(LUT_SETTING) == "1")
+        self._kernel = matmul_kernel(self._attributes, self._choice)  # Until it meets its weights.
         self._activations = {name: index for name, index in connected.items() if name in operator.activations}
         self._weights = {name: index for name, index in connected.items() if name not in operator.activations}
 
@@ -56,6 +51,7 @@ class _Node:
         else:
             with arena.together():
                 self.record = self._pack(constants)
+        creation.ran(info.name, operator.name, self._kernel, self._choice, self._attributes)
 
     def run_with_fed_weights(self, context: int) -> int:
         api = self.variant.api
@@ -64,7 +60,8 @@ class _Node:
         return _Compute(jit.native(compute.compute))(record.address, context) or 0
 
     def _pack(self, weights: Settings) -> Memory:
-        built = self.variant.operator.build(weights | self._attributes, self.variant.kernel, self._uses_lut)
+        built = self.variant.operator.build(weights | self._attributes, self._choice)
+        self._kernel = built.kernel
         widths = [built.outputs, *(built.widths[name] for name in self._activations)]
         if self.variant.element_type == FLOAT16:
             arguments = [Argument(width, U16) for width in widths]
@@ -78,7 +75,9 @@ class _Node:
             {
                 "index": index,
                 "width": built.widths[name],
-                "misshapen": self._message(f"{name} must have a row of {built.widths[name]} values for each token."),
+                "misshapen": message(
+                    self.label, f"{name} must have a row of {built.widths[name]} values for each token."
+                ),
             }
             for name, index in self._activations.items()
         )
@@ -95,12 +94,9 @@ class _Node:
             threads=usable_cores(),  # This only shapes the tasks. The session's own pool runs them.
             allocate=function_address(ctypes.pythonapi.PyMem_RawMalloc),
             free=function_address(ctypes.pythonapi.PyMem_RawFree),
-            out_of_memory=self._message("out of memory."),
+            out_of_memory=message(self.label, "out of memory."),
             **_lifetime(),
         )
-
-    def _message(self, text: str) -> NDArray[np.uint8]:
-        return np.frombuffer(f"{self.label}: {text}\0".encode(), np.uint8)
 
 
 _nodes: dict[int, _Node] = {}
@@ -114,8 +110,8 @@ def label(variant: Variant, info: NodeInfo) -> str:
 def create(variant: Variant, info: NodeInfo) -> int:
     """The address of the node's record."""
     node = _Node(variant, info)
-    if node.departure and not any(other.departure and other.session == node.session for other in list(_nodes.values())):
-        warnings.warn(f"{node.label}, {node.departure}. Other nodes may be affected too.", stacklevel=1)
+    if node.departure:
+        creation.warn_of_departure(node.label, node.departure)
     _nodes[node.record.address] = node
     return node.record.address
 

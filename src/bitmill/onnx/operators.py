@@ -7,7 +7,7 @@ from typing import Any
 from bitmill import checks
 from bitmill.formats.onnx import nbits, qmoe
 from bitmill.formats.onnx.qmoe import coding_of, scales_of
-from bitmill.onnx.matmul_nbits import MatMulNBits
+from bitmill.onnx.matmul_nbits import MatMulNBits, kernel_for
 from bitmill.onnx.qmoe import QMoE, check_attributes
 from bitmill.quant.coding import coding_for
 from bitmill.runtime.plan import Step
@@ -15,11 +15,30 @@ from bitmill.runtime.plan import Step
 Settings = dict[str, Any]
 
 
+KERNEL_SETTING = "bitmill.kernel"  # It also marks a session's options as registered.
+LUT_SETTING = "mlas.use_lut_gemm"
+BY_LEVEL = "default"
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What a session says about kernels."""
+
+    kernel: str | None
+    uses_lut: bool
+
+    @staticmethod
+    def of(setting: Callable[[str], str | None]) -> "Choice":
+        kernel = setting(KERNEL_SETTING)
+        return Choice(None if kernel == BY_LEVEL else kernel, setting(LUT_SETTING) == "1")
+
+
 @dataclass(frozen=True)
 class Built:
     steps: Callable[..., list[Step]]  # From the places of the output and of each activation.
     outputs: int
     widths: dict[str, int]  # Of each activation.
+    kernel: str
 
 
 @dataclass(frozen=True)
@@ -30,7 +49,7 @@ class Operator:
     attributes: dict[str, type]
     # (attributes, connected inputs): raises what is refused, and says how the result departs from stock.
     review: Callable[[Settings, Collection[str]], str | None]
-    build: Callable[[Settings, str | None, bool], Built]  # (weights and attributes, kernel, session uses LUT)
+    build: Callable[[Settings, Choice], Built]  # From its weights and attributes.
 
 
 def _review_matmul(attributes: Settings, connected: Collection[str]) -> None:
@@ -40,9 +59,14 @@ def _review_matmul(attributes: Settings, connected: Collection[str]) -> None:
     checks.block_size(attributes["block_size"])
 
 
-def _build_matmul(settings: Settings, kernel: str | None, uses_lut: bool) -> Built:
-    op = MatMulNBits(**settings, kernel=kernel or ("auto" if uses_lut and settings.get("bits") == 2 else None))
-    return Built(op._steps, settings["N"], {"A": settings["K"]})
+def matmul_kernel(attributes: Settings, choice: Choice) -> str:
+    lossy_anyway = choice.uses_lut and attributes.get("bits") == 2
+    return kernel_for(choice.kernel, attributes.get("accuracy_level", 0), lossy_anyway=lossy_anyway)
+
+
+def _build_matmul(settings: Settings, choice: Choice) -> Built:
+    op = MatMulNBits(**settings, kernel=matmul_kernel(settings, choice))
+    return Built(op._steps, settings["N"], {"A": settings["K"]}, op.kernel)
 
 
 def _review_moe(attributes: Settings, connected: Collection[str]) -> str | None:
@@ -60,17 +84,25 @@ def _review_moe(attributes: Settings, connected: Collection[str]) -> str | None:
     return None
 
 
-def _build_moe(settings: Settings, kernel: str | None, uses_lut: bool) -> Built:
+def _build_moe(settings: Settings, choice: Choice) -> Built:
     for fc in ("fc1", "fc2"):  # Older exporters declare [E, K, N * bits / 8] over the usual bytes.
         weights = settings[f"{fc}_experts_weights"]
         (experts, rows, *_) = scales_of(settings, fc).shape
         bits = coding_of(settings, fc).width
         if weights.ndim == 3 and weights.shape[1] != rows and weights.shape[2] * 8 == rows * bits:
             settings = settings | {f"{fc}_experts_weights": weights.reshape(experts, rows, -1)}
-    op = QMoE(**settings, kernel=kernel)
+    return _built(QMoE(**settings, kernel=choice.kernel))
+
+
+def _build_float_moe(settings: Settings, choice: Choice) -> Built:
+    return _built(QMoE(**{"fc1_scales": None, "fc2_scales": None} | settings, kernel="float"))
+
+
+def _built(op: QMoE) -> Built:
     hidden_size = op._mixture.hidden_size
     experts = op._mixture.experts
-    return Built(op._steps, hidden_size, {"input": hidden_size, "router_probs": experts, "router_weights": experts})
+    widths = {"input": hidden_size, "router_probs": experts, "router_weights": experts}
+    return Built(op._steps, hidden_size, widths, op.kernel)
 
 
 MATMUL = Operator(
@@ -85,15 +117,9 @@ QMOE = Operator(
     "QMoE",
     qmoe.INPUTS,
     qmoe.ACTIVATIONS,
-    {
-        **dict.fromkeys(("k", "block_size", "weights_prepacked", "accuracy_level", "expert_weight_bits"), int),
-        **{f"fc{n}_expert_weight_bits": int for n in (1, 2, 3)},
-        **dict.fromkeys(("swiglu_fusion", "swiglu_interleaved", "swiglu_limit_after_activation"), int),
-        **dict.fromkeys(("normalize_routing_weights", "use_sparse_mixer"), int),
-        **dict.fromkeys(("activation_alpha", "activation_beta", "swiglu_limit"), float),
-        **dict.fromkeys(("activation_type", "quant_type"), str),
-    },
+    qmoe.ATTRIBUTES,
     _review_moe,
     _build_moe,
 )
-OPERATORS = (MATMUL, QMOE)
+MOE = Operator("MoE", qmoe.FLOAT_INPUTS, qmoe.ACTIVATIONS, qmoe.ATTRIBUTES, lambda *_: None, _build_float_moe)
+OPERATORS = (MATMUL, QMOE)  # Those that can run by themselves.

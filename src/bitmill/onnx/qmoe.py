@@ -73,7 +73,9 @@ class QMoE:
         has_fc3 = fc3_experts_weights is not None
 
         def read(fc: str) -> tuple[Quantized, Floats | None]:
-            weights = read_projection(given, fc)
+            name = f"{fc}_experts_weights"
+            is_float = given[f"{fc}_scales"] is None and checks.is_float(np.asarray(given[name]).dtype)
+            weights = arrays.weights(name, given[name]) if is_float else read_projection(given, fc)
             return weights, arrays.bias(f"{fc}_experts_bias", given[f"{fc}_experts_bias"], weights.shape[:2])
 
         (fc1, bias) = read("fc1")

@@ -14,19 +14,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bitmill.onnx import provider
+from bitmill.onnx.placement import creation
+
 # A model's opset_import for com.microsoft, as protobuf spells it, and the entry that marks external data.
 _DOMAIN = b"\x0a\x0dcom.microsoft\x10"
 _IMPORT = b"\x42\x11" + _DOMAIN + b"\x01"
 _EXTERNAL = b"\x0a\x08location\x12"
 _EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
-
-
-class _Creation(threading.local):
-    stands_aside = False  # The operators then go by other names, and replace nothing.
-    nodes = 0
-
-
-creation = _Creation()
+_ONLY_CPU = (None, [], (), [provider.CPU], (provider.CPU,), [(provider.CPU, {})])
 _external_folder_lock = threading.Lock()
 
 
@@ -41,19 +37,28 @@ class _Source:
 
 
 @functools.cache
-def watch(session_class: Any, attach: Callable[[Any], bool]) -> None:
-    """`attach` readies a session's options, and says whether they are registered."""
+def watch(session_class: Any, attach: Callable[[Any], bool], add_provider: Callable[[Any], bool]) -> None:
+    """`attach` readies a session's options, and says whether they are registered. `add_provider` is like it."""
     create = session_class._create_inference_session
 
     @functools.wraps(create)
-    def create_with_bitmill(session: Any, *arguments: Any, **keywords: Any) -> None:
-        plainly = functools.partial(create, session, *arguments, **keywords)
-        if session._sess_options is None or not attach(session._sess_options):
-            plainly()
+    def create_with_bitmill(session: Any, providers: Any, provider_options: Any, *more: Any, **keywords: Any) -> None:
+        options = session._sess_options
+        if options is None or not attach(options):
+            create(session, providers, provider_options, *more, **keywords)
             return
         source = _importing_our_domain(_Source(session._model_path, session._model_bytes))
+        is_for_cpu = not any(provider_options or ()) and providers in _ONLY_CPU
+        # A graph with a provider's own nodes cannot be saved.
+        fuses = is_for_cpu and not source.is_ort_format and not options.optimized_model_filepath
+        if is_for_cpu and add_provider(options):
+            providers = provider_options = None  # Or those of the options would not count.
         with _made_from(session, source):
-            reason = _create(plainly)
+            reason = _create(functools.partial(create, session, providers, provider_options, *more, **keywords), fuses)
+        creation.keep_with(session)
+        # Programs pass these on to other sessions.
+        session._providers = [name for name in session._providers if name != provider.NAME]
+        session._provider_options.pop(provider.NAME, None)
         if reason and source.is_ort_format:
             reason = "ONNX Runtime keeps its own kernels for a model in .ort format. Use the .onnx file."
         if reason:
@@ -62,23 +67,32 @@ def watch(session_class: Any, attach: Callable[[Any], bool]) -> None:
     session_class._create_inference_session = create_with_bitmill
 
 
-def _create(create: Callable[[], None]) -> str | None:
-    """Returns the reason, if ONNX Runtime runs all of the session by itself."""
-    creation.nodes = 0
+def _create(create: Callable[[], None], fuses: bool) -> str | None:
+    """With regions, or else with single nodes, or else without bitmill. Returns the reason if no node runs on it."""
+    refusal = first = _refusal(create, fuses=fuses)
+    if first and fuses and not (refusal := _refusal(create)):
+        warnings.warn(f"bitmill runs this session's matrices one by one, and no more: {first}", stacklevel=4)
+    if refusal:
+        if _refusal(create, stands_aside=True):
+            raise refusal
+        return str(refusal)
+    if any(each.kernel for each in creation.placements.values()):
+        return None
+    return "it has no MatMulNBits or QMoE on the CPU. Use a model that is quantized in blocks."
+
+
+def _refusal(create: Callable[[], None], *, fuses: bool = False, stands_aside: bool = False) -> Exception | None:
+    creation.begin()
+    creation.fuses = fuses
+    creation.stands_aside = stands_aside
     try:
         create()
     except Exception as error:  # ONNX Runtime's have no narrower base.
-        creation.stands_aside = True
-        try:
-            create()
-        except Exception:
-            raise error from None
-        finally:
-            creation.stands_aside = False
-        return str(error)
-    return (
-        None if creation.nodes else "it has no MatMulNBits or QMoE on the CPU. Use a model that is quantized in blocks."
-    )
+        return error
+    finally:
+        creation.fuses = True
+        creation.stands_aside = False
+    return None
 
 
 def _importing_our_domain(source: _Source) -> _Source:

@@ -20,6 +20,7 @@ from bitmill.simd.types import BYTES, I64
 from bitmill.simd.values import Value
 
 MOST_OPERANDS = 8
+MOST_ARGUMENTS = 64
 STREAMING_ROWS = 4  # With so few, a step waits for memory.
 _MOST_ROWS = 512
 _ALL_ROWS = 1 << 40
@@ -80,7 +81,7 @@ class Invocation(Record):
 
     @classmethod
     def with_room(cls, b: Builder) -> "Invocation":
-        return cls(b.stack(I64, len(cls.fields) + MOST_OPERANDS))
+        return cls(b.stack(I64, len(cls.fields) + MOST_ARGUMENTS))
 
     @property
     def arguments(self) -> Value:
@@ -96,7 +97,7 @@ def run_program(b: Builder) -> None:
 def _run_from_python(b: Builder) -> None:
     """The arguments are array objects, whose data is slow to find from Python."""
     invocation = Invocation.parameter(b)
-    arguments = b.stack(BYTES, MOST_OPERANDS)
+    arguments = b.stack(BYTES, MOST_ARGUMENTS)
     with b.loop(0, _Program(invocation.program).argument_count) as index:
         # NumPy's ABI puts the data pointer right after the object's header.
         arguments[index] = (invocation.arguments[index] + object.__basicsize__).view(BYTES).load()
@@ -139,7 +140,7 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 class Plan:
     def __init__(self, steps: Sequence[Step], *arguments: Argument, uncut: bool = False) -> None:
         """It is called with an array for each of `arguments`. If `uncut`, each step gets all the rows at once."""
-        assert max(len(arguments), *(len(step.operands) for step in steps)) <= MOST_OPERANDS
+        assert len(arguments) <= MOST_ARGUMENTS and all(len(step.operands) <= MOST_OPERANDS for step in steps)
         starts: dict[Region, int] = {}
         buffer_bytes = 0
         for region in (as_columns(place).region for step in steps for place in step.operands):

@@ -36,6 +36,13 @@ def function_address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
+def yield_core() -> int:
+    """The address of the system's function that lets another thread run."""
+    if sys.platform == "win32":
+        return function_address(ctypes.windll.kernel32.SwitchToThread)
+    return function_address(ctypes.CDLL(None).sched_yield)
+
+
 def _held_lock() -> int:
     lock = int(_allocate_lock())
     _acquire(lock, 0)
@@ -49,17 +56,13 @@ def _write(memory: Memory, record: type[Record], index: int = 0, /, **values: in
 
 class _Threads:
     def __init__(self) -> None:
-        if sys.platform == "win32":
-            yield_core = ctypes.windll.kernel32.SwitchToThread
-        else:
-            yield_core = ctypes.CDLL(None).sched_yield
         self._workers = Memory(bytes(Worker.size() * MAX_THREADS), [])
         self._pool = Pool.fill(
             workers=self._workers,
             caller_lock=_held_lock(),
             acquire=function_address(_acquire),
             release=function_address(_release),
-            yield_core=function_address(yield_core),
+            yield_core=yield_core(),
         )
         self._parallel_for = jit.native(workers.parallel_for)
         self._work = jit.native(workers.work)

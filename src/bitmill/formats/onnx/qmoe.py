@@ -24,6 +24,15 @@ INPUTS = (
     *(f"fc{n}_zero_points" for n in (1, 2, 3)),
     *("router_weights", "fc1_global_scale", "fc2_global_scale", *FP8_INPUTS),
 )
+FLOAT_INPUTS = (*INPUTS[:2], *(f"fc{n}_experts_{part}" for n in (1, 2, 3) for part in ("weights", "bias")))  # MoE's.
+ATTRIBUTES: dict[str, type] = {
+    **dict.fromkeys(("k", "block_size", "weights_prepacked", "accuracy_level", "expert_weight_bits"), int),
+    **{f"fc{n}_expert_weight_bits": int for n in (1, 2, 3)},
+    **dict.fromkeys(("swiglu_fusion", "swiglu_interleaved", "swiglu_limit_after_activation"), int),
+    **dict.fromkeys(("normalize_routing_weights", "use_sparse_mixer"), int),
+    **dict.fromkeys(("activation_alpha", "activation_beta", "swiglu_limit"), float),
+    **dict.fromkeys(("activation_type", "quant_type"), str),
+}
 
 _FP4 = {"fp4": MXFP4, "nvfp4": NVFP4}
 

@@ -2,10 +2,14 @@
 
 y[i]        = x[i] * cos[i] - x[i + half] * sin[i]
 y[i + half] = x[i + half] * cos[i] + x[i] * sin[i]
+
+Interleaved, dimension 2i turns with dimension 2i + 1.
 """
 
+from functools import partial
+
 from bitmill import jit
-from bitmill.kernels.vectors import each_vector
+from bitmill.kernels.vectors import LANES, each_vector
 from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.runtime.places import Place
 from bitmill.runtime.plan import Step
@@ -27,28 +31,29 @@ class _Heads(Record):
     half = Field()
 
 
-def step(head_size: int, x: Place, rotations: Place, y: Place) -> Step:
+def step(head_size: int, x: Place, rotations: Place, y: Place, *, interleaved: bool = False) -> Step:
     """y may take x's place."""
     assert x.width % head_size == 0 and rotations.width <= head_size
     settings = _Heads.fill(length=x.width, head_size=head_size, half=rotations.width // 2)
-    return Step(jit.native(rotate), settings, _Call.bind(x=x, rotations=rotations, y=y))
+    return Step(jit.native(rotate, interleaved), settings, _Call.bind(x=x, rotations=rotations, y=y))
 
 
-def rotate(b: Builder) -> None:
+def rotate(b: Builder, interleaved: bool) -> None:
     call = _Call.parameter(b)
-    each_row(b, call, call.rows, _Heads(call.settings).length // 2, _rotate_row)
+    each_row(b, call, call.rows, _Heads(call.settings).length // 2, partial(_rotate_row, interleaved))
 
 
-def _rotate_row(b: Builder, call: _Call, row: Value) -> None:
+def _rotate_row(interleaved: bool, b: Builder, call: _Call, row: Value) -> None:
     job = _Heads(call.settings)
     half = job.half
     cosines = call.rotations[row]
     with b.loop(0, job.length, job.head_size) as head:
         x = call.x[row] + head
         y = call.y[row] + head
-        for i, lanes in each_vector(b, half):
-            low, high, cos, sin = ((start + i).load(lanes) for start in (x, x + half, cosines, cosines + half))
-            y[i] = low * cos - high * sin
-            y[i + half] = high * cos + low * sin
+        for i, lanes in each_vector(b, half, 1 if interleaved else LANES):
+            first, second = (i * 2, i * 2 + 1) if interleaved else (i, i + half)
+            low, high, cos, sin = (at.load(lanes) for at in (x + first, x + second, cosines + i, cosines + half + i))
+            y[first] = low * cos - high * sin
+            y[second] = high * cos + low * sin
         for i, lanes in each_vector(b, job.head_size - half * 2):
             y[half * 2 + i] = (x + half * 2 + i).load(lanes)

@@ -7,13 +7,14 @@ from bitmill.kernels.matmul.layout import CHUNK, TILE, Layout
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.reader import Reader, Weights
 from bitmill.kernels.matmul.records import Matrix
+from bitmill.kernels.rowwise import grouped
 from bitmill.kernels.tokens import TokensCall
-from bitmill.runtime.calls import RowsOf, each_row
-from bitmill.runtime.places import Place
+from bitmill.runtime.calls import Call, RowsOf, each_row
+from bitmill.runtime.places import Buffer, Place
 from bitmill.runtime.plan import Step
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import BYTES, F32
+from bitmill.simd.types import BYTES, F32, I64, Type
 from bitmill.simd.values import Value
 
 
@@ -58,3 +59,27 @@ def embed(b: Builder, layout: Layout, hadamard_block: int | None) -> None:
 
     call = _Call.parameter(b)
     each_row(b, call, call.rows, Matrix(_Table(call.settings).matrix).inputs * 8, look_up)
+
+
+class _Ids(Call):
+    ids = RowsOf(I64)  # Or of 32 bits.
+    rows_of_table = RowsOf(I64)
+    gains = RowsOf(F32)
+
+
+def gather_steps(table: Packed, ids: Place, y: Place) -> list[Step]:
+    """For ids that nobody has checked. A negative one counts from the end, and one out of range gives zeros."""
+    rows = Buffer(1, I64)
+    gains = Buffer(1)
+    resolving = Step(jit.native(resolve, ids.element), _Table.fill(matrix=table.matrices()), [ids, rows, gains])
+    return [resolving, step(table, 1, rows, y), grouped.weigh_step(y, gains, y)]
+
+
+def resolve(b: Builder, element: Type) -> None:
+    call = _Ids.parameter(b)
+    count = Matrix(_Table(call.settings).matrix).outputs
+    with b.loop(0, call.rows) as row:
+        id = call.ids[row].view(element)[0].to(I64)
+        is_inside = (id >= -count) & (id < count)
+        call.rows_of_table[row][0] = is_inside.select((id < 0).select(id + count, id), 0)
+        call.gains[row][0] = is_inside.select(b.constant(F32, 1), 0)

@@ -1,0 +1,64 @@
+"""ONNX Runtime's C API, from generated code. A failure leaves the function with its status."""
+
+from bitmill.onnx.c_api import INVALID_ARGUMENT, SLOTS
+from bitmill.runtime.calls import Team
+from bitmill.simd.builder import Builder
+from bitmill.simd.types import BYTES, I64
+from bitmill.simd.values import Operand, Value
+
+MAX_RANK = 64
+
+
+class Context:
+    """Of one run of a node."""
+
+    def __init__(self, b: Builder, api: Value, context: Value) -> None:
+        self._b = b
+        self._api = api
+        self._context = context
+
+    def team(self, threads: Value) -> Team:
+        parallel_for = self._api[SLOTS["KernelContext_ParallelFor"]]
+        return Team.on_stack(self._b, parallel_for=parallel_for, context=self._context, threads=threads, upcoming=0)
+
+    def input(self, index: Operand, misshapen: Value) -> tuple[Value, Value, Value]:
+        """Its data, its rank, and its shape, with room for one more axis."""
+        b = self._b
+        shape = b.stack(I64, MAX_RANK + 1)
+        rank = b.stack(I64)
+        tensor = self._get("KernelContext_GetInput", self._context, index)
+        self.fail_if(tensor.eq(0), misshapen)
+        info = self._get("GetTensorTypeAndShape", tensor)
+        self._checked("GetDimensionsCount", info, rank)
+        self._checked("GetDimensions", info, shape, rank[0].min(MAX_RANK))
+        self._call("ReleaseTensorTypeAndShapeInfo", info)
+        self.fail_if(rank[0] > MAX_RANK, misshapen)
+        return self._get("GetTensorMutableData", tensor), rank[0], shape
+
+    def output(self, index: Operand, shape: Value, rank: Operand) -> Value:
+        return self._get(
+            "GetTensorMutableData", self._get("KernelContext_GetOutput", self._context, index, shape, rank)
+        )
+
+    def product(self, shape: Value, axes: Value) -> Value:
+        total = self._b.variable(1)
+        with self._b.loop(0, axes) as axis:
+            total.value *= shape[axis]
+        return total.value
+
+    def fail_if(self, condition: Value, message: Value) -> None:
+        with self._b.when(condition):
+            self._b.finish(self._call("CreateStatus", INVALID_ARGUMENT, message))
+
+    def _call(self, name: str, *arguments: Operand) -> Value:
+        return self._api[SLOTS[name]](*arguments)
+
+    def _checked(self, name: str, *arguments: Operand) -> None:
+        status = self._call(name, *arguments)
+        with self._b.when(status.ne(0)):
+            self._b.finish(status)
+
+    def _get(self, name: str, *arguments: Operand) -> Value:
+        result = self._b.stack(BYTES)
+        self._checked(name, *arguments, result)
+        return result.load()

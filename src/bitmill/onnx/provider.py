@@ -1,0 +1,240 @@
+"""A plugin execution provider, which takes each region of a graph as one node, and leaves the rest.
+
+What ONNX Runtime may call as the process ends is native, since Python may be gone by then.
+"""
+
+import ctypes
+import functools
+import sys
+from ctypes import CFUNCTYPE, c_size_t, c_void_p
+from typing import Any
+
+import numpy as np
+
+from bitmill import jit
+from bitmill.kernels.matmul import arena
+from bitmill.onnx import run_region
+from bitmill.onnx.c_api import Api, api_at, callback, guarded, message
+from bitmill.onnx.graph_api import Graph
+from bitmill.onnx.operators import Choice
+from bitmill.onnx.placement import creation
+from bitmill.onnx.region_plan import RegionPlan
+from bitmill.regions.partition import Partition
+from bitmill.regions.region import Region
+from bitmill.runtime import plan
+from bitmill.runtime.cores import usable_cores
+from bitmill.runtime.pool import function_address, keep_forever, yield_core
+from bitmill.simd.builder import Builder
+from bitmill.simd.records import Field, Memory, Record
+from bitmill.simd.types import BYTES, I32
+
+NAME = "BitmillExecutionProvider"
+CPU = "CPUExecutionProvider"
+IN_ORDER = (NAME, CPU)  # If the second is not named, ONNX Runtime warns of each session that uses it.
+VERSION = 24  # Of the tables below, and the oldest ONNX Runtime that they are used with.
+_CPU_DEVICE = 0
+_ERRORS_ONLY = 3
+_SPARE_SLOTS = 64  # Functions that we lack are null.
+_CREATE_DEVICE, _ADD_NODES_TO_FUSE = 0, 2  # In the table for providers.
+
+_providers: dict[int, tuple[Memory, Choice, list[Memory]]] = {}  # With the regions that each has compiled.
+keep_forever(_providers)
+
+
+class _Owner(Record):
+    """What follows a factory's or a provider's table of functions."""
+
+    python_is_running = Field(BYTES)
+    release = Field(BYTES)
+
+
+def _table(functions: dict[int, int]) -> Memory:
+    words = np.zeros(_SPARE_SLOTS, np.int64)
+    words[[0, *functions]] = [VERSION, *functions.values()]
+    owner = _Owner.fill(python_is_running=function_address(ctypes.pythonapi.Py_IsInitialized), release=_release())
+    return Memory.join([Memory(words.tobytes(), []), owner, Memory(f"{NAME}\0".encode().ljust(32, b"\0"), [])])
+
+
+def name_of(b: Builder) -> None:
+    b.finish((b.parameter() + (8 * _SPARE_SLOTS + _Owner.size())).as_integer())
+
+
+def nothing(b: Builder) -> None:
+    """Succeeds."""
+
+
+def give_null(b: Builder, place: int) -> None:
+    """Succeeds, with a null result in its parameter of this number."""
+    [b.parameter(BYTES.pointer) for _ in range(place + 1)][-1].store(0)
+
+
+def release_provider(b: Builder) -> None:
+    owner = _Owner(b.parameter() + 8 * _SPARE_SLOTS)
+    provider = b.parameter()
+    with b.when(owner.python_is_running(returns=I32).ne(0)):
+        owner.release(provider)
+
+
+@functools.cache
+def _release() -> int:
+    return callback(lambda provider: _providers.pop(provider) and 0, 1)
+
+
+def create_factories(name: int, api_base: int, logger: int, factories: int, most: int, count: int) -> int:
+    c_size_t.from_address(factories).value = _factory(api_at(api_base)).address
+    c_size_t.from_address(count).value = 1
+    return 0
+
+
+@functools.cache
+def _factory(api: Api) -> Memory:
+    def supported_devices(factory: int, devices: int, count: int, results: int, most: int, found: int) -> None:
+        hardware = (c_size_t * count).from_address(devices)
+        cpu = next(each for each in hardware if api.call("HardwareDevice_Type", each) & 0xFFFFFFFF == _CPU_DEVICE)
+        _for_providers(api, _CREATE_DEVICE, factory, cpu, None, None, results)
+        c_size_t.from_address(found).value = 1
+
+    def create_provider(
+        factory: int, devices: int, metadata: int, count: int, options: int, log: int, out: int
+    ) -> None:
+        table = _table(functions)
+        _providers[table.address] = (table, Choice.of(functools.partial(api.setting, options)), [])
+        c_size_t.from_address(out).value = table.address
+
+    name = jit.native(name_of)
+    idle = jit.native(nothing)
+    functions = {1: name, 2: guarded(api, functools.partial(_claim, api), 3), 4: idle}
+    functions[3] = guarded(api, functools.partial(_compile, api), 6)
+    version = ctypes.create_string_buffer(b"1.0.0")
+    table = _table(
+        {
+            **dict.fromkeys((1, 2), name),  # And its vendor's.
+            3: guarded(api, supported_devices, 6),
+            4: guarded(api, create_provider, 7),
+            5: jit.native(release_provider),
+            **dict.fromkeys((6, 10, 12), idle),  # No vendor id, no allocator to release, no streams.
+            7: callback(lambda _: ctypes.addressof(version), 1),
+            9: jit.native(give_null, 3),  # No allocator of its own,
+            11: jit.native(give_null, 1),  # and no transfer of data.
+        }
+    )
+    keep_forever(table)
+    return table
+
+
+def _for_providers(api: Api, slot: int, *arguments: Any) -> None:
+    function = c_size_t.from_address(api.call("GetEpApi") + 8 * slot).value
+    api.check(CFUNCTYPE(c_size_t, *[c_void_p] * len(arguments))(function)(*arguments))
+
+
+def _claim(api: Api, provider: int, handle: int, support: int) -> None:
+    """Nodes inside an If or a Loop are left to the custom operators."""
+    if not creation.fuses or api.get(c_void_p, "Graph_GetParentNode", handle):
+        return
+    graph = Graph(api, handle)
+    partition = Partition(graph.view)
+    for node in graph.view.nodes:
+        if node.domain != NAME and not node.operator.startswith(NAME):
+            creation.place(node.name, node.operator, reason=partition.reasons.get(node))
+    dropping_constants = np.array([VERSION, 1], np.uint32)
+    for region in partition.regions:
+        nodes = (c_size_t * len(region.nodes))(*(graph.handles[node] for node in region.nodes))
+        _for_providers(api, _ADD_NODES_TO_FUSE, support, nodes, len(nodes), dropping_constants.ctypes.data)
+
+
+def _compile(api: Api, provider: int, graphs: int, fused_nodes: int, count: int, results: int, contexts: int) -> None:
+    _, choice, kept = _providers[provider]
+    handles, fused, records = ((c_size_t * count).from_address(each) for each in (graphs, fused_nodes, results))
+    for index in range(count):
+        graph = Graph(api, handles[index])
+        inputs, outputs = (graph.names("Node", kind, fused[index]) for kind in ("Inputs", "Outputs"))
+        (region,) = Partition(graph.view).regions
+        assert len(region.nodes) == len(graph.view.nodes)
+        with arena.together():
+            built = RegionPlan(graph.view, region, [name for name in outputs if name in region.values], choice)
+        for node in region.nodes:
+            creation.ran(node.name, node.operator, built.kernels.get(node, "float"), choice, node.attributes)
+        for node, departure in built.departures.items():
+            creation.warn_of_departure(f"bitmill's {node.operator}, node {node.name!r}", departure)
+        kept.append(_record(api, region, built, inputs, outputs))
+        records[index] = kept[-1].address
+
+
+def _record(api: Api, region: Region, built: RegionPlan, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Memory:
+    def port(name: str | None) -> int:
+        return inputs.index(name) if name else run_region.ABSENT
+
+    caches = [
+        {
+            "past": port(past),
+            "present": outputs.index(present),
+            "kv_heads": each.heads.kv_heads,
+            "head_size": each.heads.size,
+        }
+        for each in built.attentions
+        for past, present in zip(each.past, each.present, strict=True)
+    ]
+    if len(caches) > run_region.MOST_CACHES:
+        raise ValueError(f"it has over {run_region.MOST_CACHES // 2} layers of attention.")
+    results = [
+        {"index": i, "width": region.values[n].rows.columns} for i, n in enumerate(outputs) if n in region.values
+    ]
+    first = region.nodes[0]
+    label = f"bitmill's {first.operator}, node {first.name!r}"
+    width = region.rows.columns if region.rows else 0
+    role = "A" if first.operator == "MatMulNBits" else "its input"
+    shape = (f"a row of {width} values" if width else "an id") + " for each token"
+    last_positions, total_length = region.lengths or (None, None)
+    return run_region.Fused.fill(
+        version=VERSION,
+        create_state=jit.native(give_null, 2),
+        compute=jit.native(run_region.compute),
+        release_state=jit.native(nothing),
+        api=api.address,
+        origin=port(region.origin),
+        last_positions=port(last_positions),
+        total_length=port(total_length),
+        position_ids=port(region.position_ids),
+        width=width,
+        rank=region.rank,
+        positions=built.positions[False],
+        given_positions=built.positions[True],
+        outputs=run_region.Output.fill_array(results),
+        output_count=len(results),
+        caches=run_region.CachePorts.fill_array(caches),
+        cache_count=len(caches),
+        run_program=jit.native(plan.run_program),
+        program=built.plan.program,
+        rows_at_once=built.plan.rows_at_once,
+        scratch_per_row=built.plan.scratch_per_row,
+        fixed_scratch=built.plan.fixed_scratch,
+        threads=usable_cores(),  # At most. The session's own pool gives as many as it has.
+        allocate=function_address(ctypes.pythonapi.PyMem_RawMalloc),
+        free=function_address(ctypes.pythonapi.PyMem_RawFree),
+        copy=function_address(ctypes.memmove),
+        fill_bytes=function_address(ctypes.memset),
+        yield_core=yield_core(),
+        misshapen=message(label, f"{role} must have {shape}{', by sequence and position' * bool(region.rank)}."),
+        bad_cache=message("bitmill's GroupQueryAttention", "seqlens_k, total_sequence_length and the cache disagree."),
+        bad_position=message("bitmill's RoPE", "each token needs a position that is in cos_cache and sin_cache."),
+        out_of_memory=message(label, "out of memory."),
+    )
+
+
+def append(api: Api, options: int, library: str) -> None:
+    """Adds the provider to a session's options. ONNX Runtime has one environment, which it counts the users of."""
+    environment, devices = _devices(api, library)
+    for name in IN_ORDER:
+        device = (c_size_t * 1)(devices[name])
+        api.checked("SessionOptionsAppendExecutionProvider_V2", options, environment, device, 1, None, None, 0)
+
+
+@functools.cache
+def _devices(api: Api, library: str) -> tuple[int, dict[str, int]]:
+    environment = api.get(c_void_p, "CreateEnv", _ERRORS_ONLY, b"bitmill")
+    path = ctypes.create_unicode_buffer(library) if sys.platform == "win32" else library.encode()
+    api.checked("RegisterExecutionProviderLibrary", environment, NAME.encode(), path)
+    first = c_size_t()
+    count = api.get(c_size_t, "GetEpDevices", environment, ctypes.byref(first))
+    devices = (c_size_t * count).from_address(first.value)
+    return environment, {ctypes.string_at(api.call("EpDevice_EpName", each)).decode(): each for each in devices}

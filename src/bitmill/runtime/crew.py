@@ -1,0 +1,82 @@
+"""A team made of a host's threads, for the length of one plan.
+
+A host's `parallel_for` takes microseconds to start and to end, and a token needs hundreds of them. So it is called
+once. The first of its tasks to start runs the plan, and the others take that one's jobs until it is done.
+"""
+
+from collections.abc import Callable
+
+from bitmill.runtime.calls import Team
+from bitmill.runtime.plan import Invocation
+from bitmill.simd.atomics import Atomic
+from bitmill.simd.builder import Builder
+from bitmill.simd.records import Field, Record, Separate
+from bitmill.simd.types import BYTES, I64
+from bitmill.simd.values import Value
+
+_PAUSES_PER_YIELD = 512
+_DISBANDED = -1
+
+
+class _Crew(Record):
+    tickets = Field()  # The job's tasks that nobody has taken.
+    task = Field(BYTES)
+    data = Field(BYTES)
+    count = Field()
+    run_program = Field(BYTES)
+    invocation = Field(BYTES)
+    yield_core = Field(BYTES)
+    arrivals = Field()
+    finished = Separate()
+
+    def atomic(self, name: str) -> Atomic:
+        return Atomic(self.address_of(name))
+
+
+def run(b: Builder, host: Team, run_program: Value, invocation: Invocation, yield_core: Value) -> None:
+    known = {"run_program": run_program, "invocation": invocation.address, "yield_core": yield_core}
+    crew = _Crew.on_stack(b, tickets=0, arrivals=0, **known)
+    team = Team.on_stack(b, parallel_for=_parallel_for(b), context=crew.address, threads=host.threads, upcoming=0)
+    invocation.team = team.address
+    host.parallel_for(host.context, _member(b), host.threads, 0, crew.address)
+
+
+def _member(outer: Builder) -> Value:
+    b, address = outer.function()
+    crew = _Crew.parameter(b)
+    b.parameter(I64)
+    with b.when(crew.atomic("arrivals").add(1).eq(0)):
+        crew.run_program(crew.invocation)
+        crew.atomic("tickets").exchange(_DISBANDED)
+    _work_until(b, crew, lambda: crew.atomic("tickets").load().eq(_DISBANDED))
+    return address
+
+
+def _parallel_for(outer: Builder) -> Value:
+    b, address = outer.function()
+    crew = _Crew.parameter(b)
+    crew.task = b.parameter()
+    crew.count = count = b.parameter(I64)
+    b.parameter(I64)
+    crew.data = b.parameter()
+    crew.finished = 0
+    crew.atomic("tickets").exchange(count)
+    _work_until(b, crew, lambda: crew.atomic("finished").load().eq(count))
+    return address
+
+
+def _work_until(b: Builder, crew: _Crew, is_over: Callable[[], Value]) -> None:
+    pauses = b.variable(0)
+    with b.forever() as working:
+        left = crew.atomic("tickets").load()
+        # A ticket keeps its job open, so only then is it safe to read what the job is.
+        with b.when(left > 0), b.when(crew.atomic("tickets").replace(left, left - 1)):
+            crew.task(crew.data, crew.count - left)
+            crew.atomic("finished").add(1)
+            pauses.value = 0
+        with b.when(left <= 0):
+            working.leave_if(is_over())
+            b.target.pause(b)
+            pauses.value += 1
+            with b.when((pauses.value % _PAUSES_PER_YIELD).eq(0)):
+                crew.yield_core()
