@@ -5,6 +5,9 @@ from support import WIDTHS, error, gaussian, random_weights, top_code
 
 import bitmill
 from bitmill import Quantized, quantize
+from bitmill.kernels.matmul.packed import pack
+from bitmill.kernels.matmul.unpacking import unpack
+from bitmill.ops.choice import nearest_kernel
 from bitmill.quant import bitstream
 
 
@@ -125,3 +128,10 @@ W, CODES, SCALES = np.ones((2, 32), np.float32), np.ones((2, 32), np.uint8), np.
 def test_bad_arguments_are_named(make, kind, message):
     with pytest.raises(kind, match=message):
         make()
+
+
+@pytest.mark.parametrize("bits", [*range(1, 9), "ternary", "mxfp4", "nvfp4"])
+def test_unpacking_undoes_packing(bits, kernel):
+    weights = bitmill.quantize(np.random.default_rng(0).standard_normal((2, 37, 100)), bits=bits)
+    packed = pack(weights, None, nearest_kernel(weights, kernel))
+    assert np.array_equal(unpack(packed).dequantize(), weights.dequantize())

@@ -1,7 +1,7 @@
 """Fast, reproducible 1- to 8-bit neural network weights on ordinary CPUs.
 
-The public API is what this module, `bitmill.onnx`, `bitmill.server`, `bitmill.ray` and `bitmill.harness` export.
-Everything else is private.
+The public API is what this module, `bitmill.onnx`, `bitmill.torch`, `bitmill.server`, `bitmill.ray` and
+`bitmill.harness` export. Everything else is private.
 """
 
 import importlib
@@ -53,7 +53,7 @@ else:
     }
 
     def __getattr__(name: str) -> object:
-        if name in ("onnx", "server"):
+        if name in ("onnx", "server", "torch"):
             return importlib.import_module(f"bitmill.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'bitmill' has no attribute {name!r}")

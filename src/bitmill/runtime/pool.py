@@ -9,7 +9,7 @@ import operator
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -128,6 +128,15 @@ def alone() -> Iterator[None]:
     _own.team = _ALONE.address
     try:
         yield
+    finally:
+        _own.team = 0
+
+
+def call_on(team: int, layer: Callable[..., Any], *arrays: Any) -> Any:
+    """With a host's `Team` in place of the pool."""
+    _own.team = team
+    try:
+        return layer(*arrays)
     finally:
         _own.team = 0
 

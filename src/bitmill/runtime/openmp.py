@@ -1,0 +1,44 @@
+"""A team made of a host's OpenMP threads. Those spin after each job, and would take the cores from ours."""
+
+import functools
+
+from bitmill import jit
+from bitmill.runtime.calls import Team
+from bitmill.simd.atomics import Atomic
+from bitmill.simd.builder import Builder
+from bitmill.simd.records import Field, Memory, Record
+from bitmill.simd.types import BYTES, I64
+
+
+class _Host(Record):
+    parallel = Field(BYTES)  # GOMP_parallel(function, data, threads, flags)
+    threads = Field()
+
+
+class _Job(Record):
+    task = Field(BYTES)
+    data = Field(BYTES)
+    count = Field()
+    next_task = Field()
+
+
+@functools.cache
+def team(parallel: int, threads: int) -> Memory:
+    host = _Host.fill(parallel=parallel, threads=threads)
+    return Team.fill(parallel_for=jit.native(parallel_for), context=host, threads=threads)
+
+
+def parallel_for(b: Builder) -> None:
+    inner, member = b.function()
+    job = _Job.parameter(inner)
+    with inner.forever() as claiming:
+        index = Atomic(job.address_of("next_task")).add(1)
+        claiming.leave_if(index >= job.count)
+        job.task(job.data, index)
+
+    host = _Host.parameter(b)
+    task = b.parameter()
+    count = b.parameter(I64)
+    b.parameter(I64)
+    job = _Job.on_stack(b, task=task, data=b.parameter(), count=count, next_task=0)
+    host.parallel(member, job.address, host.threads, 0)

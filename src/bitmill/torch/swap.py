@@ -1,0 +1,82 @@
+"""`quantize_`."""
+
+import fnmatch
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import Tensor, nn
+
+from bitmill.checkpoints.recipe import warn_if_ruinous
+from bitmill.kernels.matmul import arena
+from bitmill.kernels.matmul.packed import Packed, pack
+from bitmill.ops import arrays
+from bitmill.ops.choice import choose_kernel
+from bitmill.ops.quantize import quantize
+from bitmill.torch.experts import QuantizedExperts, is_experts, projections
+from bitmill.torch.linear import QuantizedLinear
+from bitmill.torch.matrix import floats_of
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def quantize_(
+    module: Module, *, bits: int | str = 4, block_size: int | None = 32, kernel: str = "auto", skip: Iterable[str] = ()
+) -> Module:
+    """Rounds each `nn.Linear`, `Conv1D` and block of experts from transformers, in place, and frees its floats.
+
+    `bits`, `block_size` and `kernel` are as in `bitmill.quantize` and `bitmill.Linear`. `skip` has names of modules to
+    leave as they are, and may hold `*`. If anything is refused, nothing has changed.
+    """
+    if not isinstance(module, nn.Module) or isinstance(skip, str):
+        raise TypeError("quantize_ takes a torch.nn.Module, and skip a list of names.")
+    choose_kernel(quantize([[1.0]], bits=bits, block_size=block_size), kernel)
+    modules = dict(module.named_modules(remove_duplicate=False))
+    kept: set[nn.Module] = set()
+    for pattern in skip:
+        if not (names := fnmatch.filter(modules, pattern)):
+            raise ValueError(f"skip has {pattern!r}, and no module has such a name.")
+        kept.update(each for name in names for each in modules[name].modules())
+
+    def rounded(weights: Tensor, bias: Tensor | None = None) -> Packed:
+        quantized = quantize(floats_of(weights), bits=bits, block_size=block_size)
+        own = arrays.bias("bias", None if bias is None else floats_of(bias).copy(), quantized.shape[:-1])
+        return pack(quantized, own, choose_kernel(quantized, kernel))
+
+    swaps = []
+    with arena.together():
+        for name, each in ((name, each) for name, each in module.named_modules() if each not in kept):
+            try:
+                swaps += _prepare(each, rounded)
+            except (ValueError, TypeError) as error:
+                raise type(error)(f"The module {name or type(each).__name__} cannot be quantized: {error}") from None
+    if not swaps:
+        raise ValueError("This module has no float nn.Linear, Conv1D or block of experts to quantize.")
+    warn_if_ruinous(bits)
+    for swap in swaps:
+        swap()
+    return module
+
+
+def _prepare(module: nn.Module, rounded: Callable[..., Packed]) -> list[Callable[[], None]]:
+    """A subclass of `nn.Linear` may do anything with its weight, and so is left alone."""
+    kind = type(module)
+    is_conv = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    if is_experts(module):
+        packed = {name: rounded(weights, bias) for name, weights, bias in projections(module)}
+        names = [name for name in module._parameters if "_proj" in name]
+        return [partial(_swap, module, names, QuantizedExperts, packed, kind)]
+    if (kind is nn.Linear or is_conv) and "weight" in module._parameters:
+        weight = module.weight
+        return [
+            partial(_swap, module, ["weight"], QuantizedLinear, rounded(weight.T if is_conv else weight), weight.dtype)
+        ]
+    return []
+
+
+def _swap(module: Any, parameters: list[str], kind: type, *arguments: Any) -> None:
+    """It stays the same object, so its hooks and every reference to it hold."""
+    for name in parameters:
+        delattr(module, name)
+    module.__class__ = kind
+    module.become(*arguments)
