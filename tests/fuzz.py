@@ -84,6 +84,11 @@ def samples(root):
         "model-0000.safetensors",
     )
     yield from ((folder / name, folder, True) for name in names)
+    bitmill.quantize_model(
+        write_model(root / "floats", random_tensors(width=64, hidden=32), hidden_size=64),
+        path := root / "genai/model.onnx",
+    )
+    yield from ((file, path.parent, True) for file in (path, path.with_name("genai_config.json")))
     unchecked = shutil.copytree(Path(__file__).with_name("stored") / "version2", root / "without checksums")
     yield from ((unchecked / name, unchecked, True) for name in (*names, "generation_config.json"))
 

@@ -1,14 +1,17 @@
 """Models written for llama.cpp and ONNX Runtime."""
 
+import json
 from pathlib import Path
 
 import gguf
 import numpy as np
+import onnx
 import onnxruntime
 import pytest
 from calibrating import write_text
 from families import read_golden, write_case
 from support import error, gaussian
+from test_cli import bitmill as command
 from tiny_model import llama_logits, random_tensors, write_model
 
 import bitmill
@@ -36,9 +39,9 @@ def whole_blocks(folder, case):
     return write_case(folder, golden)
 
 
-def in_onnxruntime(path, ids, first=None):
+def in_onnxruntime(path, ids, first=None, options=None):
     """The first ids in one step, and then each of the others with the cache."""
-    session = onnxruntime.InferenceSession(path)
+    session = onnxruntime.InferenceSession(path, options)
     caches = session.get_inputs()[2:]
     past = [np.zeros((1, each.shape[1], 0, each.shape[3]), np.float32) for each in caches]
     logits, stops = [], range(first or len(ids), len(ids) + 1)
@@ -149,3 +152,32 @@ def test_an_export_replaces_all_its_files_or_none(tmp_path, monkeypatch):
     assert contents() == before
     bitmill.quantize_model(source, path, bits=8, overwrite=True)
     assert contents().keys() == before.keys() and contents() != before
+
+
+@pytest.mark.parametrize("case", ["llama-biases", "mixtral", "qwen3", "olmoe", "granitemoe", "gpt_oss", "gemma3_text"])
+def test_a_genai_folder_runs_in_bitmill_and_as_one_node_in_onnxruntime(case, tmp_path):
+    bitmill.quantize_model(whole_blocks(tmp_path / "source", case), path := tmp_path / "out" / "model.onnx", bits=8)
+    model = bitmill.load(path.parent, kernel="float")
+    found, options = model.logits(IDS[:70]), onnxruntime.SessionOptions()
+    assert typical_error(found, in_onnxruntime(path, IDS[:70], first=60)) < 0.05
+    assert model.generate("Hi", max_tokens=3, seed=0) == bitmill.load(path, kernel="float").generate(
+        "Hi", max_tokens=3, seed=0
+    )
+    bitmill.onnx.register(options, kernel="float")
+    assert typical_error(found, in_onnxruntime(path, IDS[:70], first=60, options=options)) < 1e-3
+    left = {each.operator for each in bitmill.onnx.placements() if not each.kernel}
+    assert left <= {"ReduceSum", "Sub", "Cast", "Shape", "Gather"}
+
+
+def test_a_genai_folder_that_bitmill_cannot_run_is_refused_by_name(tmp_path):
+    bitmill.quantize_model(whole_blocks(tmp_path / "source", "qwen3"), path := tmp_path / "out" / "model.onnx", bits=8)
+    whole = json.loads(command("bench", path, "--json").stdout)["whole"]
+    assert [run["work"] for run in whole["runs"]] == ["Prefill", "Decode"] and whole["nodes"][
+        "MatMulNBits on bitmill, dot"
+    ]
+    assert all(0 < run["largest_difference"] < run["largest_output"] / 4 for run in whole["runs"])
+    model = onnx.load(path, load_external_data=False)
+    next(node for node in model.graph.node if node.op_type == "Sigmoid").op_type = "Softsign"
+    onnx.save(model, path)
+    with pytest.raises(bitmill.FormatError, match="Softsign"):
+        bitmill.load(path.parent)

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
+from calibrating import write_text
 from serving import Clients, events, serving, wait_for
 from starlette.testclient import TestClient
 from test_cli import bitmill as command
@@ -193,3 +194,9 @@ def test_the_command_lets_answers_finish_and_logs_no_prompt(tmp_path):
         finally:
             process.kill()
     assert process.returncode == 0 and "/v1/completions 200" in log and "Private" not in log
+
+
+def test_a_calibrated_folder_is_served(tmp_path):
+    source = write_model(tmp_path / "floats", max_position_embeddings=64)
+    bitmill.quantize_model(source, tmp_path / "small", calibration=write_text(tmp_path / "text.txt"))
+    assert TestClient(create_app(tmp_path / "small")).post("/v1/chat/completions", json=HI).status_code == 200

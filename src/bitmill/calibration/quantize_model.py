@@ -21,7 +21,6 @@ from bitmill.calibration.sensitivity import measure_sensitivity
 from bitmill.calibration.structure import Structure
 from bitmill.checkpoints import recipe, stored
 from bitmill.checkpoints.opening import find_checkpoint
-from bitmill.models import read_config
 from bitmill.runtime.memory import require_memory
 from bitmill.runtime.pool import get_num_threads
 from bitmill.runtime.progress import Progress, silently
@@ -70,7 +69,7 @@ def quantize_model(
     source = find_checkpoint(hub_name_or_path)
     if source.is_quantized:
         raise ValueError(f"{hub_name_or_path} is quantized already. Run it as it is, or start from the float model.")
-    is_causal = read_config(source.config).is_causal
+    is_causal = source.is_causal
     tokenizer = Conventions(source.text, source.config).tokenizer
     weights = source.float_weights
     source = source.without_copied_head()

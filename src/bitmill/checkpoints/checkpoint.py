@@ -38,6 +38,10 @@ class Checkpoint:
     def float_weights(self) -> int:
         return sum(math.prod(entry.shape or ()) for entry in self.loaded)
 
+    @property
+    def is_causal(self) -> bool:
+        return read_config(self.config).is_causal
+
     def graph(self) -> Graph:
         """Refuses a setting or a tensor that the family has no place for."""
         return read_config(self.config).graph(self.tensors, predicts=self.predicts)
@@ -54,12 +58,12 @@ class Checkpoint:
         """A tied model may store its head again. One that differs from the embedding is used, as in transformers."""
         tensors = self.tensors
         has_both = self.config.get("tie_word_embeddings", bool) and tensors.keys() >= {"embedding", "head"}
-        if has_both and _are_equal(tensors["embedding"](), tensors["head"]()):
+        if has_both and are_equal(tensors["embedding"](), tensors["head"]()):
             return replace(self, tensors={name: read for name, read in tensors.items() if name != "head"})
         return self
 
 
-def _are_equal(first: Any, second: Any) -> bool:
+def are_equal(first: Any, second: Any) -> bool:
     def arrays(tensor: Any) -> list[Any]:
         return (
             [tensor.stream, *(parameter.values for parameter in tensor.block_parameters)]

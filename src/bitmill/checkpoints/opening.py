@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from bitmill.checkpoints import stored
+from bitmill.checkpoints import genai, stored
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.gguf import from_gguf
 from bitmill.checkpoints.gguf_settings import model_type_of
@@ -14,6 +14,7 @@ from bitmill.formats import ollama
 from bitmill.formats.errors import FormatError
 from bitmill.formats.gguf.file import Gguf
 from bitmill.formats.hub import locate
+from bitmill.formats.onnx.file import OnnxFile
 from bitmill.formats.safetensors.packed_checkpoint import PackedCheckpoint
 from bitmill.formats.settings import Settings
 from bitmill.formats.stored.tensors import StoredTensors
@@ -37,4 +38,6 @@ def open_checkpoint(path: Path) -> Checkpoint:
             return from_hugging_face(weights)
         case Gguf() as weights:
             return from_gguf(weights)
-    raise FormatError(f"{path} is an ONNX model. Run it in ONNX Runtime, after bitmill.onnx.register.")
+        case OnnxFile() as weights if weights.path.with_name(genai.CONFIG).exists():
+            return genai.from_genai(weights)
+    raise FormatError(f"{path} has no {genai.CONFIG} beside it. Run it in ONNX Runtime, after bitmill.onnx.register.")

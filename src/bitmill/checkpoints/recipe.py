@@ -10,7 +10,6 @@ import numpy as np
 from bitmill.checkpoints.checkpoint import Checkpoint, is_table
 from bitmill.formats.errors import FormatError
 from bitmill.formats.lazy import LazyTensors, Tensor
-from bitmill.models import read_config
 from bitmill.ops.quantize import quantize
 from bitmill.quant.coding import coding_for
 
@@ -74,7 +73,7 @@ def table_bits(bits: int | str | None, budget: float | None) -> int:
 
 def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
     """Each tensor is quantized when it is read. Tables stay as they are in their files."""
-    is_wide = bits == ENCODER_BITS and not read_config(checkpoint.config).is_causal
+    is_wide = bits == ENCODER_BITS and not checkpoint.is_causal
 
     def read(name: str, fewest: int, symmetric: bool) -> Tensor:
         floats = checkpoint.tensors[name]()

@@ -11,10 +11,12 @@ from threadpoolctl import threadpool_limits
 import bitmill
 from bitmill.cli import options, terminal
 from bitmill.formats.hub import locate
+from bitmill.formats.onnx.file import OnnxFile
 from bitmill.formats.weights import open_weights
 from bitmill.measure import peer, tuning
 from bitmill.measure.layers import PREFILL_ROWS, Measurement, Speed, measure_experts, measure_linear
 from bitmill.measure.samples import first_experts, linear_layers
+from bitmill.measure.whole_onnx import TOKENS, WholeModel, measure_whole
 from bitmill.ops.choice import choose_kernel
 from bitmill.quant.coding import coding_for
 from bitmill.simd import host, targets
@@ -34,15 +36,20 @@ def bench(
     ] = None,
     bits: Annotated[str, typer.Option(help="1 to 8, ternary, mxfp4 or nvfp4.")] = "4",
     block_size: Annotated[int | None, typer.Option(help="Weights that share a scale.", show_default="32")] = None,
-    kernel: options.Kernel = "auto",
+    kernel: Annotated[
+        str | None,
+        typer.Option(help="auto, lut, dot or float.", show_default="auto, or a whole ONNX model's own level"),
+    ] = None,
     threads: options.Threads = None,
     as_json: options.Json = False,
     tune: Annotated[
         bool, typer.Option("--tune", help="Take no model, but find this CPU's fastest settings and keep them.")
     ] = False,
 ) -> None:
-    """Time a model's layers, quantized if they are floats, beside NumPy and ONNX Runtime."""
+    """Time a model's layers, quantized if floats, beside NumPy and ONNX Runtime. An ONNX file is also timed whole."""
     threads = options.use_threads(threads)
+    given_kernel = kernel
+    kernel = "auto" if kernel is None else kernel
     if tune:
         if (model, bits, block_size, kernel) != (None, "4", None, "auto"):
             raise ValueError("--tune measures layers of its own. Give it no model, --bits, --block-size or --kernel.")
@@ -55,7 +62,9 @@ def bench(
     quantize = partial(bitmill.quantize, bits=width, block_size=block_size)
     choose_kernel(quantize([[1.0]]), kernel)  # Refuses bad settings before a download.
     tensors = open_weights(locate(model))
-    if not (layers := linear_layers(tensors)):
+    is_onnx = isinstance(tensors, OnnxFile) and peer.is_installed()
+    whole = measure_whole(tensors.path, given_kernel, threads) if is_onnx else None
+    if not (layers := linear_layers(tensors)) and not (whole and whole.runs):
         raise bitmill.FormatError(f"{tensors.path} holds no weight matrices.")
     with threadpool_limits(threads), terminal.progress() as bars:
         shapes = bars.track(layers.items(), description="Quantizing and timing")
@@ -66,15 +75,30 @@ def bench(
 
     setting = {"model": model, "cpu": host.cpu_name(), "target": targets.current().name, "threads": threads}
     if as_json:
-        print(json.dumps(setting | {"bits": width, "block_size": block_size, "layers": list(map(asdict, results))}))
+        figures = {"layers": list(map(asdict, results))} | ({"whole": asdict(whole)} if whole else {})
+        print(json.dumps(setting | {"bits": width, "block_size": block_size} | figures))
     else:
+        if whole and whole.runs:
+            _show_whole(whole)
         terminal.print_table(_HEADINGS, map(_row, results))
         terminal.note(", ".join(f"{name} {value}" for name, value in setting.items()))
         terminal.note(f"Decode is 1 row and prefill {PREFILL_ROWS}. NumPy is float32. Errors are relative L2.")
         if not peer.is_installed():
             terminal.note("Install onnx and onnxruntime to compare with ONNX Runtime (ORT).")
-    if max(result.quantization_error or 0 for result in results) > 0.12:
+    if any((result.quantization_error or 0) > 0.12 for result in results):
         terminal.note("Round-to-nearest with this much quantization error ruins an ordinary model's answers.", "yellow")
+
+
+def _show_whole(whole: WholeModel) -> None:
+    terminal.print_table(("Nodes", "Count"), whole.nodes.items())
+    print()
+    rows = []
+    for run in whole.runs:
+        times = (f"{each * 1e3:.2f}" for each in (run.seconds, run.stock_seconds))
+        difference = f"{run.largest_difference:.3g} in {run.largest_output:.3g}"
+        rows.append([run.work, *times, f"{run.stock_seconds / run.seconds:.2f}x", difference])
+    terminal.print_table(("Whole model", "bitmill, ms", "Stock, ms", "Speed-up", "Largest difference"), rows)
+    terminal.note(f"The inputs are made up, with {TOKENS} tokens.\n")
 
 
 def _tune(as_json: bool) -> None:

@@ -79,7 +79,7 @@ def load_with_progress(
     if not hasattr(kv_bits, "__index__") or kv_bits not in KV_BITS:
         raise ValueError(f"kv_bits must be 16 or 8, not {kv_bits!r}.")
     source = find_checkpoint(name, revision)
-    if not read_config(source.config).is_causal:
+    if not source.is_causal:
         raise ValueError(f"{name} is an encoder, and writes no text. Use bitmill.load_encoder, or `bitmill embed`.")
     head = multi_token.head_of(source, bits) if draft == "mtp" else None
     text = partial(Conventions, source.text, source.config)

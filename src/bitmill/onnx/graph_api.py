@@ -62,7 +62,7 @@ class Graph:
             return ...
         if kind == _STRING:
             return buffer.raw[: size.value].rstrip(b"\0").decode(errors="replace")
-        return np.frombuffer(buffer, np.int64 if kind == _INT else np.float32, 1).item()
+        return np.frombuffer(buffer.raw, np.int64 if kind == _INT else np.float32, 1).item()
 
     def _value(self, handle: int) -> str:
         if not handle:

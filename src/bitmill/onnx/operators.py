@@ -95,7 +95,8 @@ def _build_moe(settings: Settings, choice: Choice) -> Built:
 
 
 def _build_float_moe(settings: Settings, choice: Choice) -> Built:
-    return _built(QMoE(**{"fc1_scales": None, "fc2_scales": None} | settings, kernel="float"))
+    no_scales: Settings = {"fc1_scales": None, "fc2_scales": None}
+    return _built(QMoE(**no_scales, **settings, kernel="float"))
 
 
 def _built(op: QMoE) -> Built:

@@ -43,7 +43,7 @@ class _Creation(threading.local):
 
     def ran(self, name: str, operator: str, kernel: str, choice: Choice, attributes: dict[str, Any]) -> None:
         earlier = self.placements.get(name)
-        self.place(name, operator, kernel, earlier and earlier.reason)
+        self.place(name, operator, kernel, earlier.reason if earlier else None)
         is_quantized = operator in ("MatMulNBits", "QMoE")
         is_held_back = kernel == "float" and not choice.kernel and attributes.get("accuracy_level") != INT8_LEVEL
         if is_quantized and is_held_back and not _Creation.has_given_advice:

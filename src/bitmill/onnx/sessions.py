@@ -22,7 +22,7 @@ _DOMAIN = b"\x0a\x0dcom.microsoft\x10"
 _IMPORT = b"\x42\x11" + _DOMAIN + b"\x01"
 _EXTERNAL = b"\x0a\x08location\x12"
 _EXTERNAL_FOLDER = "session.model_external_initializers_file_folder_path"
-_ONLY_CPU = (None, [], (), [provider.CPU], (provider.CPU,), [(provider.CPU, {})])
+_ONLY_CPU: tuple[Any, ...] = (None, [], (), [provider.CPU], (provider.CPU,), [(provider.CPU, {})])
 _external_folder_lock = threading.Lock()
 
 

@@ -84,9 +84,7 @@ class Partition:
                 except Unsupported as why:
                     self.reasons[node] = str(why)
                 else:
-                    region_of |= dict.fromkeys(
-                        [first, *(name for name in node.outputs if name in region.values)], region
-                    )
+                    region_of |= dict.fromkeys([first, *region.values.keys() & node.outputs], region)
                     own |= {region}
             sources |= dict.fromkeys(filter(None, node.outputs), own)
         regions = list(dict.fromkeys(region_of.values()))

@@ -10,7 +10,6 @@ from bitmill.checkpoints.recipe import ENCODER_BITS
 from bitmill.engine import loading
 from bitmill.engine.encoder import Encoder
 from bitmill.engine.model import Model
-from bitmill.models import read_config
 from bitmill.runtime.progress import Progress, silently
 from bitmill.server.errors import Json, Refusal
 from bitmill.text.sentences import SentenceSettings
@@ -84,4 +83,4 @@ class Shelf:
 def _writes(name: str) -> bool:
     """A decoder whose files say how to pool is meant for embedding."""
     source = find_checkpoint(name)
-    return read_config(source.config).is_causal and not SentenceSettings.read(source.for_embedding().config).modes
+    return source.is_causal and not SentenceSettings.read(source.config).modes

@@ -13,6 +13,8 @@ from bitmill.formats.errors import FormatError
 from bitmill.formats.files import file_beside, mapped
 from bitmill.formats.lazy import Entry, LazyWeights
 from bitmill.formats.onnx import nbits, qmoe
+from bitmill.formats.onnx.folding import fold_constants
+from bitmill.formats.onnx.view import Node, View
 from bitmill.quant.quantized import Quantized
 
 _MAX_MODEL_BYTES = 1 << 31  # Protobuf's own limit.
@@ -33,12 +35,38 @@ class OnnxFile(LazyWeights):
                 or not (model := onnx.load_from_string(path.read_bytes())).graph.node
             ):
                 raise DecodeError("it holds no graph")
+            self._graph = model.graph
             for node, constants in self._nodes(model.graph, {}):
                 self._add(node, constants)
         except FormatError:
             raise
         except (DecodeError, ValueError, LookupError) as error:
             raise FormatError(f"{path} is damaged or is not an ONNX model ({error}).") from None
+
+    def view(self) -> View:
+        """With its constants folded. From now on, `files` has those of its external data too."""
+        graph = self._graph
+        tensors = {tensor.name: tensor for tensor in graph.initializer}
+        nodes = []
+        for node in graph.node:
+            attributes = self._attributes(node)
+            if node.op_type == "Constant" and attributes.keys() == {"value"}:
+                tensors[node.output[0]] = attributes["value"]
+            else:
+                nodes.append(
+                    Node(node.name, node.op_type, node.domain, tuple(node.input), tuple(node.output), attributes)
+                )
+        places = {e.value for tensor in tensors.values() for e in tensor.external_data if e.key == "location"}
+        self.files = [self.path, *(file_beside(self.path, place) for place in sorted(places))]
+        types = {each.name: each.type.tensor_type.elem_type for each in graph.input}
+        types |= {name: tensor.data_type for name, tensor in tensors.items()}
+        constants = {name: partial(self._array, tensor) for name, tensor in tensors.items()}
+        fold_constants(view := View(nodes, {**constants}, types, {each.name for each in graph.output}))
+        return view
+
+    def _attributes(self, node: Any) -> dict[str, Any]:
+        values = {attribute.name: self._onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
+        return {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
 
     def _nodes(self, graph: Any, outer: dict[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
         constants = outer | {tensor.name: tensor for tensor in graph.initializer}
@@ -60,8 +88,7 @@ class OnnxFile(LazyWeights):
         }
         if any(name not in constants for role, name in names.items() if "bias" not in role):
             return  # Its weights are fed at run time.
-        values = {attribute.name: self._onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-        attributes = {name: value.decode() if isinstance(value, bytes) else value for name, value in values.items()}
+        attributes = self._attributes(node)
         tensors = {role: constants[name] for role, name in names.items() if name in constants}
         sizes = {role: math.prod(tensor.dims) * self._dtype(tensor).itemsize for role, tensor in tensors.items()}
 
