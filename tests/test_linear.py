@@ -271,3 +271,10 @@ W, X = bitmill.Quantized.from_codes(np.ones((3, 32), np.uint8), np.ones((3, 1)),
 def test_bad_arguments_are_named(make, kind, message):
     with pytest.raises(kind, match=message):
         make()
+
+
+def test_a_layer_keeps_its_own_copy_of_the_bias():
+    bias = np.ones(32, np.float32)
+    layer = bitmill.Linear(np.zeros((32, 32)), bias)
+    bias[:] = 2
+    assert (layer(np.ones(32)) == 1).all()

@@ -153,8 +153,9 @@ def test_refusals_come_at_session_creation(setting, fed, rng):
 
 def test_bad_shapes_are_statuses(rng):
     inputs, attributes, _ = nbits_case(rng, 2, 32, 64, 32, 4)
-    with pytest.raises(Exception, match="node 'the_node': B must have shape"):
-        session(one_node("MatMulNBits", inputs, ["A"], **attributes | {"N": 64}))
+    if onnxruntime.__version__ >= "1.32":  # An older one takes the node, which is then left to it.
+        with pytest.raises(Exception, match="node 'the_node': B must have shape"):
+            session(one_node("MatMulNBits", inputs, ["A"], **attributes | {"N": 64}))
     made = session(one_node("MatMulNBits", inputs, ["A"], **attributes))
     for shape in [(2, 63), ()]:
         with pytest.raises(Exception, match="node 'the_node': A must have a row of 64"):

@@ -97,7 +97,8 @@ def test_gated_activations(net):
     net.check(*activated, *(net("Mul", *pair) for each in activated for pair in ((each, up), (up, each))))
 
 
-@pytest.mark.parametrize(("bias", "gives_sum"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("gives_sum", [False, True])
 def test_rms_norms(net, bias, gives_sum):
     change = net.project(net("SimplifiedLayerNormalization", "x", net.floats(64), epsilon=0.1), 64, 64)
     outputs = ["y", "", "", "sum"] if gives_sum else ["y"]
@@ -274,6 +275,7 @@ def test_a_float_mixture(net, activation, normalizes):
     net.check(net("MoE", x, logits, *tensors, swiglu_fusion=fusion, **settings))
 
 
+@pytest.mark.skipif(VERSION < 32, reason="has no router_weights")
 @pytest.mark.parametrize("normalizes", [0, 1])
 def test_a_quantized_mixture_with_its_router(net, normalizes):
     inputs, attributes, _ = qmoe_case(net.rng, 1, 4, 32, sizes=(4, 64, 32), swiglu_fusion=1)

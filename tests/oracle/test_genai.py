@@ -14,7 +14,6 @@ from support import error
 
 import bitmill
 from bitmill.formats.hub import locate
-from bitmill.onnx import nodes
 
 
 @pytest.fixture(scope="module")
@@ -35,12 +34,15 @@ def test_float_logits_match_stock_and_genai_answers(folder, monkeypatch):
     feed = {"input_ids": np.arange(1000, 1040)[None], "attention_mask": np.ones((1, 40), np.int64)}
     feed |= {i.name: np.zeros((1, 3, 0, 64), np.float32) for i in stock.get_inputs() if "past" in i.name}
     ours = onnxruntime.InferenceSession(folder / "model.onnx", options)
-    assert error(ours.run(["logits"], feed)[0], stock.run(["logits"], feed)[0]) < 1e-4
+    assert error(ours.run(["logits"], feed)[0], expected := stock.run(["logits"], feed)[0]) < 1e-4
+    loaded = bitmill.load(folder, kernel="float")
+    assert error(loaded.logits(feed["input_ids"][0]), expected[0]) < 1e-3
+    assert "Paris" in loaded.generate("What is the capital of France?", max_tokens=20)
 
-    before = len(nodes._nodes)
     monkeypatch.chdir(folder.parent)
     model = manual.run(*(block for block in manual.examples("docs/onnx.md") if "genai" in block))["model"]
-    assert len(nodes._nodes) - before == sum(node.op_type == "MatMulNBits" for node in exact.graph.node)
+    left = [each.operator for each in bitmill.onnx.placements() if not each.kernel]
+    assert sorted(left) == ["Cast", "Cast", "Gather", "ReduceSum", "Shape", "Sub"]
 
     tokenizer, parameters = og.Tokenizer(model), og.GeneratorParams(model)
     parameters.set_search_options(max_length=40)

@@ -29,13 +29,7 @@ _SCALE_TYPES = (c_api.FLOAT32, c_api.FLOAT16, c_api.BFLOAT16, c_api.E4M3, c_api.
 _lock = threading.RLock()
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
 _with_provider: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-class _Attaching(threading.local):
-    is_running = False
-
-
-_attaching = _Attaching()
+_apis_of_python: set[Api] = set()  # genai loads a copy of ONNX Runtime of its own.
 
 
 def register(session_options: Any, *, kernel: str | None = None) -> None:
@@ -64,11 +58,7 @@ def _attach_if_registered(session_options: Any) -> bool:
 def _attach(session_options: Any, kernel: str | None) -> None:
     with _lock:
         if session_options not in _attached:
-            _attaching.is_running = True
-            try:
-                session_options.register_custom_ops_library(_private_library(kernel))
-            finally:
-                _attaching.is_running = False
+            session_options.register_custom_ops_library(_private_library(kernel))
             _attached.add(session_options)
 
 
@@ -95,12 +85,16 @@ def write_library(folder: str | os.PathLike[str], *, kernel: str | None = None) 
 
     It works only in a process that has made this call.
     """
-    path = Path(folder).resolve() / library.file_name(f"bitmill-{_kernel_name(kernel)}")
     with _lock:
-        content = _library_bytes()
-        if not path.is_file() or path.read_bytes() != content:
-            caches.replace_file(path, content)
-        return _activate(str(path), kernel)
+        return _activate(_written(Path(folder), f"bitmill-{_kernel_name(kernel)}"), kernel, is_private=False)
+
+
+def _written(folder: Path, stem: str) -> str:
+    path = folder.resolve() / library.file_name(stem)
+    content = _library_bytes()
+    if not path.is_file() or path.read_bytes() != content:
+        caches.replace_file(path, content)
+    return str(path)
 
 
 def _kernel_name(kernel: str | None) -> str:
@@ -121,21 +115,24 @@ def _library_bytes() -> bytes:
 def _private_library(kernel: str | None) -> str:
     if sys.platform != "linux":
         caches.root().mkdir(parents=True, exist_ok=True)
-        return write_library(caches.root(), kernel=kernel)
+        return _activate(_written(caches.root(), f"bitmill-own-{_kernel_name(kernel)}"), kernel, is_private=True)
     descriptor = os.memfd_create("bitmill")  # Needs no disk that is both writable and executable.
     os.write(descriptor, _library_bytes())
-    return _activate(f"/proc/self/fd/{descriptor}", kernel)
+    return _activate(f"/proc/self/fd/{descriptor}", kernel, is_private=True)
 
 
 @functools.cache
-def _activate(path: str, kernel: str | None) -> str:
+def _activate(path: str, kernel: str | None, *, is_private: bool) -> str:
     def register_custom_ops(options: int, api_base: int) -> int:
         api = api_at(api_base)
         try:
             if api.minor_version < c_api.VERSION:
                 raise OrtError(f"ONNX Runtime {api.version} is too old. Install 1.22 or later.")
-            creation.begin()
-            if api.minor_version >= provider.VERSION and _is_called_by_genai():
+            if is_private:
+                _apis_of_python.add(api)
+            else:
+                creation.begin()
+            if api.minor_version >= provider.VERSION and not is_private and not _is_pythons(api):
                 api.checked("AddSessionConfigEntry", options, KERNEL_SETTING.encode(), _kernel_name(kernel).encode())
                 provider.append(api, options, _private_library(None))
             return api.call(
@@ -149,9 +146,11 @@ def _activate(path: str, kernel: str | None) -> str:
     return path
 
 
-def _is_called_by_genai() -> bool:
-    """Python's own sessions get the provider when they are made, and only if they are for the CPU."""
-    return "onnxruntime_genai" in sys.modules and not _attaching.is_running
+def _is_pythons(api: Api) -> bool:
+    """Its sessions get the provider from `register` alone, which can see whether they are for the CPU."""
+    if onnxruntime := sys.modules.get("onnxruntime"):
+        _attach(onnxruntime.SessionOptions(), None)
+    return api in _apis_of_python
 
 
 @functools.cache

@@ -69,9 +69,7 @@ class RegionPlan:
         for name in (each.weights for each in linears):
             node, _, bias_name = self._region.matrices[name]
             weights = self._read(name)
-            bias = arrays.bias(
-                "bias", self._view.constants[bias_name]().copy() if bias_name else None, weights.shape[:1]
-            )
+            bias = arrays.bias("bias", self._view.constants[bias_name]() if bias_name else None, weights.shape[:1])
             wish = "float" if weights.coding.is_plain_float else matmul_kernel(node.attributes, self._choice)
             packed = pack(weights, bias, choose_kernel(weights, wish))
             self._weights.matrices[name] = packed

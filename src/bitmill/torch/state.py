@@ -76,4 +76,4 @@ def _packed(given: dict[str, Tensor], old: Packed) -> Packed:
         shape, layout.coding, codes.numpy(force=True), floats["scales"], floats.get("zero_points"), block
     )
     weights = weights.times(floats["row_scales"]) if "row_scales" in floats else weights
-    return pack(weights, floats["bias"].reshape(shape[:2]).copy() if "bias" in floats else None, layout.kernel)
+    return pack(weights, floats["bias"].reshape(shape[:2]) if "bias" in floats else None, layout.kernel)

@@ -40,7 +40,7 @@ def quantize_(
 
     def rounded(weights: Tensor, bias: Tensor | None = None) -> Packed:
         quantized = quantize(floats_of(weights), bits=bits, block_size=block_size)
-        own = arrays.bias("bias", None if bias is None else floats_of(bias).copy(), quantized.shape[:-1])
+        own = arrays.bias("bias", None if bias is None else floats_of(bias), quantized.shape[:-1])
         return pack(quantized, own, choose_kernel(quantized, kernel))
 
     swaps = []

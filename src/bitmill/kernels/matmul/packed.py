@@ -100,6 +100,7 @@ class Packed:
 
 
 def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:
+    """It shares no memory with what it is given, which a host may free."""
     layout = Layout.of(weights, kernel)
     (*stack, outputs, inputs) = weights.shape
     count = math.prod(stack)
@@ -117,7 +118,7 @@ def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:
             _pack_parameter(parameter, count, tiles, block_count(padded, parameter.size))
             for parameter in weights.block_parameters
         ),
-        bias=None if bias is None else bitstream.pad_last(bias.reshape(count, outputs), tiles * TILE),
+        bias=None if bias is None else bitstream.pad_last(bias.reshape(count, outputs), tiles * TILE).copy(),
         order=None if order is None else np.pad(order, (0, padded - len(order)), constant_values=-1),
         hadamard=weights.hadamard,
     )
