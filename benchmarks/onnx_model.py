@@ -1,8 +1,8 @@
-"""A whole model in onnxruntime-genai, with and without bitmill. Needs the `oracle` extra.
+"""Whole models in onnxruntime-genai, with and without bitmill. Needs the `oracle` extra.
 
-python benchmarks/onnx_model.py FOLDER [--write]
+python benchmarks/onnx_model.py [--write] FOLDER [LABEL=GENAI_FOLDER ...]
 
-The model is exported into FOLDER by genai's own builder, unless it is there already.
+SmolLM2 is exported into FOLDER by genai's own builder, unless it is there already.
 """
 
 import json
@@ -11,30 +11,25 @@ import shutil
 import subprocess
 import sys
 import time
-from collections import defaultdict
-from functools import partial
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
-import moe
 import numpy as np
 import onnx
-import onnxruntime
 import onnxruntime_genai as og
 import report
 from onnx import numpy_helper
 
 import bitmill
 from bitmill.formats.onnx.nbits import read_nbits, write_nbits
-from bitmill.measure import peer
-from bitmill.measure.timing import interleave, wait_for_quiet
+from bitmill.measure.timing import wait_for_quiet
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 THREADS = 2
 PROMPT = 256
 ANSWER = 48
-ROUNDS = 11
+ROUNDS = 5
 IDS = np.random.default_rng(0).integers(100, 40000, PROMPT + ANSWER).astype(np.int32)
 
 
@@ -69,7 +64,7 @@ def to_two_bits(node, attributes, constants):
 
 
 def genai_model(folder, hooked, **options):
-    options |= {"custom_ops_library": bitmill.onnx.write_library(folder)} if hooked else {}
+    options |= {"custom_ops_library": bitmill.onnx.write_library(folder, kernel="auto")} if hooked else {}
     config = og.Config(str(folder))
     config.overlay(json.dumps({"model": {"decoder": {"session_options": {"intra_op_num_threads": THREADS} | options}}}))
     return og.Model(config)
@@ -89,61 +84,23 @@ def prefill_and_decode_seconds(model):
     return (middle - start) / PROMPT, (time.perf_counter() - middle) / (ANSWER - 1)
 
 
-def feed(session, tokens, past):
-    inputs = {"input_ids": IDS[None, :tokens].astype(np.int64), "attention_mask": np.ones((1, past + tokens), np.int64)}
-    return inputs | {i.name: np.zeros((1, 3, past, 64), np.float32) for i in session.get_inputs() if "past" in i.name}
-
-
-def share_of_other_operators(folder, tokens, past):
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    options.enable_profiling = True
-    options.profile_file_prefix = str(folder / "profile")
-    bitmill.onnx.register(options)
-    session = onnxruntime.InferenceSession(folder / "model.onnx", options)
-    for _ in range(5):
-        session.run(None, feed(session, tokens, past))
-    profile = Path(session.end_profiling())
-    times = defaultdict(list)
-    for event in json.loads(profile.read_text()):
-        if event["name"].endswith("kernel_time"):
-            times[event["name"], event["args"]["op_name"]].append(event["dur"])
-    profile.unlink()
-    medians = {key: np.median(durations) for key, durations in times.items()}
-    return sum(t for (_, op), t in medians.items() if op != "MatMulNBits") / sum(medians.values())
-
-
-def row(work, ours, stock, others=""):
-    return {"Work": work, "bitmill, tokens/s": f"{1 / ours:.0f}", "Stock, tokens/s": f"{1 / stock:.0f}"} | {
-        "Speed-up": f"{stock / ours:.2f}x",
-        "Left in other operators": others and f"{others:.0%}",
-    }
-
-
 def whole_model(name, folder, **options):
     models = [genai_model(folder, hooked, **options) for hooked in (True, False)]
     ours, stock = np.median([list(map(prefill_and_decode_seconds, models)) for _ in range(ROUNDS)], axis=0)
-    yield row(f"{name}, prefill", ours[0], stock[0], share_of_other_operators(folder, PROMPT, 0))
-    yield row(f"{name}, decode", ours[1], stock[1], share_of_other_operators(folder, 1, PROMPT))
-
-
-def stack_of_experts():
-    shapes = {"gate": (32, 512, 1024), "up": (32, 512, 1024), "down": (32, 1024, 512)}
-    layers = [{part: moe.random_experts(shape, 4, 32) for part, shape in shapes.items()} for _ in range(6)]
-    sessions = [peer.moe_sessions(layers, 8, THREADS, levels=[0], hook=hook)["level 0"] for hook in (True, False)]
-    for tokens in (1, 128):
-        x, logits = (moe.rng.standard_normal((tokens, n), np.float32) for n in (1024, 32))
-        ours, stock = interleave(
-            {str(i): partial(peer.run_moe, s, x, logits) for i, s in enumerate(sessions)}, ROUNDS
-        ).values()
-        yield row(f"Six 4-bit QMoE layers, no accuracy level, {tokens} token(s)", ours / tokens, stock / tokens)
+    row = {"Model": name}
+    for phase, own, theirs in zip(("Prefill", "Decode"), ours, stock, strict=True):
+        row |= {
+            f"{phase}, tokens/s": f"{1 / own:.0f} against {1 / theirs:.0f}",
+            f"{phase} speed-up": f"{theirs / own:.2f}x",
+        }
+    return row | {"Resident MB": " against ".join(str(resident_megabytes(folder, hooked)) for hooked in (True, False))}
 
 
 def resident_megabytes(folder, hooked):
     program = f"""if True:
         import bitmill, onnxruntime, psutil
         before, options = psutil.Process().memory_info().rss, onnxruntime.SessionOptions()
-        {"bitmill.onnx.register(options)" if hooked else ""}
+        {"bitmill.onnx.register(options, kernel='auto')" if hooked else ""}
         session = onnxruntime.InferenceSession({str(folder / "model.onnx")!r}, options)
         print((psutil.Process().memory_info().rss - before) // 10**6)"""
     return int(subprocess.run([sys.executable, "-c", program], capture_output=True, check=True).stdout)
@@ -152,19 +109,15 @@ def resident_megabytes(folder, hooked):
 def main():
     parser = report.parser(__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("others", nargs="*")
     arguments = parser.parse_args()
     export(four := arguments.folder / "4-bit")
     two = rewritten(four, arguments.folder / "2-bit", to_two_bits)
-    rows = [
-        *whole_model("4 bits", four),
-        *whole_model("2 bits, LUT on", two, **{"mlas.use_lut_gemm": "1"}),
-        *stack_of_experts(),
-    ]
-    ours, stock = (resident_megabytes(four, hooked) for hooked in (True, False))
-    memory = f"A 4-bit session adds {ours} MB of resident memory with bitmill, and {stock} MB without."
-    print(text := f"{report.table(rows)}\n\n{memory}\n\n{report.setting('onnxruntime', 'onnxruntime-genai')}")
-    if arguments.write:
-        report.publish("onnx model", text)
+    lut = {"mlas.use_lut_gemm": "1"}
+    models = [("SmolLM2, 4 bits", four, {}), ("SmolLM2, 2 bits, LUT on", two, lut)]
+    models += [(label, Path(folder), lut) for label, _, folder in (each.rpartition("=") for each in arguments.others)]
+    rows = (whole_model(name, folder, **options) for name, folder, options in models)
+    report.deliver("onnx model", rows, "onnxruntime-genai", arguments.write)
 
 
 if __name__ == "__main__":

@@ -55,10 +55,11 @@ def main():
     parser = report.parser(__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("pairs", nargs="+")
+    parser.add_argument("--table", default="quality", help="the manual's table to write")
     arguments = parser.parse_args()
     text = arguments.text.read_text(encoding="utf-8")[:200_000]
     rows = (compare(text, *pair.rpartition("=")[::2]) for pair in arguments.pairs)
-    report.deliver("quality", rows, "llama-cpp-python", arguments.write)
+    report.deliver(arguments.table, rows, "llama-cpp-python", arguments.write)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,137 @@
+"""Many requests, guesses, the prefix cache and sampling.
+
+python benchmarks/engine.py [--write] [--peer LLAMA_BATCHED_BENCH ...] SECTION MODEL=FILE.gguf ...
+"""
+
+import argparse
+import inspect
+import json
+import subprocess
+import time
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import report
+
+import bitmill
+from bitmill.engine.model import Model
+from bitmill.engine.sampling import Sampler
+from bitmill.measure.timing import interleave, wait_for_quiet
+from bitmill.text.generation import Generation
+
+THREADS = 2
+PROMPT = 64
+ANSWER = 48
+ROUNDS = 3
+CODE = inspect.getsource(argparse.HelpFormatter.add_argument) + inspect.getsource(argparse.HelpFormatter._fill_text)
+PASSAGE = " ".join(inspect.getdoc(inspect).split()[:120])
+TASKS = {
+    "Editing code": f"```python\n{CODE}```\nRewrite this code with `action` renamed to `option`. Give only the code.",
+    "Quoting": f"{PASSAGE}\n\nRepeat the passage above, word for word.",
+    "A story": "Write a long story about a lighthouse keeper.",
+    "An explanation": "Explain at length why the seasons change.",
+}
+
+rng = np.random.default_rng(0)
+
+
+def fresh(model, **options):
+    """With an empty prefix cache."""
+    return Model(model._conventions, model._decoder, model._scheduler.options._replace(**options))
+
+
+def decode_speed(model, prompts, **settings):
+    """Tokens a second, from when the last request has its first token."""
+    requests = [model._request(prompt, settings) for prompt in prompts]
+    wait_for_quiet()
+    for request in requests:
+        model._scheduler.submit(request)
+    model._scheduler.run_until(lambda: all(request.answer_length for request in requests))
+    start, before = time.perf_counter(), sum(request.answer_length for request in requests)
+    model._scheduler.run_until(lambda: all(request.is_done for request in requests))
+    return (sum(request.answer_length for request in requests) - before) / (time.perf_counter() - start)
+
+
+def peer_speed(program, file, count, flags):
+    sizes = ["-npp", PROMPT, "-ntg", ANSWER, "-npl", count, "-c", 256 * count, "-t", THREADS, "-tb", THREADS]
+    command = [program, "-m", file, *map(str, sizes), *flags.split()]
+    wait_for_quiet()
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, check=True, text=True)
+    return float([line for line in done.stdout.splitlines() if line.startswith("|")][-1].split("|")[8])
+
+
+def batches(model, file, arguments):
+    """Without guesses, which random prompts would flatter. Each peer gets the best of its settings."""
+    for count in (8, 16):
+        prompts = rng.integers(100, 30000, (count, PROMPT)).tolist()
+        settings = {"max_tokens": ANSWER, "ignore_eos": True, "temperature": 1, "seed": 0}
+        engines = [lambda prompts=prompts, s=settings: decode_speed(fresh(model, guesses=False), prompts, **s)]
+        for program, *choices in arguments.peer:
+            trials = [partial(peer_speed, program, file, count, flags) for flags in choices]
+            engines.append(max(trials, key=lambda trial: trial()))
+        ours, *theirs = np.median([[engine() for engine in engines] for _ in range(ROUNDS)], axis=0)
+        names = zip(("llama.cpp", "ik_llama.cpp"), theirs, strict=False)
+        yield {"Requests": count, "Tokens/s": f"{ours:.0f}"} | {n: f"{t:.0f} ({ours / t:.2f}x)" for n, t in names}
+
+
+def guesses(model, file, arguments):
+    """The two answers are made in turns, a few tokens at a time, so that the machine's drift meets both."""
+    for task, prompt in TASKS.items():
+        seconds = np.zeros(2)
+        for _ in range(ROUNDS):
+            models = [fresh(model, guesses=wanted) for wanted in (True, False)]
+            requests = [each._request(prompt, {"temperature": 0}) for each in models]
+            for stop in range(1, 290, 32):
+                for which, (each, request) in enumerate(zip(models, requests, strict=True)):
+                    each._scheduler.submit(request) if stop == 1 else None
+                    start = time.perf_counter()
+                    each._scheduler.run_until(lambda r=request, stop=stop: r.is_done or r.answer_length >= stop)
+                    seconds[which] += (time.perf_counter() - start) * (stop > 1)
+            assert requests[0].tokens == requests[1].tokens
+        ours, plain = ROUNDS * requests[0].answer_length / seconds
+        yield {"Answer": task, "Tokens/s": f"{ours:.0f}", "Without": f"{plain:.0f}", "Ratio": f"{ours / plain:.2f}x"}
+
+
+def prefixes(model, file, arguments):
+    def first_token_seconds(model, prompt):
+        start = time.perf_counter()
+        model.complete(prompt, max_tokens=1)
+        return time.perf_counter() - start
+
+    shared = rng.integers(100, 30000, 2000).tolist()
+    prompts = [shared + rng.integers(100, 30000, 30).tolist() for _ in range(2)]
+    first, second = np.median(
+        [list(map(partial(first_token_seconds, fresh(model)), prompts)) for _ in range(ROUNDS)], 0
+    )
+    yield {"First, ms": f"{first * 1e3:.0f}", "Second, ms": f"{second * 1e3:.0f}", "Ratio": f"{first / second:.0f}x"}
+
+
+def sampling(model, file, arguments):
+    real = model.logits(model.encode(PASSAGE))[-1]
+    kinds = {"Greedy": Generation(), "top_k=50": Generation(1, 50), "top_p=0.9": Generation(1, 0, 0.9)}
+    for size in (len(real), 262144):
+        logits = np.resize(real, size)
+        seconds = interleave({name: partial(Sampler(kind, 0), logits) for name, kind in kinds.items()}, 99)
+        yield {"Vocabulary": size} | {f"{name}, µs": f"{each * 1e6:.0f}" for name, each in seconds.items()}
+
+
+def main():
+    sections = {section.__name__: section for section in (batches, guesses, prefixes, sampling)}
+    parser = report.parser(__doc__)
+    parser.add_argument("section", choices=sections)
+    parser.add_argument("pairs", nargs="+")
+    hint = "for llama.cpp, then for ik_llama.cpp: a JSON list of the program and each set of flags to try"
+    parser.add_argument("--peer", action="append", type=json.loads, default=[], help=hint)
+    arguments = parser.parse_args()
+    bitmill.set_num_threads(THREADS)
+    rows = (
+        {"Model": Path(name).name.removesuffix(".gguf")} | row
+        for name, _, file in (pair.partition("=") for pair in arguments.pairs)
+        for row in sections[arguments.section](bitmill.load(name), file, arguments)
+    )
+    report.deliver(f"engine {arguments.section}", rows, "llama-cpp-python", arguments.write)
+
+
+if __name__ == "__main__":
+    main()
