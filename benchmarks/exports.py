@@ -13,10 +13,11 @@ import numpy as np
 import onnxruntime
 import quality
 import report
-import tokenizers
 
 import bitmill
 from bitmill.engine.perplexity import WINDOW, log_softmax
+from bitmill.formats.settings import Settings
+from bitmill.text.tokenizer import Tokenizer
 
 WINDOWS = 16
 
@@ -28,7 +29,8 @@ def in_onnxruntime(file, text, is_registered=False):
     if is_registered:
         bitmill.onnx.register(options, kernel="auto")
     session = onnxruntime.InferenceSession(file, options)
-    ids = np.array(tokenizers.Tokenizer.from_file(str(file.with_name("tokenizer.json"))).encode(text).ids)
+    tokenizer = Tokenizer(file.with_name("tokenizer.json").read_text(encoding="utf-8"), Settings("", {}))
+    ids = np.array(tokenizer.encode(text, add_start=True))
     head_size = json.loads(file.with_name("genai_config.json").read_text())["model"]["decoder"]["head_size"]
     inputs = {each.name: each.shape for each in session.get_inputs()}
     feed = {"attention_mask": np.ones((1, WINDOW), np.int64), "position_ids": np.arange(WINDOW)[None]}

@@ -15,6 +15,7 @@ from bitmill.quant.floats import small_float
 from bitmill.runtime.pool import function_address, keep_forever
 
 VERSION = 17  # The first with KernelContext_ParallelFor.
+PROVIDER_VERSION = 24  # Of the provider's tables, and the oldest ONNX Runtime that they are used with.
 INVALID_ARGUMENT = 2
 _VERSION_WITH_CONFIG = 24
 

@@ -62,3 +62,12 @@ class Context:
         result = self._b.stack(BYTES)
         self._checked(name, *arguments, result)
         return result.load()
+
+
+def nothing(b: Builder) -> None:
+    """Succeeds."""
+
+
+def give_null(b: Builder, place: int) -> None:
+    """Succeeds, with a null result in its parameter of this number."""
+    [b.parameter(BYTES.pointer) for _ in range(place + 1)][-1].store(0)

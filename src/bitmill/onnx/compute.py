@@ -1,9 +1,10 @@
 """The native functions that ONNX Runtime calls to run a node, and to drop it."""
 
 from bitmill.onnx.calling import Context
+from bitmill.onnx.runner import Runner
 from bitmill.runtime.plan import Invocation
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import CACHE_LINE, Field, Record
+from bitmill.simd.records import Field, Record
 from bitmill.simd.types import BYTES, I32
 
 
@@ -15,15 +16,7 @@ class Node(Record):
     inputs = Field(BYTES)
     input_count = Field()
     outputs = Field()
-    run_program = Field(BYTES)
-    program = Field(BYTES)
-    rows_at_once = Field()
-    scratch_per_row = Field()
-    fixed_scratch = Field()
-    threads = Field()
-    allocate = Field(BYTES)
-    free = Field(BYTES)
-    out_of_memory = Field(BYTES)
+    runner = Field(BYTES)
     python_is_running = Field(BYTES)
     release = Field(BYTES)
 
@@ -41,9 +34,8 @@ def compute(b: Builder) -> None:
         b.finish(node.through_python(node.address, handle))
     context = Context(b, node.api, handle)
     call = Invocation.with_room(b)
-    call.program = node.program
-    call.team = context.team(node.threads).address
-    call.first_row = 0
+    runner = Runner(node.runner)
+    call.team = context.team(runner.threads).address
     with b.loop(0, node.input_count) as position:
         expected = Input(node.inputs, position)
         data, rank, shape = context.input(expected.index, expected.misshapen)
@@ -57,12 +49,9 @@ def compute(b: Builder) -> None:
         context.fail_if(rows.ne(call.stop_row), expected.misshapen)
         call.arguments[position + 1] = data
 
-    nbytes = node.fixed_scratch + node.scratch_per_row * call.stop_row.min(node.rows_at_once)
-    memory = node.allocate(nbytes + CACHE_LINE, returns=BYTES)
-    context.fail_if(memory.eq(0), node.out_of_memory)
-    call.scratch = memory + (-memory.as_integer() & CACHE_LINE - 1)
-    node.run_program(call.address)
-    node.free(memory)
+    memory = runner.prepare(context, call, call.stop_row)
+    runner.run_program(call.address)
+    runner.free(memory)
 
 
 def destroy(b: Builder) -> None:

@@ -66,7 +66,7 @@ def _add_provider(session_options: Any) -> bool:
     """Returns whether they have it. Options that name providers of their own are left as they are."""
     onnxruntime = importlib.import_module("onnxruntime")
     with _lock:
-        if int(onnxruntime.__version__.split(".")[1]) >= provider.VERSION and not session_options.has_providers():
+        if int(onnxruntime.__version__.split(".")[1]) >= c_api.PROVIDER_VERSION and not session_options.has_providers():
             for device in _devices(onnxruntime):
                 session_options.add_provider_for_devices([device], {})
             _with_provider.add(session_options)
@@ -132,7 +132,7 @@ def _activate(path: str, kernel: str | None, *, is_private: bool) -> str:
                 _apis_of_python.add(api)
             else:
                 creation.begin()
-            if api.minor_version >= provider.VERSION and not is_private and not _is_pythons(api):
+            if api.minor_version >= c_api.PROVIDER_VERSION and not is_private and not _is_pythons(api):
                 api.checked("AddSessionConfigEntry", options, KERNEL_SETTING.encode(), _kernel_name(kernel).encode())
                 provider.append(api, options, _private_library(None))
             return api.call(

@@ -11,8 +11,7 @@ from bitmill.onnx import compute
 from bitmill.onnx.c_api import FLOAT16, Api, NodeInfo, message
 from bitmill.onnx.operators import LUT_SETTING, Choice, Operator, Settings, matmul_kernel
 from bitmill.onnx.placement import creation
-from bitmill.runtime import plan
-from bitmill.runtime.cores import usable_cores
+from bitmill.onnx.runner import Runner
 from bitmill.runtime.places import Argument, Buffer
 from bitmill.runtime.plan import Plan
 from bitmill.runtime.pool import function_address, keep_forever
@@ -86,15 +85,7 @@ class _Node:
             inputs=expected,
             input_count=len(self._activations),
             outputs=built.outputs,
-            run_program=jit.native(plan.run_program),
-            program=steps.program,
-            rows_at_once=steps.rows_at_once,
-            scratch_per_row=steps.scratch_per_row,
-            fixed_scratch=steps.fixed_scratch,
-            threads=usable_cores(),  # This only shapes the tasks. The session's own pool runs them.
-            allocate=function_address(ctypes.pythonapi.PyMem_RawMalloc),
-            free=function_address(ctypes.pythonapi.PyMem_RawFree),
-            out_of_memory=message(self.label, "out of memory."),
+            runner=Runner.of(steps, self.label),
             **_lifetime(),
         )
 

@@ -13,17 +13,15 @@ import numpy as np
 
 from bitmill import jit
 from bitmill.kernels.matmul import arena
-from bitmill.onnx import run_region
-from bitmill.onnx.c_api import Api, api_at, callback, guarded, message
+from bitmill.onnx.c_api import PROVIDER_VERSION, Api, api_at, callback, guarded
+from bitmill.onnx.calling import give_null, nothing
 from bitmill.onnx.graph_api import Graph
 from bitmill.onnx.operators import Choice
 from bitmill.onnx.placement import creation
 from bitmill.onnx.region_plan import RegionPlan
+from bitmill.onnx.region_record import region_record
 from bitmill.regions.partition import Partition
-from bitmill.regions.region import Region
-from bitmill.runtime import plan
-from bitmill.runtime.cores import usable_cores
-from bitmill.runtime.pool import function_address, keep_forever, yield_core
+from bitmill.runtime.pool import function_address, keep_forever
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Memory, Record
 from bitmill.simd.types import BYTES, I32
@@ -31,7 +29,6 @@ from bitmill.simd.types import BYTES, I32
 NAME = "BitmillExecutionProvider"
 CPU = "CPUExecutionProvider"
 IN_ORDER = (NAME, CPU)  # If the second is not named, ONNX Runtime warns of each session that uses it.
-VERSION = 24  # Of the tables below, and the oldest ONNX Runtime that they are used with.
 _CPU_DEVICE = 0
 _ERRORS_ONLY = 3
 _SPARE_SLOTS = 64  # Functions that we lack are null.
@@ -50,22 +47,13 @@ class _Owner(Record):
 
 def _table(functions: dict[int, int]) -> Memory:
     words = np.zeros(_SPARE_SLOTS, np.int64)
-    words[[0, *functions]] = [VERSION, *functions.values()]
+    words[[0, *functions]] = [PROVIDER_VERSION, *functions.values()]
     owner = _Owner.fill(python_is_running=function_address(ctypes.pythonapi.Py_IsInitialized), release=_release())
     return Memory.join([Memory(words.tobytes(), []), owner, Memory(f"{NAME}\0".encode().ljust(32, b"\0"), [])])
 
 
 def name_of(b: Builder) -> None:
     b.finish((b.parameter() + (8 * _SPARE_SLOTS + _Owner.size())).as_integer())
-
-
-def nothing(b: Builder) -> None:
-    """Succeeds."""
-
-
-def give_null(b: Builder, place: int) -> None:
-    """Succeeds, with a null result in its parameter of this number."""
-    [b.parameter(BYTES.pointer) for _ in range(place + 1)][-1].store(0)
 
 
 def release_provider(b: Builder) -> None:
@@ -136,7 +124,7 @@ def _claim(api: Api, provider: int, handle: int, support: int) -> None:
     for node in graph.view.nodes:
         if node.domain != NAME and not node.operator.startswith(NAME):
             creation.place(node.name, node.operator, reason=partition.reasons.get(node))
-    dropping_constants = np.array([VERSION, 1], np.uint32)
+    dropping_constants = np.array([PROVIDER_VERSION, 1], np.uint32)
     for region in partition.regions:
         nodes = (c_size_t * len(region.nodes))(*(graph.handles[node] for node in region.nodes))
         _for_providers(api, _ADD_NODES_TO_FUSE, support, nodes, len(nodes), dropping_constants.ctypes.data)
@@ -156,69 +144,8 @@ def _compile(api: Api, provider: int, graphs: int, fused_nodes: int, count: int,
             creation.ran(node.name, node.operator, built.kernels.get(node, "float"), choice, node.attributes)
         for node, departure in built.departures.items():
             creation.warn_of_departure(f"bitmill's {node.operator}, node {node.name!r}", departure)
-        kept.append(_record(api, region, built, inputs, outputs))
+        kept.append(region_record(api, region, built, inputs, outputs))
         records[index] = kept[-1].address
-
-
-def _record(api: Api, region: Region, built: RegionPlan, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Memory:
-    def port(name: str | None) -> int:
-        return inputs.index(name) if name else run_region.ABSENT
-
-    caches = [
-        {
-            "past": port(past),
-            "present": outputs.index(present),
-            "kv_heads": each.heads.kv_heads,
-            "head_size": each.heads.size,
-        }
-        for each in built.attentions
-        for past, present in zip(each.past, each.present, strict=True)
-    ]
-    if len(caches) > run_region.MOST_CACHES:
-        raise ValueError(f"it has over {run_region.MOST_CACHES // 2} layers of attention.")
-    results = [
-        {"index": i, "width": region.values[n].rows.columns} for i, n in enumerate(outputs) if n in region.values
-    ]
-    first = region.nodes[0]
-    label = f"bitmill's {first.operator}, node {first.name!r}"
-    width = region.rows.columns if region.rows else 0
-    role = "A" if first.operator == "MatMulNBits" else "its input"
-    shape = (f"a row of {width} values" if width else "an id") + " for each token"
-    last_positions, total_length = region.lengths or (None, None)
-    return run_region.Fused.fill(
-        version=VERSION,
-        create_state=jit.native(give_null, 2),
-        compute=jit.native(run_region.compute),
-        release_state=jit.native(nothing),
-        api=api.address,
-        origin=port(region.origin),
-        last_positions=port(last_positions),
-        total_length=port(total_length),
-        position_ids=port(region.position_ids),
-        width=width,
-        rank=region.rank,
-        positions=built.positions[False],
-        given_positions=built.positions[True],
-        outputs=run_region.Output.fill_array(results),
-        output_count=len(results),
-        caches=run_region.CachePorts.fill_array(caches),
-        cache_count=len(caches),
-        run_program=jit.native(plan.run_program),
-        program=built.plan.program,
-        rows_at_once=built.plan.rows_at_once,
-        scratch_per_row=built.plan.scratch_per_row,
-        fixed_scratch=built.plan.fixed_scratch,
-        threads=usable_cores(),  # At most. The session's own pool gives as many as it has.
-        allocate=function_address(ctypes.pythonapi.PyMem_RawMalloc),
-        free=function_address(ctypes.pythonapi.PyMem_RawFree),
-        copy=function_address(ctypes.memmove),
-        fill_bytes=function_address(ctypes.memset),
-        yield_core=yield_core(),
-        misshapen=message(label, f"{role} must have {shape}{', by sequence and position' * bool(region.rank)}."),
-        bad_cache=message("bitmill's GroupQueryAttention", "seqlens_k, total_sequence_length and the cache disagree."),
-        bad_position=message("bitmill's RoPE", "each token needs a position that is in cos_cache and sin_cache."),
-        out_of_memory=message(label, "out of memory."),
-    )
 
 
 def append(api: Api, options: int, library: str) -> None:

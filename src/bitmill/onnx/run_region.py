@@ -2,11 +2,12 @@
 
 from bitmill.kernels.attention.dense import Cache, Spot
 from bitmill.onnx.calling import Context
+from bitmill.onnx.runner import Runner
 from bitmill.runtime import crew
 from bitmill.runtime.calls import Team
 from bitmill.runtime.plan import Invocation
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import CACHE_LINE, Field, Record
+from bitmill.simd.records import Field, Record
 from bitmill.simd.types import BYTES, F32, I32, I64
 from bitmill.simd.values import Value
 
@@ -37,14 +38,7 @@ class Fused(Record):
     caches = Field(BYTES)
     cache_count = Field()
 
-    run_program = Field(BYTES)
-    program = Field(BYTES)
-    rows_at_once = Field()
-    scratch_per_row = Field()
-    fixed_scratch = Field()
-    threads = Field()
-    allocate = Field(BYTES)
-    free = Field(BYTES)
+    runner = Field(BYTES)
     copy = Field(BYTES)
     fill_bytes = Field(BYTES)
     yield_core = Field(BYTES)
@@ -52,7 +46,6 @@ class Fused(Record):
     misshapen = Field(BYTES)
     bad_cache = Field(BYTES)
     bad_position = Field(BYTES)
-    out_of_memory = Field(BYTES)
 
 
 class Output(Record):
@@ -111,7 +104,8 @@ def compute(b: Builder) -> None:
         position_ids=0,
         caches=b.stack(I64, MOST_CACHES * len(Cache.fields)),
     )
-    host = context.team(fused.threads)
+    runner = Runner(fused.runner)
+    host = context.team(runner.threads)
     with b.when(fused.position_ids.ne(ABSENT)):
         _check_position_ids(b, context, fused, batch, rows)
     with b.when(fused.cache_count > 0):
@@ -121,10 +115,7 @@ def compute(b: Builder) -> None:
         shape[axes] = output.width
         call.arguments[position + 2] = context.output(output.index, shape, axes + 1)
 
-    scratch_bytes = fused.fixed_scratch + fused.scratch_per_row * rows.min(fused.rows_at_once)
-    spot_bytes = batch.sequences * batch.tokens * Spot.size()
-    memory = fused.allocate(spot_bytes + scratch_bytes + CACHE_LINE, returns=BYTES)
-    context.fail_if(memory.eq(0), fused.out_of_memory)
+    memory = runner.prepare(context, call, rows, batch.sequences * batch.tokens * Spot.size())
     with b.loop(0, batch.sequences) as sequence, b.loop(0, batch.tokens) as token:
         row = sequence * batch.tokens + token
         spot = Spot(memory, row)
@@ -132,14 +123,10 @@ def compute(b: Builder) -> None:
         spot.given_position = batch.given_position(b, row)
         spot.sequence = sequence
         spot.caches = batch.caches
-    call.program = fused.program
-    call.scratch = memory + spot_bytes + (-(memory + spot_bytes).as_integer() & CACHE_LINE - 1)
-    call.first_row = 0
-    call.stop_row = rows
     call.arguments[0] = memory
     call.arguments[1] = origin
-    crew.run(b, host, fused.run_program, call, fused.yield_core)
-    fused.free(memory)
+    crew.run(b, host, runner.run_program, call, fused.yield_core)
+    runner.free(memory)
 
 
 def _check_position_ids(b: Builder, context: Context, fused: Fused, batch: _Batch, rows: Value) -> None:
