@@ -7,6 +7,7 @@ import argparse
 import inspect
 import json
 import subprocess
+import textwrap
 import time
 from functools import partial
 from pathlib import Path
@@ -24,11 +25,18 @@ THREADS = 2
 PROMPT = 64
 ANSWER = 48
 ROUNDS = 3
-CODE = inspect.getsource(argparse.HelpFormatter.add_argument) + inspect.getsource(argparse.HelpFormatter._fill_text)
-PASSAGE = " ".join(inspect.getdoc(inspect).split()[:120])
+CODE = inspect.getsource(textwrap.dedent).split('"""')[2].strip("\n")
+INDENTED = inspect.getsource(argparse.HelpFormatter.add_argument) + inspect.getsource(argparse.HelpFormatter._fill_text)
+PASSAGE = """The mill stood at the bend of the river, where the water ran fastest. Every autumn the farmers brought
+their grain down from the hills in carts, and waited for days under the elms while the stones turned. The miller kept no
+books. He remembered each sack, and each debt, and was never known to be wrong. When the railway came, the grain went
+to the city instead, and the wheel turned for a few more years with nothing to grind. His daughter sold the stones to a
+builder, who set them into the floor of the new station, where travellers still wipe their boots on them."""
+RENAME = "```python\n{}```\nRewrite this code with `{}` renamed to `{}`. Give only the code."
 TASKS = {
-    "Editing code": f"```python\n{CODE}```\nRewrite this code with `action` renamed to `option`. Give only the code.",
-    "Quoting": f"{PASSAGE}\n\nRepeat the passage above, word for word.",
+    "Editing code": RENAME.format(f"def dedent(text):\n{CODE}\n", "margin", "edge"),
+    "Editing code, and indenting it anew": RENAME.format(INDENTED, "action", "option"),
+    "Quoting": f"```text\n{PASSAGE}\n```\nCopy this file exactly, in a code block.",
     "A story": "Write a long story about a lighthouse keeper.",
     "An explanation": "Explain at length why the seasons change.",
 }

@@ -108,9 +108,9 @@ def contenders(peers, depth):
     return [peer for peer, seconds in zip(peers, first, strict=True) if (seconds <= 1.2 * first.min(axis=0)).any()]
 
 
-def compare(model, file, ik, depth):
+def compare(model, file, ik, depth, threads_tried):
     decoder = load_decoder(model or file)
-    for threads in (2,) if model or depth else (1, 2):
+    for threads in (2,) if model or depth else threads_tried:
         bitmill.set_num_threads(threads)
         peers = [LlamaCpp(file, threads, flash_attention, depth) for flash_attention in (False, True)]
         peers += [Ik(ik, file, threads, flash_attention) for flash_attention in (False, True) if ik]
@@ -135,11 +135,11 @@ def main():
     parser.add_argument("pairs", nargs="+")
     parser.add_argument("--ik", help="the path of ik_llama.cpp's llama-bench")
     parser.add_argument("--depth", type=int, default=0, choices=range(0, DEEPEST + 1, 512))
+    parser.add_argument("--threads", type=int, action="append", help="repeatable; 1 and 2 by default")
     parser.add_argument("--table", help="the manual's table to write, if not the usual one")
     arguments = parser.parse_args()
-    rows = (
-        row for pair in arguments.pairs for row in compare(*pair.rpartition("=")[::2], arguments.ik, arguments.depth)
-    )
+    settings = (arguments.ik, arguments.depth, arguments.threads or (1, 2))
+    rows = (row for pair in arguments.pairs for row in compare(*pair.rpartition("=")[::2], *settings))
     table = arguments.table or ("model deep" if arguments.depth else "model")
     report.deliver(table, rows, "llama-cpp-python", arguments.write)
 

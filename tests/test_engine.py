@@ -246,3 +246,15 @@ def test_a_child_that_was_forked_during_a_step_can_answer(model):
     if not os.fork():
         os._exit(model.complete([1], **LONG) != expected)
     assert os.wait()[1] == 0
+
+
+def test_guesses_go_on_after_one_token_that_was_edited():
+    tokens = [*range(100, 140), *range(100, 110)]
+    guesser = guessing.NGrams(tokens)
+    for token in (110, 111, 7):
+        tokens.append(token)
+        guesser.see(token, None)
+    assert guesser.guess(3) == [113, 114, 115] and guesser.chances()[0] > 0.5
+    tokens.append(8)
+    guesser.see(8, None)
+    assert not guesser.chances()

@@ -16,6 +16,7 @@ _HOPELESS = 0.25
 # How many tokens of an earlier passage match, and the chance, until it is known better, that the next one does.
 _LENGTHS = (2, 3, 4, 6, 8, 12, 16, 32)
 _CHANCES = (0.2, 0.35, 0.45, 0.6, 0.7, 0.85, 0.92, 0.96)
+_WORTH_RESUMING = 6  # After so long a match, a miss is often one token that was edited.
 _LEARNING = 0.1
 _CHARACTERS = 0x110000
 
@@ -49,14 +50,17 @@ class NGrams(Guesser):
         self._text = ""  # A character for each token, for the sake of `str.rfind`.
         self._source = 0  # Where the first guess stands.
         self._matched = 0
-        self._chances = list(_CHANCES)
+        self._has_missed = False
+        self._chances = [*_CHANCES, 0.6]  # The last is for the token after a miss.
 
     def see(self, token: int, hidden: Floats) -> None:
         if self._matched:
             is_hit = self._tokens[self._source] == token
-            kind = bisect_right(_LENGTHS, self._matched) - 1
+            kind = self._kinds()[0]
             self._chances[kind] += _LEARNING * (is_hit - self._chances[kind])
-            self._matched = self._matched + 1 if is_hit else 0
+            resumes = not is_hit and not self._has_missed and self._matched >= _WORTH_RESUMING
+            self._matched = self._matched + 1 if is_hit else self._matched * 2 // 3 if resumes else 0
+            self._has_missed = resumes
             self._source += 1
         self._text += "".join([chr(id % _CHARACTERS) for id in self._tokens[len(self._text) :]])
         for length in _LENGTHS[bisect_right(_LENGTHS, self._matched) :]:
@@ -64,10 +68,15 @@ class NGrams(Guesser):
                 break
             self._source = found + length
             self._matched = length
+            self._has_missed = False
 
     def chances(self) -> list[float]:
-        lengths = range(self._matched, self._matched + MOST_GUESSES) if self._matched else ()
-        return [self._chances[bisect_right(_LENGTHS, length) - 1] for length in lengths]
+        return [self._chances[kind] for kind in self._kinds()] if self._matched else []
+
+    def _kinds(self) -> list[int]:
+        """For each guess, its place among the chances."""
+        kinds = [bisect_right(_LENGTHS, self._matched + ahead) - 1 for ahead in range(MOST_GUESSES)]
+        return [-1, *kinds[1:]] if self._has_missed else kinds
 
     def guess(self, count: int) -> list[int]:
         return list(islice(cycle(self._tokens[self._source : self._source + count]), count))
