@@ -36,7 +36,10 @@ RENAME = "```python\n{}```\nRewrite this code with `{}` renamed to `{}`. Give on
 TASKS = {
     "Editing code": RENAME.format(f"def dedent(text):\n{CODE}\n", "margin", "edge"),
     "Editing code, and indenting it anew": RENAME.format(INDENTED, "action", "option"),
-    "Quoting": f"```text\n{PASSAGE}\n```\nCopy this file exactly, in a code block.",
+    "Quoting": [  # Left to itself, Granite puts the passage in its own words.
+        {"role": "user", "content": f"{PASSAGE}\n\nQuote this passage word for word."},
+        {"role": "assistant", "content": PASSAGE[:70]},
+    ],
     "A story": "Write a long story about a lighthouse keeper.",
     "An explanation": "Explain at length why the seasons change.",
 }

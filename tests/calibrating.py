@@ -18,6 +18,10 @@ def write_text(path, letters=19_000, seed=0):
     return path
 
 
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
 def rotated(folder):
     return Rotated(open_checkpoint(folder).without_copied_head(), seed=0)
 

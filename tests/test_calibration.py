@@ -6,7 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from calibrating import hidden_and_logits, hidden_by_blocks, rotated, write_text
+from calibrating import contents, hidden_and_logits, hidden_by_blocks, rotated, write_text
 from moe_reference import softmax
 from support import error
 from tiny_model import llama_logits, random_tensors, write_model
@@ -19,10 +19,6 @@ from bitmill.text.tokenizer import Tokenizer
 SHORT = {"max_position_embeddings": 128}
 MIXTURE = {"model_type": "mixtral", "num_experts_per_tok": 2} | SHORT
 IDS = list(b"the rain in the shed is not a sound to hear at dusk or at noon")
-
-
-def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
 @pytest.fixture
@@ -56,9 +52,10 @@ def test_calibration_beats_round_to_nearest_of_the_same_size(dense, text, tmp_pa
 
 
 def test_the_report_is_true(dense, text, tmp_path):
-    report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3)
+    report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3, mix=False)
     source = open_checkpoint(dense)
-    ids = windows.from_file(text, Tokenizer(source.text.tokenizer, source.text.tokenizer_config), source.graph())
+    reading = Tokenizer(source.text.tokenizer, source.text.tokenizer_config), source.graph()
+    ids = windows.Windows.of(windows.from_file(text, *reading, windows.WINDOWS), *reading)
     seen = ids.calibration()
     assert (seen.lengths.count(128), len(ids.held_out)) == (32, 4)
     assert not set(map(tuple, seen.ids[: 32 * 128].reshape(32, 128))) & set(map(tuple, ids.held_out))
@@ -85,7 +82,7 @@ def test_bits_go_to_the_expert_that_matters_and_an_unused_one_stays_sound(text, 
     tensors["model.layers.0.self_attn.o_proj.weight"][0] = 0
     tensors["model.layers.0.mlp.gate.weight"][:, 0] = [1, 0, 0, -9]
     source = write_model(tmp_path / "source", tensors, **MIXTURE)
-    bitmill.quantize_model(source, out := tmp_path / "out", calibration=text, bits_per_weight=5)
+    bitmill.quantize_model(source, out := tmp_path / "out", calibration=text, bits_per_weight=5, mix=False)
     weights = bitmill.load_weights(out)
     assert weights["0.experts.down#0"].bits > weights["0.experts.down#3"].bits
 
@@ -111,7 +108,7 @@ def test_tokens_that_the_text_lacks_are_calibrated_as_first_tokens(dense, text, 
     openings, errors = [256, 257, *b"0123456789"], []
     for count in (windows._FIRST_TOKENS, 0):
         monkeypatch.setattr(windows, "_FIRST_TOKENS", count)
-        bitmill.quantize_model(dense, out := tmp_path / str(count), calibration=text, bits=3)
+        bitmill.quantize_model(dense, out := tmp_path / str(count), calibration=text, bits=3, mix=False)
         model = bitmill.load(out)
         errors.append([error(model.logits([id]), llama_logits(random_tensors(), [id])) for id in openings])
     assert np.mean(errors[0]) < 0.8 * np.mean(errors[1])
@@ -132,7 +129,8 @@ def test_the_seed_decides_the_files(tmp_path):
 
 def test_progress_only_rises_and_an_interrupt_leaves_nothing(dense, text, tmp_path):
     steps = []
-    bitmill.quantize_model(dense, tmp_path / "whole", calibration=text, progress=lambda *step: steps.append(step))
+    options = {"calibration": text, "mix": False}
+    bitmill.quantize_model(dense, tmp_path / "whole", progress=lambda *step: steps.append(step), **options)
     _, done, totals = zip(*steps, strict=True)
     assert list(done) == sorted(done) and set(totals) == {done[-1]}
 
@@ -141,7 +139,7 @@ def test_progress_only_rises_and_an_interrupt_leaves_nothing(dense, text, tmp_pa
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        bitmill.quantize_model(dense, tmp_path / "out" / "part", calibration=text, progress=interrupt)
+        bitmill.quantize_model(dense, tmp_path / "out" / "part", progress=interrupt, **options)
     assert not list((tmp_path / "out").iterdir())
 
 
@@ -154,7 +152,7 @@ def test_memory_does_not_follow_the_number_of_layers(text, tmp_path):
             tmp_path / "source", outside | copies, num_hidden_layers=layers, max_position_embeddings=64
         )
         tracemalloc.start()
-        bitmill.quantize_model(source, tmp_path / "out", calibration=text, bits=8, overwrite=True)
+        bitmill.quantize_model(source, tmp_path / "out", calibration=text, bits=8, mix=False, overwrite=True)
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < sum(tensor.nbytes for name, tensor in tensors.items() if ".0." in name)

@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 from calibrating import write_text
 from safetensors.numpy import save_file
+from scripting import script
 from tiny_model import write_model
 
 from bitmill import load
 from bitmill.cli import prompts
 from bitmill.cli.run import run
 from bitmill.cli.terminal import printable
-from bitmill.engine.model import Model
 
 
 def bitmill(*arguments, stdin="", **environment):
@@ -109,8 +109,10 @@ def test_run_takes_an_argument_or_a_pipe(model):
 
 
 def test_a_models_output_cannot_steer_the_terminal(model, monkeypatch, capsys):
-    monkeypatch.setattr(Model, "stream", lambda *_, **__: iter(["\x1b]0;x\x07\x9b2J\r", "[red]:smile:\n\t東"]))
-    run(str(model), "Hi", stdin=False)
+    said = list("\x1b]0;x\x07\x9b2J\r[red]:smile:\n\t東".encode())
+    script(scripted := load(model), said)
+    monkeypatch.setattr("bitmill.cli.options.load_model", lambda *_: scripted)
+    run(str(model), "Hi", max_tokens=len(said), stdin=False)
     assert capsys.readouterr().out == "\ufffd]0;x\ufffd\ufffd2J[red]:smile:\n\t東\n"
 
 
@@ -205,6 +207,7 @@ def test_calibrated_quantize_reports_and_runs(tmp_path):
     )
     assert re.search(r"MB, at (3\.9\d|4\.00) bits per weight", done.stderr)
     assert re.search(r"perplexity [\d.]+ against the float model's [\d.]+, and KL divergence 0\.\d+", done.stdout)
+    assert re.search(r"by kind of text: your text 0\.\d+, prose 0\.\d+, code", done.stdout)
     assert bitmill("run", tmp_path / "out", "Hi", "--max-tokens", 3).returncode == 0
     refused = bitmill("quantize", source, "-o", tmp_path / "other", "--calibrate", "--bits-per-weight", 1.5)
     assert refused.returncode == 1 and refused.stderr.startswith("Error: This model cannot fit 1.5 bits")

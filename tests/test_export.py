@@ -92,7 +92,7 @@ def test_a_family_in_onnxruntime(case, tmp_path):
 def test_a_budget_is_kept_and_the_report_is_true(suffix, experts, budget, tmp_path):
     source, text = wide_model(tmp_path / "source", experts), write_text(tmp_path / "text.txt")
     path, plain = (tmp_path / name / f"model{suffix}" for name in ("fitted", "plain"))
-    report = bitmill.quantize_model(source, path, bits_per_weight=budget, calibration=text)
+    report = bitmill.quantize_model(source, path, bits_per_weight=budget, calibration=text, mix=False)
     assert budget - 0.3 < report.bits_per_weight < budget + 0.001
     assert report.nbytes == sum(file.stat().st_size for file in path.parent.iterdir())
     bitmill.quantize_model(source, plain, bits=4 if suffix == ".onnx" else 3)

@@ -100,7 +100,8 @@ def test_the_allocation_is_near_the_best_of_all():
             for key, w in zip(shapes, rng.lognormal(0, 2, 3), strict=True)
         }
         chosen = inventory.allocate(budget, harms)
-        assert 8 * inventory.nbytes(chosen) <= budget * inventory.weights
+        nbytes = inventory.other_bytes + sum(chosen[key].nbytes(*shape) for key, shape in shapes.items())
+        assert 8 * nbytes <= budget * inventory.weights
         best = min(
             sum(harm[i] for harm, i in zip(harms.values(), picks, strict=True))
             for picks in itertools.product(range(len(sizes)), repeat=3)

@@ -41,7 +41,7 @@ def test_rotation_keeps_the_logits_and_calibration_comes_close(case, tmp_path):
     (text := tmp_path / "text.txt").write_text(
         "".join(map(chr, np.random.default_rng(0).integers(32, 900, 6000))), "utf-8"
     )
-    report = bitmill.quantize_model(source, tmp_path / "out", calibration=text, bits_per_weight=10)
+    report = bitmill.quantize_model(source, tmp_path / "out", calibration=text, mix=False, bits_per_weight=10)
     found, coarser = (
         np.median(list(map(error, bitmill.load(folder, bits=bits, kernel="float").logits(IDS), expected)))
         for folder, bits in ((tmp_path / "out", None), (source, 7))

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
 import platformdirs
@@ -33,3 +34,12 @@ def replace_file(path: Path, content: bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def digest(facts: object) -> str:
+    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]
+
+
+def stamps(files: Iterable[Path]) -> list[tuple[int, int, int]]:
+    """Copying can keep a file's size and its time of modification, but not its time of change."""
+    return [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, files)]

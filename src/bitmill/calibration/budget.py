@@ -3,7 +3,7 @@
 import heapq
 import math
 from collections import Counter
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -28,11 +28,11 @@ _NEAREST = Encoding(8, 32)  # With a 16-bit scale for each block.
 KlCosts = dict[Key, list[float]]  # What each of a menu's grids would add to the KL divergence.
 
 
-def relative_losses(weights: Floats, hessian: Hessian, menu: Menu) -> list[float]:
+def relative_losses(weights: Floats, hessian: Hessian, grids: Sequence[Grid]) -> list[float]:
     """Each grid's loss, relative to the trial's. One that does not fit has none."""
     sample = weights[:: max(len(weights) // _SAMPLED_ROWS, 1)]
     trial = hessian.round(sample, TRIAL).loss or 1
-    return [hessian.round(sample, grid).loss / trial if grid.fits(sample.shape[1]) else 0 for grid in menu.grids]
+    return [hessian.round(sample, grid).loss / trial if grid.fits(sample.shape[1]) else 0 for grid in grids]
 
 
 def rounded_to_nearest(name: str, floats: Floats) -> Tensor:
@@ -80,9 +80,6 @@ class Inventory:
             else:
                 other_bytes += math.prod(rows) * (-(-inputs * _NEAREST.bits // 8) + 2 * -(-inputs // _NEAREST.block))
         return Inventory(shapes, other_bytes, weights, menu)
-
-    def nbytes(self, encodings: Mapping[Key, Grid]) -> int:
-        return self.other_bytes + sum(encodings[key].nbytes(*shape) for key, shape in self.shapes.items())
 
     def working_bytes(self, graph: Graph) -> int:
         """About the most that calibration holds: copies of one layer or table, and the activations around a matrix."""

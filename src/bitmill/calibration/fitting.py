@@ -7,6 +7,7 @@ float stream's outputs. So each block takes back what it can of the errors so fa
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from bitmill.calibration.budget import rounded_to_nearest
 from bitmill.calibration.encodings import Grid
 from bitmill.calibration.experts import Expert, Mixture, Share
 from bitmill.calibration.interpreter import Interpreter, Values, embedded, matrix_inputs
+from bitmill.calibration.journal import Journal
 from bitmill.calibration.matrices import Key, Matrix, Tensors, by_activity, importance
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import Hessian
@@ -33,32 +35,41 @@ Encodings = Mapping[Key, Grid]
 
 
 def fit(
-    model: Rotated, text: Sequences, encodings: Encodings, table: Hessian, advance: Callable[[], None]
+    model: Rotated, text: Sequences, encodings: Encodings, table: Hessian, journal: Journal, advance: Callable[[], None]
 ) -> Iterator[Shard]:
-    """`table` is the embedding's Hessian. Calls `advance` after each block."""
+    """`table` is the embedding's Hessian. Calls `advance` after each layer."""
     structure = model.structure
-    floats = model.embedding()
-    embedding = table.round(floats, encodings[Key("embedding")])
-    streams = _Streams(*(embedded(model, each[text.ids], text) for each in (floats, embedding.floats)))
-    yield {"embedding": embedding.codes}
-    del floats, embedding
     outside = model.outside()
-    for layer, blocks in enumerate(structure.layers):
+
+    def fit_embedding(streams: _Streams) -> Shard:
+        floats = model.embedding()
+        embedding = table.round(floats, encodings[Key("embedding")])
+        streams.exact, streams.rounded = (embedded(model, each[text.ids], text) for each in (floats, embedding.floats))
+        return {"embedding": embedding.codes}
+
+    def fit_layer(layer: int, streams: _Streams) -> Shard:
         own = model.layer(layer)
         fitted = Fitted()
-        for block in blocks:
-            fitted |= _BlockFit(structure, block, Interpreter(model, outside | own, text), encodings).advance(
-                streams, own
-            )
-            advance()
-        yield _gathered(own, fitted)
+        for block in structure.layers[layer]:
+            interpreter = Interpreter(model, outside | own, text)
+            fitted |= _BlockFit(structure, block, interpreter, encodings).advance(streams, own)
+        return _gathered(own, fitted)
 
-    fitted = _BlockFit(structure, structure.end, Interpreter(model, outside, text), encodings).advance(streams, outside)
-    if Key("head") in encodings:
-        x = structure.end.output
-        inputs = _Inputs(streams.exact[x], streams.rounded[x], np.ones(len(text.ids), np.float32))
-        fitted[Key("head")] = inputs.hessian.round(inputs.fitted(model.head()), encodings[Key("head")]).codes
-    yield _gathered(outside, fitted)
+    def fit_end(streams: _Streams) -> Shard:
+        interpreter = Interpreter(model, outside, text)
+        fitted = _BlockFit(structure, structure.end, interpreter, encodings).advance(streams, outside)
+        if Key("head") in encodings:
+            x = structure.end.output
+            inputs = _Inputs(streams.exact[x], streams.rounded[x], np.ones(len(text.ids), np.float32))
+            fitted[Key("head")] = inputs.hessian.round(inputs.fitted(model.head()), encodings[Key("head")]).codes
+        return _gathered(outside, fitted)
+
+    layers = [partial(fit_layer, layer) for layer in range(len(structure.layers))]
+    steps: list[Callable[[_Streams], Shard]] = [fit_embedding, *layers, fit_end]
+    for index, (_, shard) in enumerate(journal.walk("fitting", lambda: _Streams({}, {}), steps)):
+        if 0 < index <= len(layers):
+            advance()
+        yield shard
 
 
 @dataclass

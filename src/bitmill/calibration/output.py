@@ -1,11 +1,13 @@
 """What probes do to a model's output, and the KL costs of rounding the embedding and the head."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from bitmill.calibration.budget import TRIAL, KlCosts, relative_losses
+from bitmill.calibration.encodings import Grid
 from bitmill.calibration.interpreter import Interpreter, Values
 from bitmill.calibration.matrices import Key, Matrix, importance
-from bitmill.calibration.menus import Menu
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import Hessian, uniform
 from bitmill.calibration.scores import divergences
@@ -30,7 +32,7 @@ class Output:
             return self._kl(self._head(x))
         return float(np.square(x - self._products).sum(axis=1).mean() / (1 / importance(self._products)).mean())
 
-    def tables(self, lookup_cost: float, menu: Menu) -> tuple[Hessian, KlCosts]:
+    def tables(self, lookup_cost: float, grids: Sequence[Grid]) -> tuple[Hessian, KlCosts]:
         """The embedding's Hessian, and the costs of the embedding and the head, which may be one matrix."""
         evenly = uniform(self._model.graph.hidden_size)
         costs = KlCosts()
@@ -44,10 +46,10 @@ class Output:
             if self._model.graph.is_tied:
                 moments.flat[:: len(moments) + 1] += lookup_cost
             head = Hessian(moments, len(self._x))
-            costs[Key("head")] = [float(head.variances.mean()) * r for r in relative_losses(weights, head, menu)]
+            costs[Key("head")] = [float(head.variances.mean()) * r for r in relative_losses(weights, head, grids)]
             if self._model.graph.is_tied:
                 return head, {Key("embedding"): costs[Key("head")]}
-        costs[Key("embedding")] = [lookup_cost * r for r in relative_losses(self._model.embedding(), evenly, menu)]
+        costs[Key("embedding")] = [lookup_cost * r for r in relative_losses(self._model.embedding(), evenly, grids)]
         return evenly, costs
 
     def _inputs(self, values: Values) -> Floats:

@@ -4,22 +4,27 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 
+import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bitmill import checks
+from bitmill import caches, checks
 from bitmill.calibration import scores, windows
 from bitmill.calibration.budget import Inventory
 from bitmill.calibration.destinations import destination
 from bitmill.calibration.fitting import fit
+from bitmill.calibration.journal import Journal
 from bitmill.calibration.menus import OWN, WIDTHS
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.rounding import uniform
 from bitmill.calibration.sensitivity import measure_sensitivity
 from bitmill.calibration.structure import Structure
+from bitmill.calibration.writing import write_mix
 from bitmill.checkpoints import recipe, stored
+from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.opening import find_checkpoint
 from bitmill.runtime.memory import require_memory
 from bitmill.runtime.pool import get_num_threads
@@ -39,6 +44,7 @@ class Report:
     perplexity: float | None = None
     float_perplexity: float | None = None
     kl_divergence: float | None = None
+    kl_divergence_by_kind: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 def quantize_model(
@@ -49,19 +55,23 @@ def quantize_model(
     bits_per_weight: float | None = None,
     calibration: PathLike | None = None,
     calibrate: bool = False,
+    mix: bool = True,
     seed: int = 0,
     overwrite: bool = False,
     progress: Progress | None = None,
 ) -> Report:
     """Saves a float model, quantized, as a folder that `load` opens, or as a .gguf or .onnx file for other programs.
 
-    With `calibration`, the path of a text, weights are fitted to the model's activations on that text. With
-    `calibrate`, or `bits_per_weight` alone, the model writes the text itself. Otherwise they are rounded to nearest.
+    With `calibration`, the path of a text, weights are fitted to the model's activations on that text. Unless
+    `mix` is false, it is blended with prose, code, other languages and chat that the model writes. With `calibrate`,
+    or `bits_per_weight` alone, that mix is the whole text. Otherwise weights are rounded to nearest.
     `bits_per_weight` is a budget for the whole model, 4.5 by default, and `bits` one width in its place.
     `progress(what, done, total)` is called along the way.
     """
     calibrated = calibrate or calibration is not None or bits_per_weight is not None
     _check_choices(bits, bits_per_weight, calibration, calibrate, calibrated)
+    if not mix and calibration is None:
+        raise ValueError("Leaving out the mix needs a text of your own. Give one with --calibration.")
     seed = checks.integer("seed", seed, 0, 2**64)
     output = Path(output).expanduser()
     progress = progress or silently
@@ -70,7 +80,8 @@ def quantize_model(
     if source.is_quantized:
         raise ValueError(f"{hub_name_or_path} is quantized already. Run it as it is, or start from the float model.")
     is_causal = source.is_causal
-    tokenizer = Conventions(source.text, source.config).tokenizer
+    conventions = Conventions(source.text, source.config)
+    tokenizer = conventions.tokenizer
     weights = source.float_weights
     source = source.without_copied_head()
     if not is_causal or ("sentence_embedding" in source.config and (calibrated or "head" not in source.tensors)):
@@ -87,16 +98,21 @@ def quantize_model(
         raise ValueError("A model that embeds cannot write a text to calibrate on. Give one with --calibration.")
     model = Rotated(source, seed, must_fold=target.menu is not OWN)
     graph = model.graph
-    text = None if calibration is None else windows.from_file(Path(calibration).expanduser(), tokenizer, graph)
+    mix = mix and source.predicts and _can_write(source, hub_name_or_path, must=calibration is None)
+    given = []
+    if calibration is not None:
+        wanted = windows.WINDOWS - windows.MIXED_IN * mix
+        given = windows.from_file(Path(calibration).expanduser(), tokenizer, graph, wanted)
     inventory = Inventory.of(source, graph, target.menu)
     budget = DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
     if bits is None:
         inventory.spare_bytes(budget)
-    writing = recipe.estimated_bytes(source, None) if text is None else 0
-    require_memory(
-        f"Calibrating {hub_name_or_path}", max(inventory.working_bytes(graph), writing), "Do not calibrate it"
-    )
-    text = text or windows.written_by(source, tokenizer, source.graph(), seed, progress)
+    require_memory(f"Calibrating {hub_name_or_path}", inventory.working_bytes(graph), "Do not calibrate it")
+    origin = (caches.stamps(source.stored.files), source.config.entries, source.text.tokenizer)
+    journal = Journal(graph, origin, conventions.template.source, str(output.resolve()), given, mix, bits, budget, seed)
+    count = windows.MIXED_IN if given else windows.WINDOWS * 8 // 9
+    written = journal.once("text", partial(write_mix, source, conventions, count, seed, progress)) if mix else []
+    text = windows.Windows.of(given + written, tokenizer, graph)
     if not model.turns_stream:
         problem = "No rotation of the residual stream is exact for this model in this format"
         warnings.warn(f"{problem}, so it is calibrated without one.", stacklevel=2)
@@ -105,20 +121,38 @@ def quantize_model(
     with threadpool_limits(get_num_threads()):
         exact = scores.Run(source, text.held_out, stages.advancing("Running the float model"))
         if bits is None:
-            sensitivity = measure_sensitivity(model, text, inventory, stages.advancing("Measuring sensitivity"))
+            advance = stages.advancing("Measuring sensitivity")
+            sensitivity = measure_sensitivity(model, text, inventory, journal, advance)
             encodings = inventory.allocate(budget, sensitivity.costs)
             table = sensitivity.table
         else:
             encodings = inventory.at_width(int(bits))
             table = uniform(graph.hidden_size)
-        shards = fit(model, text.calibration(), encodings, table, stages.advancing("Quantizing"))
+        shards = fit(model, text.calibration(), encodings, table, journal, stages.advancing("Quantizing"))
         saved = target.save(source, shards)
+    journal.discard()
     rounded = scores.Run(replace(saved.reopen(), predicts=source.predicts), text.held_out, stages.advancing("Scoring"))
     size = (saved.nbytes, 8 * saved.tensor_bytes / inventory.weights)
     if not source.predicts:
         return Report(*size)
-    float_perplexity, perplexity, divergence = scores.compare(exact, rounded)
-    return Report(*size, perplexity, float_perplexity, divergence)
+    by_window = scores.compare(exact, rounded)
+    kinds = np.array(text.held_out_kinds)
+    float_loss, loss, divergence = by_window[kinds == windows.FILE if given else ...].mean(axis=0).tolist()
+    by_kind = {kind: float(by_window[kinds == kind, 2].mean()) for kind in text.held_out_kinds}
+    return Report(*size, float(np.exp(loss)), float(np.exp(float_loss)), divergence, by_kind)
+
+
+def _can_write(source: Checkpoint, name: PathLike, *, must: bool) -> bool:
+    """To write the mix, a model is held whole."""
+    try:
+        require_memory(f"Writing text with {name}", recipe.estimated_bytes(source, None), "Calibrate on a file alone")
+    except MemoryError:
+        if must:
+            raise
+        problem = f"{name} is too large to write the mix here"
+        warnings.warn(f"{problem}, so it is calibrated on your text alone.", stacklevel=3)
+        return False
+    return True
 
 
 def _check_choices(
@@ -144,12 +178,11 @@ class _Stages:
 
     def __init__(self, progress: Progress, structure: Structure, *, measures_sensitivity: bool) -> None:
         layers = len(structure.layers)
-        blocks = sum(map(len, structure.layers))
         # How many steps each stage has, and about how long one takes.
         self._costs = {
-            "Running the float model": (layers + 1, 2),
-            "Measuring sensitivity": (blocks * measures_sensitivity, 8),
-            "Quantizing": (blocks, 18),
+            "Running the float model": (layers + 1, 1),
+            "Measuring sensitivity": (layers * measures_sensitivity, 8),
+            "Quantizing": (layers, 18),
             "Scoring": (layers + 1, 1),
         }
         self._progress = progress

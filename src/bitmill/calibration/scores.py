@@ -36,6 +36,7 @@ class Run:
         if not np.isfinite(hidden).all():
             raise graph.refuse("its output is not finite, so its weights are damaged or overflow float32.")
         self._hidden = np.concatenate(hidden.reshape(*windows.shape, -1)[:, length // 2 : -1])
+        self.windows = len(windows)
         self.following = windows[:, length // 2 + 1 :].ravel()
 
     def logits(self) -> Iterator[Floats]:
@@ -46,16 +47,17 @@ class Run:
             yield logits
 
 
-def compare(exact: Run, rounded: Run) -> tuple[float, float, float]:
-    """Both perplexities, and the mean KL divergence."""
+def compare(exact: Run, rounded: Run) -> NDArray[np.float64]:
+    """For each window, its mean of the float model's loss, the rounded one's, and the KL divergence."""
     rows = []
     first = 0
     for pair in zip(exact.logits(), rounded.logits(), strict=True):
         right = np.arange(len(pair[0])), exact.following[first : first + len(pair[0])]
         rows.append([*(-log_softmax(logits)[right] for logits in pair), divergences(*pair)])
         first += len(pair[0])
-    exact_loss, rounded_loss, divergence = np.concatenate(rows, axis=1).mean(axis=1, dtype=np.float64)
-    return float(np.exp(exact_loss)), float(np.exp(rounded_loss)), float(divergence)
+    by_window = np.concatenate(rows, axis=1).reshape(3, exact.windows, -1)
+    means: NDArray[np.float64] = by_window.mean(axis=2, dtype=np.float64).T
+    return means
 
 
 def divergences(exact: Floats, other: Floats) -> Floats:

@@ -10,12 +10,14 @@ through rounded matrices of one kind, or in one band of layers, and through floa
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from bitmill.calibration.budget import TRIAL, Inventory, KlCosts, relative_losses
 from bitmill.calibration.experts import Expert, Mixture, Share
 from bitmill.calibration.interpreter import Interpreter, Values, embedded, matrix_inputs
+from bitmill.calibration.journal import Journal
 from bitmill.calibration.matrices import Key, importance
 from bitmill.calibration.output import Output
 from bitmill.calibration.rotation import Rotated
@@ -41,29 +43,37 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    model: Rotated, windows: Windows, inventory: Inventory, advance: Callable[[], None]
+    model: Rotated, windows: Windows, inventory: Inventory, journal: Journal, advance: Callable[[], None]
 ) -> Sensitivity:
-    """Calls `advance` after each block."""
+    """Calls `advance` after each layer."""
     window = windows.ids.shape[1] // 2
     text = windows.calibration(every=max(len(windows.ids) // _WINDOWS, 1), length=window)
-    rows = model.embedding()[text.ids]
-    walk = _Walk(embedded(model, rows, text), _PROBED_WINDOWS * window, inventory)
-    walk.probes["embedding"] = embedded(model, uniform(rows.shape[1]).round(rows[: walk.probed], TRIAL).floats, text)
     layers = model.structure.layers
     bands = {str(layer): layer * min(_BANDS, len(layers)) // len(layers) for layer in range(len(layers))}
     outside = model.outside()
-    for layer, band in enumerate(bands.values()):
+
+    def start() -> _Walk:
+        rows = model.embedding()[text.ids]
+        walk = _Walk(embedded(model, rows, text), _PROBED_WINDOWS * window, inventory)
+        rounded = uniform(rows.shape[1]).round(rows[: walk.probed], TRIAL).floats
+        walk.probes["embedding"] = embedded(model, rounded, text)
+        return walk
+
+    def through(layer: int, band: int, walk: _Walk) -> None:
         walk.probes.setdefault(band, walk.probed_values())
         own = outside | model.layer(layer)
         for block in layers[layer]:
             walk.through(block, Interpreter(model, own, text), band)
-            advance()
+
+    steps = [partial(through, layer, band) for layer, band in enumerate(bands.values())]
+    for walk, _ in journal.walk("sensitivity", start, steps):  # noqa: B007 (the last is wanted)
+        advance()
 
     output = Output(model, text, walk.values, walk.probed)
     measured = {probe: output.divergence(values) for probe, values in walk.probes.items()}
     places = {key: (key.kind, bands[key.name.partition(".")[0]]) for key in walk.errors}
     costs = _explain(measured, walk.errors, places)
-    table, table_costs = output.tables(measured["embedding"], inventory.menu)
+    table, table_costs = output.tables(measured["embedding"], inventory.menu.grids)
     return Sensitivity(
         {key: [cost * r for r in walk.curves[key.name]] for key, cost in costs.items()} | table_costs, table
     )
@@ -77,7 +87,7 @@ class _Walk:
 
     def __init__(self, values: Values, probed: int, inventory: Inventory) -> None:
         self._keys = inventory.shapes
-        self._menu = inventory.menu
+        self._grids = inventory.menu.grids
         self.values = values
         self.probed = probed
         self.probes: dict[Probe, Values] = {key.kind: self.probed_values() for key in self._keys if key.kind}
@@ -102,7 +112,7 @@ class _Walk:
                 names = [each.weights for each in (first, *others) if isinstance(each, Linear)]
                 for key in filter(self._keys.__contains__, map(Key, names)):
                     trial[key] = hessian.round(interpreter.own[key.name], TRIAL).floats
-                    self.curves[key.name] = relative_losses(interpreter.own[key.name], hessian, self._menu)
+                    self.curves[key.name] = relative_losses(interpreter.own[key.name], hessian, self._grids)
                     found = interpreter.run(block, before, {key: trial[key]})[block.output]
                     error = _mean_square(found - exact[block.output][: self.probed], matters[: self.probed])
                     self.errors[key] = error * float(matters.sum())
@@ -125,7 +135,7 @@ class _Walk:
             matrices = [*((matrix, first) for matrix in expert.first), (expert.last, last)]
             trial = {matrix.key: hessian.round(matrix.weights, TRIAL).floats for matrix, hessian in matrices}
             if expert is typical:
-                self.curves |= {m.key.name: relative_losses(m.weights, hessian, self._menu) for m, hessian in matrices}
+                self.curves |= {m.key.name: relative_losses(m.weights, hessian, self._grids) for m, hessian in matrices}
             sample = slice(self.probed)
             right = expert.last(inner[sample])
             for key, weights in trial.items():

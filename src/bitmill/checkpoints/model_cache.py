@@ -5,7 +5,6 @@ Packing gives the same bytes every time, so the cache needs no lock. What is mis
 """
 
 import contextlib
-import hashlib
 import mmap
 import os
 import pickle
@@ -52,10 +51,8 @@ class Entry:
         files = source.stored.files
         choice = targets.current().tuning.lut_widths if kernel == "auto" else kernel
         model = [[str(file.resolve()) for file in files], choice, source.predicts, caches.code_digest()]
-        # Copying can keep a file's size and its time of modification, but not its time of change.
-        stamps = [(status.st_size, status.st_mtime_ns, status.st_ctime_ns) for status in map(Path.stat, files)]
-        self._stem = f"{bits}-bit-{_digest(model)}"
-        self._path = folder() / f"{self._stem}-{_digest([stamps, source.config.entries])}"
+        self._stem = f"{bits}-bit-{caches.digest(model)}"
+        self._path = folder() / f"{self._stem}-{caches.digest([caches.stamps(files), source.config.entries])}"
         self._most_bytes = most_bytes()
 
     def read(self) -> tuple[Graph, Weights] | None:
@@ -115,7 +112,3 @@ def _checksum(body: memoryview) -> bytes:
     parts = (body[first : first + _HASHED_AT_ONCE] for first in range(0, len(body), _HASHED_AT_ONCE))
     with ThreadPoolExecutor(get_num_threads()) as pool:
         return xxhash.xxh3_128_digest(b"".join(pool.map(xxhash.xxh3_128_digest, parts)))
-
-
-def _digest(facts: object) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:12]

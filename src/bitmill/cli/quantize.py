@@ -23,6 +23,7 @@ def quantize(
         Path | None, typer.Option(help="UTF-8 text to fit the weights to.", show_default=False)
     ] = None,
     calibrate: Annotated[bool, typer.Option("--calibrate", help="Fit them to text that the model writes.")] = False,
+    mix: Annotated[bool, typer.Option(help="Blend your text with prose, code, languages and chat.")] = True,
     seed: Annotated[int, typer.Option(help="For the calibration's random choices.")] = 0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is there.")] = False,
     threads: options.Threads = None,
@@ -37,6 +38,7 @@ def quantize(
             bits_per_weight=bits_per_weight,
             calibration=calibration,
             calibrate=calibrate,
+            mix=mix,
             seed=seed,
             overwrite=overwrite,
             progress=progress,
@@ -47,3 +49,5 @@ def quantize(
             f"On held-out parts of {'the text' if calibration else 'its own text'}: perplexity {report.perplexity:.2f} "
             f"against the float model's {report.float_perplexity:.2f}, and KL divergence {report.kl_divergence:.4f}"
         )
+    if len(kinds := report.kl_divergence_by_kind) > 1:
+        print("KL divergence by kind of text:", ", ".join(f"{kind} {each:.4f}" for kind, each in kinds.items()))

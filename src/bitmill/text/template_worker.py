@@ -13,6 +13,8 @@ import signal
 import sys
 from typing import Any, NoReturn
 
+DATE = "the date"  # A variable that no template can name. It stands in for the clock.
+
 
 class _Refusal(Exception):
     pass
@@ -38,14 +40,14 @@ def _compiled(source: str) -> Any:
     )
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _refuse
-    sandbox.globals["strftime_now"] = lambda form: datetime.datetime.now().strftime(form)
     # These two tags only mark text for training.
     return sandbox.from_string(re.sub(r"(\{%-?)\s*(end)?generation\s*(-?%\})", r"\1 set _ = 0 \3", source))
 
 
 def _reply(source: str, variables: dict[str, Any], most_characters: int) -> dict[str, str]:
     try:
-        text = _compiled(source).render(variables)
+        now = datetime.datetime.fromisoformat(variables[DATE]) if DATE in variables else datetime.datetime.now()
+        text = _compiled(source).render({"strftime_now": lambda form: now.strftime(form)} | variables)
     except _Refusal as refusal:
         return {"refusal": f"{refusal!s:.1000}"}
     except Exception as error:

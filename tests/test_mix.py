@@ -1,0 +1,75 @@
+"""The text that a model writes for its own calibration."""
+
+import json
+from collections import Counter
+
+import pytest
+from calibrating import write_text
+from tiny_model import TEMPLATE, write_model
+
+import bitmill
+from bitmill.calibration import openings, quantize_model, windows
+from bitmill.calibration.writing import write_mix
+from bitmill.checkpoints.opening import open_checkpoint
+from bitmill.runtime.progress import silently
+from bitmill.text.conventions import Conventions
+
+KINDS = ["prose", "code", "other languages", "chat"]
+
+
+@pytest.fixture
+def dense(tmp_path):
+    return write_model(tmp_path / "dense", max_position_embeddings=128)
+
+
+def mix_of(folder, template):
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    source = open_checkpoint(folder)
+    conventions = Conventions(source.text, source.config)
+    return write_mix(source, conventions, 24, 0, silently), conventions.tokenizer, source.graph()
+
+
+def test_each_kind_has_its_share_and_its_openings(dense):
+    written, tokenizer, graph = mix_of(dense, "{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
+    assert Counter(window.kind for window in written) == dict.fromkeys(KINDS, 7)
+    starts = dict(zip(KINDS, (openings.PROSE, openings.CODE, openings.LANGUAGES), strict=False))
+    for kind, ids, _ in written:
+        if kind == "chat":
+            assert ids[:16] == [*b"2026-01-15", 256, *b"user\n"]
+        else:
+            assert max(ids) < 256 and any(text.encode().startswith(bytes(ids[:12])) for text in starts[kind])
+
+    text = windows.Windows.of(written, tokenizer, graph)
+    assert (text.ids.shape, text.held_out_kinds) == ((24, 128), KINDS)
+    kinds = {tuple(window.ids): window.kind for window in written if not window.is_held_out}
+    assert [kinds[tuple(ids)] for ids in text.ids[::2]] == KINDS * 3
+
+
+@pytest.mark.parametrize("template", ["", "{{ raise_exception('No.') }}", "{{ 1 / 0 }}"])
+def test_without_a_working_template_the_other_kinds_take_chats_share(dense, template):
+    assert Counter(window.kind for window in mix_of(dense, template)[0]) == dict.fromkeys(KINDS[:3], 9)
+
+
+def test_a_file_is_blended_unless_told_not_to(dense, tmp_path, monkeypatch):
+    text = write_text(tmp_path / "text.txt")
+    seen, fit = [], quantize_model.fit
+    monkeypatch.setattr(quantize_model, "fit", lambda model, own, *rest: seen.append(own) or fit(model, own, *rest))
+    reports = [
+        bitmill.quantize_model(dense, tmp_path / str(mix), calibration=text, bits=3, mix=mix) for mix in (True, False)
+    ]
+    fitted_to = (own.ids[: own.lengths.count(128) * 128].reshape(-1, 128) for own in seen)
+    from_file = [Counter(set(ids) <= set(text.read_bytes()) for ids in each) for each in fitted_to]
+    assert from_file == [{True: 21, False: 12}, {True: 32}]
+    assert [list(report.kl_divergence_by_kind) for report in reports] == [["your text", *KINDS], ["your text"]]
+    assert reports[0].kl_divergence == pytest.approx(reports[0].kl_divergence_by_kind["your text"])
+    with pytest.raises(ValueError, match="needs a text of your own"):
+        bitmill.quantize_model(dense, tmp_path / "out", calibrate=True, mix=False)
+
+
+def test_a_model_too_large_to_write_is_calibrated_on_the_file_alone(dense, tmp_path, monkeypatch):
+    monkeypatch.setattr(quantize_model.recipe, "estimated_bytes", lambda *_: 1 << 60)
+    with pytest.warns(UserWarning, match="on your text alone"):
+        report = bitmill.quantize_model(dense, tmp_path / "out", calibration=write_text(tmp_path / "text.txt"), bits=4)
+    assert list(report.kl_divergence_by_kind) == ["your text"]
+    with pytest.raises(MemoryError, match="Calibrate on a file alone"):
+        bitmill.quantize_model(dense, tmp_path / "own", calibrate=True)
