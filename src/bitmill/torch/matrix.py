@@ -4,6 +4,7 @@ import itertools
 import weakref
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -37,7 +38,8 @@ def floats_of(x: Tensor) -> Any:
         raise TypeError(
             f"A quantized layer takes float32, bfloat16 or float16 on the CPU, not {x.dtype} on {x.device}."
         )
-    return (x if x.dtype is torch.float32 else x.float()).numpy(force=True)
+    floats = x if x.dtype is torch.float32 else x.float()
+    return floats.numpy(force=True) if x.requires_grad or x.is_neg() else floats.numpy()
 
 
 def like(x: Tensor, result: Any) -> Tensor:
@@ -68,7 +70,13 @@ class Matrix:
         return self.multiply(x)
 
     def multiply(self, x: Tensor) -> Tensor:
-        return like(x, on_torch_threads(self._layer, floats_of(x)))
+        floats = floats_of(x)
+        shape = floats.shape
+        if not (shape and shape[-1] == self.inputs and floats.flags.c_contiguous):
+            return like(x, on_torch_threads(self._layer, floats))
+        y = np.empty((*shape[:-1], self.outputs), np.float32)  # A small layer would feel `Linear`'s own checks.
+        on_torch_threads(self._layer._plan, floats.size // self.inputs, floats, y)
+        return like(x, y)
 
     def dequantized(self) -> Tensor:
         return torch.from_numpy(unpack(self.packed).dequantize()[0])
