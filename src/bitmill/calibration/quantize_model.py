@@ -132,14 +132,22 @@ def quantize_model(
         saved = target.save(source, shards)
     journal.discard()
     rounded = scores.Run(replace(saved.reopen(), predicts=source.predicts), text.held_out, stages.advancing("Scoring"))
-    size = (saved.nbytes, 8 * saved.tensor_bytes / inventory.weights)
-    if not source.predicts:
-        return Report(*size)
+    report = Report(saved.nbytes, 8 * saved.tensor_bytes / inventory.weights)
+    return _with_scores(report, exact, rounded, text.held_out_kinds) if source.predicts else report
+
+
+def _with_scores(report: Report, exact: scores.Run, rounded: scores.Run, kinds: list[str]) -> Report:
+    """Where there is a file, all but the figures by kind are of that alone."""
     by_window = scores.compare(exact, rounded)
-    kinds = np.array(text.held_out_kinds)
-    float_loss, loss, divergence = by_window[kinds == windows.FILE if given else ...].mean(axis=0).tolist()
-    by_kind = {kind: float(by_window[kinds == kind, 2].mean()) for kind in text.held_out_kinds}
-    return Report(*size, float(np.exp(loss)), float(np.exp(float_loss)), divergence, by_kind)
+    by_kind = {kind: by_window[np.array(kinds) == kind] for kind in kinds}
+    float_loss, loss, divergence = by_kind.get(windows.FILE, by_window).mean(axis=0).tolist()
+    return replace(
+        report,
+        perplexity=float(np.exp(loss)),
+        float_perplexity=float(np.exp(float_loss)),
+        kl_divergence=divergence,
+        kl_divergence_by_kind={kind: float(own[:, 2].mean()) for kind, own in by_kind.items()},
+    )
 
 
 def _can_write(source: Checkpoint, name: PathLike, *, must: bool) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.formats.lazy import LazyTensors
+from bitmill.formats.onnx.qmoe import interleaved
 from bitmill.graph import operations as ops
 from bitmill.graph.operations import Operation, Rope, Routing, Rows
 from bitmill.graph.recording import Graph
@@ -173,13 +174,10 @@ class Translation:
         return self._angles[rope]
 
     def _experts(self, experts: ops.Experts, x: str, logits: str) -> str:
-        """QMoE takes gate and up rows in turns, and its logits as a matrix."""
+        """QMoE takes its logits as a matrix."""
         gate, up, down = (self._stack(name) for name in experts.projections)
-        first = [
-            np.stack(pair, axis=2).reshape(len(pair[0]), -1, *pair[0].shape[2:]) for pair in zip(gate, up, strict=True)
-        ]
         inputs = [x, self._node("Flatten", logits, axis=2)]
-        for part, arrays in (("fc1", first), ("fc2", down)):
+        for part, arrays in (("fc1", interleaved(gate, up)), ("fc2", down)):
             names = [self._constant(f"{experts.stem}.{part}.{index}", each) for index, each in enumerate(arrays)]
             inputs += [*names, ""][:3]
         if not experts.routing.normalize:  # It would take the softmax of the chosen alone.

@@ -5,11 +5,10 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import Quantized
-from bitmill.formats.onnx.qmoe import INPUTS, write_experts
+from bitmill.formats.onnx.qmoe import INPUTS, interleaved, write_experts
 from bitmill.measure.onnx_graph import Attributes, NodeInputs, serialized
 from bitmill.onnx import register
 
@@ -64,7 +63,7 @@ def matmul_sessions(
 def qmoe_node(layer: Mapping[str, Quantized], k: int) -> tuple[dict[str, NDArray[Any]], dict[str, Any]]:
     """The weights and attributes of a QMoE for SwiGLU experts: gate, up and down."""
     gate, up, down = (write_experts(layer[name]) for name in ("gate", "up", "down"))
-    fc1 = [np.stack(pair, axis=2).reshape(len(pair[0]), -1, *pair[0].shape[2:]) for pair in zip(gate, up, strict=True)]
+    fc1 = interleaved(gate, up)
     parts = ("experts_weights", "scales", "zero_points")
     tensors = {
         f"{fc}_{p}": a for fc, arrays in (("fc1", fc1), ("fc2", down)) for p, a in zip(parts, arrays, strict=False)

@@ -84,6 +84,11 @@ def read_projection(node: Node, fc: str) -> Quantized:
     return from_stream((*rows, inputs), coding, stream, scales, zeros, block, global_scale)
 
 
+def interleaved(gate: list[NDArray[Any]], up: list[NDArray[Any]]) -> list[NDArray[Any]]:
+    """FC1's tensors, with gate and up rows in turns."""
+    return [np.stack(pair, axis=2).reshape(len(pair[0]), -1, *pair[0].shape[2:]) for pair in zip(gate, up, strict=True)]
+
+
 def write_experts(weights: Quantized) -> list[NDArray[Any]]:
     """Weights, scales and any zero points. These must be whole, and only blocks may have them."""
     (scales,) = weights.scales
