@@ -35,9 +35,9 @@ def theirs(file, text, windows):
     return np.exp(np.mean(losses)), ids
 
 
-def compare(text, name, file):
+def compare(text, name, file, windows=None):
     model = bitmill.load(name or file)
-    windows = WINDOWS_FOR_A_RECIPE if name else WINDOWS_FOR_ONE_FILE
+    windows = windows or (WINDOWS_FOR_A_RECIPE if name else WINDOWS_FOR_ONE_FILE)
     ours, _ = perplexity(model, text, windows, silently)
     peers, ids = theirs(file, text, windows)
     return {
@@ -55,10 +55,11 @@ def main():
     parser = report.parser(__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("pairs", nargs="+")
+    parser.add_argument("--windows", type=int)
     parser.add_argument("--table", default="quality", help="the manual's table to write")
     arguments = parser.parse_args()
     text = arguments.text.read_text(encoding="utf-8")[:200_000]
-    rows = (compare(text, *pair.rpartition("=")[::2]) for pair in arguments.pairs)
+    rows = (compare(text, *pair.rpartition("=")[::2], arguments.windows) for pair in arguments.pairs)
     report.deliver(arguments.table, rows, "llama-cpp-python", arguments.write)
 
 
