@@ -38,7 +38,7 @@ TASKS = {
     "Editing code, and indenting it anew": RENAME.format(INDENTED, "action", "option"),
     "Quoting": [  # Left to itself, Granite puts the passage in its own words.
         {"role": "user", "content": f"{PASSAGE}\n\nQuote this passage word for word."},
-        {"role": "assistant", "content": PASSAGE[:70]},
+        {"role": "assistant", "content": PASSAGE.partition(" Every")[0]},
     ],
     "A story": "Write a long story about a lighthouse keeper.",
     "An explanation": "Explain at length why the seasons change.",
@@ -90,9 +90,10 @@ def guesses(model, file, arguments):
     """The two answers are made in turns, a few tokens at a time, so that the machine's drift meets both."""
     for task, prompt in TASKS.items():
         seconds = np.zeros(2)
+        settings = {"temperature": 0, "stop": ["\n\n"] if task == "Quoting" else []}  # It would go on to comment.
         for _ in range(ROUNDS):
             models = [fresh(model, guesses=wanted) for wanted in (True, False)]
-            requests = [each._request(prompt, {"temperature": 0}) for each in models]
+            requests = [each._request(prompt, settings) for each in models]
             for stop in range(1, 290, 32):
                 for which, (each, request) in enumerate(zip(models, requests, strict=True)):
                     each._scheduler.submit(request) if stop == 1 else None

@@ -92,7 +92,7 @@ class Limit(InProcess):
         graph = decoder.graph
         packed = decoder.weights
         matrices = [packed.matrices[operation.weights] for operation in graph.all_of(Linear)]
-        stacks = [(stack, each.k) for each in graph.all_of(Experts) for stack in packed.mixtures[each.stem].stacks]
+        stacks = [(s, each.routing.k) for each in graph.all_of(Experts) for s in packed.mixtures[each.stem].stacks]
         used = [*((matrix, 1) for matrix in matrices), *stacks]
         weights = sum(count * s.outputs * s.inputs for s, count in used if s.outputs != graph.vocabulary)
         self._read = limits.reader([array[:count] for s, count in used for array in (s.codes, *s.block_parameters)])
