@@ -212,6 +212,25 @@ def validated_answers(model, prompt, count, **settings):
     return sum(request.finish_reason == "stop" for request in requests)
 
 
+@pytest.mark.parametrize(
+    ("format", "real", "unreal"),
+    [
+        ("date", ["2024-02-29", "2000-02-29", "0001-12-31"], ["2023-02-29", "1900-02-29", "0000-01-01", "2023-04-31"]),
+        ("time", ["23:59:59Z"], ["10:30:60Z"]),
+        ("date-time", ["2024-02-29T10:30:59.5+01:00"], ["2025-02-29T10:30:00Z", "2024-02-29T10:30:60Z"]),
+    ],
+)
+def test_dates_and_times_are_real_ones(tmp_path, format, real, unreal):
+    own = {"type": "string", "format": format, "pattern": "^[0-9]"}
+    schema = {"properties": {"enum": own, "format": {"const": {"format": format}}}, "required": ["enum", "format"]}
+    model = family(tmp_path)
+    for text in real + unreal:
+        wanted = json.dumps({"enum": text, "format": {"format": format}})
+        script(model, wanted.encode() * 2)
+        found = model.complete([0], json_schema=schema, max_tokens=len(wanted), temperature=0).text
+        assert (found == wanted) == (text in real)
+
+
 def test_answers_fit_their_schemas(tmp_path):
     assert validated_answers(family(tmp_path), "?", 200, temperature=1, top_k=0) > 190
 

@@ -40,7 +40,8 @@ class BitmillLM(TemplateLM):  # type: ignore[misc]
 
     @property
     def prefix_token_id(self) -> int:
-        return (self.model._tokenizer.start or [self.eot_token_id])[0]
+        bos = self.model._conventions.bos
+        return self.eot_token_id if bos is None else bos
 
     @property
     def tokenizer_name(self) -> str:

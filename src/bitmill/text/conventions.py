@@ -16,7 +16,9 @@ class Conventions:
         self.tokenizer = Tokenizer(files.tokenizer, files.tokenizer_config)
         self.template = ChatTemplate(files.tokenizer_config, self.tokenizer)
         own = Generation.read(files.generation_config)
-        named = self.tokenizer.id_of(named_tokens(files.tokenizer_config).get("eos_token", ""))
+        names = named_tokens(files.tokenizer_config)
+        self.bos = self.tokenizer.id_of(names.get("bos_token", ""))  # Whether or not a text starts with it.
+        named = self.tokenizer.id_of(names.get("eos_token", ""))
         ends = (*own.ends, *config.several("eos_token_id", int), *([] if named is None else [named]))
         self.generation = replace(own, ends=ends)
         self._tries: dict[int, Any] = {}

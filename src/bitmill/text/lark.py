@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from bitmill.text.dates import with_real_dates
 from bitmill.text.tokenizer import any_of
 
 ANY_TEXT = "(?s:.*)"
@@ -40,7 +41,7 @@ class Lark:
         return " ".join(spelt) or '""'
 
     def json(self, schema: Mapping[str, Any]) -> str:
-        return self.rule(f"%json {json.dumps({**schema, 'x-guidance': _JSON})}")
+        return self.rule(f"%json {json.dumps(with_real_dates(dict(schema)) | {'x-guidance': _JSON})}")
 
     def regex(self, pattern: str) -> str:
         import llguidance
