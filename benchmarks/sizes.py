@@ -29,15 +29,17 @@ CALIBRATION_WINDOWS = 32
 # K-quants need rows of 256, so llama.cpp gives a narrower model other types in their place.
 PEER_TYPES = {"wide": ["Q2_K", "Q3_K_S", "Q4_K_M"], "narrow": ["Q2_K", "Q4_0", "Q4_K_M"]}
 BUDGETS = {"wide": [3.0, 3.5, 4.5], "narrow": [4.0, 5.2]}
-OWN_BUDGETS = {"wide": [], "narrow": [4.0]}
+MIX_BUDGETS = {"wide": [], "narrow": [4.0]}
 
-FITTED = "bitmill, calibrated"
+FITTED = "bitmill, --no-mix"
+BLENDED = "bitmill, blended"
 OWN_TEXT = "bitmill, --calibrate"
 PLAIN = "bitmill, plain"
 PEER_FITTED = "llama.cpp, importance matrix"
 PEER_PLAIN = "llama.cpp, plain"
 STYLES = {
     FITTED: ("o-", "C0"),
+    BLENDED: ("s", "C0"),
     OWN_TEXT: ("D", "C0"),
     PLAIN: ("x", "C0"),
     PEER_FITTED: ("o-", "C1"),
@@ -94,15 +96,20 @@ def remembered(work, name, measure):
 def points_of(arguments, model, floats):
     """(series, setting, point) for one model."""
     shape = "narrow" if open_checkpoint(floats).config.get("hidden_size", int) % 256 else "wide"
-    budgets = BUDGETS[shape]
     calibration = ["--calibration", arguments.calibration]
-    ours = [(FITTED, f"{budget} bits", ["--bits-per-weight", budget, *calibration]) for budget in budgets]
-    ours += [
-        (OWN_TEXT, f"{budget} bits", ["--bits-per-weight", budget, "--calibrate"]) for budget in OWN_BUDGETS[shape]
+    ways = [
+        (FITTED, BUDGETS, [*calibration, "--no-mix"]),
+        (BLENDED, MIX_BUDGETS, calibration),
+        (OWN_TEXT, MIX_BUDGETS, ["--calibrate"]),
+    ]
+    ours = [
+        (series, f"{budget} bits", ["--bits-per-weight", budget, *flags])
+        for series, budgets, flags in ways
+        for budget in budgets[shape]
     ]
     ours += [(PLAIN, "default", [])]
     for series, setting, flags in ours:
-        name = f"{floats.stem} {setting}{' own text' * (series == OWN_TEXT)}"
+        name = f"{floats.stem} {setting} {series}"
         measure = partial(our_point, arguments, model, arguments.work / name, flags)
         yield series, setting, remembered(arguments.work, name, measure)
     for with_matrix in (True, False):

@@ -33,3 +33,10 @@ def restore_threads():
     before = bitmill.get_num_threads()
     yield
     bitmill.set_num_threads(before)
+
+
+@pytest.fixture
+def one_thread(monkeypatch):
+    """For calibration. BLAS's threads spin while they wait for each other, which is very slow beside another test."""
+    monkeypatch.setenv("BITMILL_NUM_THREADS", "1")
+    bitmill.set_num_threads(1)

@@ -16,6 +16,7 @@ from bitmill.calibration import scores, windows
 from bitmill.checkpoints.opening import open_checkpoint
 from bitmill.text.tokenizer import Tokenizer
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 SHORT = {"max_position_embeddings": 128}
 MIXTURE = {"model_type": "mixtral", "num_experts_per_tok": 2} | SHORT
 IDS = list(b"the rain in the shed is not a sound to hear at dusk or at noon")
@@ -115,6 +116,7 @@ def test_tokens_that_the_text_lacks_are_calibrated_as_first_tokens(dense, text, 
 
 
 def test_the_seed_decides_the_files(tmp_path):
+    bitmill.set_num_threads(2)
     source = write_model(tmp_path / "source", random_tensors(experts=3), **MIXTURE)
     for name, seed in (("a", 5), ("b", 5), ("c", 6)):
         bitmill.quantize_model(source, tmp_path / name, bits_per_weight=4, seed=seed)

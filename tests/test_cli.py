@@ -200,7 +200,7 @@ def test_quantize_then_inspect_score_and_bench(model, tmp_path):
         assert message in bitmill("perplexity", saved, text).stderr
 
 
-def test_calibrated_quantize_reports_and_runs(tmp_path):
+def test_calibrated_quantize_reports_and_runs(tmp_path, one_thread):
     source, text = write_model(tmp_path / "source", max_position_embeddings=64), write_text(tmp_path / "text.txt")
     done = bitmill(
         "quantize", source, "-o", tmp_path / "out", "--calibration", text, "--bits-per-weight", 4, "--seed", 1

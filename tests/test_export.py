@@ -89,7 +89,7 @@ def test_a_family_in_onnxruntime(case, tmp_path):
 
 
 @pytest.mark.parametrize(("suffix", "experts", "budget"), [(".gguf", 0, 4), (".gguf", 4, 3.5), (".onnx", 4, 5)])
-def test_a_budget_is_kept_and_the_report_is_true(suffix, experts, budget, tmp_path):
+def test_a_budget_is_kept_and_the_report_is_true(suffix, experts, budget, tmp_path, one_thread):
     source, text = wide_model(tmp_path / "source", experts), write_text(tmp_path / "text.txt")
     path, plain = (tmp_path / name / f"model{suffix}" for name in ("fitted", "plain"))
     report = bitmill.quantize_model(source, path, bits_per_weight=budget, calibration=text, mix=False)

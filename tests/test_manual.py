@@ -26,7 +26,7 @@ def test_the_onnx_page(tmp_path, monkeypatch):
     assert error(names["session"].run(None, {"A": inputs["A"]})[0], expected) < 2e-6
 
 
-def test_the_quantizing_page(tmp_path, monkeypatch):
+def test_the_quantizing_page(tmp_path, monkeypatch, one_thread):
     monkeypatch.chdir(tmp_path)
     write_model(tmp_path / "float-model", max_position_embeddings=64)
     write_text(tmp_path / "text.txt")

@@ -14,6 +14,7 @@ from bitmill.checkpoints.opening import open_checkpoint
 from bitmill.runtime.progress import silently
 from bitmill.text.conventions import Conventions
 
+pytestmark = pytest.mark.usefixtures("one_thread")
 KINDS = ["prose", "code", "other languages", "chat"]
 
 

@@ -14,7 +14,7 @@ from bitmill import caches
 from bitmill.calibration import journal
 from bitmill.calibration.rotation import Rotated
 
-pytestmark = pytest.mark.filterwarnings("ignore:No rotation")
+pytestmark = [pytest.mark.filterwarnings("ignore:No rotation"), pytest.mark.usefixtures("one_thread")]
 
 
 @pytest.fixture(autouse=True)

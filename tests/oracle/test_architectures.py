@@ -31,7 +31,7 @@ def test_the_golden_logits_are_those_of_transformers(case, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:No rotation")
 @pytest.mark.parametrize("case", CASES)
-def test_rotation_keeps_the_logits_and_calibration_comes_close(case, tmp_path):
+def test_rotation_keeps_the_logits_and_calibration_comes_close(case, tmp_path, one_thread):
     expected = write_random_model(case, source := tmp_path / "source")
     hidden, logits = hidden_and_logits(source, IDS)
     assert error(logits, expected) < 2e-3

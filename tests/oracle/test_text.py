@@ -34,6 +34,8 @@ def test_ids_and_text(tmp_path, settings):
         {"role": "user", "content": " é\n", "name": None},
         {"role": "assistant", "content": "b", "reasoning_content": "c", "args": {"x": ["語"]}},
     ]
+    assert prompt_of(model, chat) == theirs.apply_chat_template(chat, continue_final_message=True)["input_ids"]
+    chat.append(chat[0])
     assert prompt_of(model, chat) == theirs.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
 
 
