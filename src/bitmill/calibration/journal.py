@@ -5,7 +5,7 @@ import warnings
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from bitmill import caches
 from bitmill.caches import housekeeping
@@ -32,9 +32,10 @@ class Journal:
         self._found = {path.name for path in self._folder.glob("*") if _is_whole(path)}
 
     def once(self, name: str, work: Callable[[], Result]) -> Result:
-        result: Result = self._read(name) if name in self._found else work()
-        if name not in self._found:
-            self._write(name, result)
+        if name in self._found:
+            return cast(Result, self._read(name))
+        result = work()
+        self._write(name, result)
         return result
 
     def walk(

@@ -69,9 +69,7 @@ def quantize_model(
     `progress(what, done, total)` is called along the way.
     """
     calibrated = calibrate or calibration is not None or bits_per_weight is not None
-    _check_choices(bits, bits_per_weight, calibration, calibrate, calibrated)
-    if not mix and calibration is None:
-        raise ValueError("Leaving out the mix needs a text of your own. Give one with --calibration.")
+    _check_choices(bits, bits_per_weight, calibration, calibrate, calibrated, mix)
     seed = checks.integer("seed", seed, 0, 2**64)
     output = Path(output).expanduser()
     progress = progress or silently
@@ -169,6 +167,7 @@ def _check_choices(
     calibration: PathLike | None,
     calibrate: bool,
     calibrated: bool,
+    mix: bool,
 ) -> None:
     recipe.check_bits(bits)
     if bits is not None and bits_per_weight is not None:
@@ -179,6 +178,8 @@ def _check_choices(
         raise ValueError(f"Calibration takes bits from {WIDTHS[0]} to {WIDTHS[-1]}, not {bits!r}.")
     if bits_per_weight is not None and not 0 < checks.number("bits_per_weight", bits_per_weight) <= 16:
         raise ValueError(f"bits_per_weight must be above 0 and at most 16, not {bits_per_weight}.")
+    if not mix and calibration is None:
+        raise ValueError("Leaving out the mix needs a text of your own. Give one with --calibration.")
 
 
 class _Stages:

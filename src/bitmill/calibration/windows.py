@@ -102,7 +102,7 @@ def from_file(file: Path, tokenizer: Tokenizer, graph: Graph, wanted: int) -> li
             f"and is best with {wanted * length:,}. Use a longer text, or --calibrate."
         )
     if count < wanted:
-        warnings.warn(f"{file} has {len(ids):,} tokens. {wanted * length:,} would give a better model.", stacklevel=4)
+        warnings.warn(f"{file} has {len(ids):,} tokens. {wanted * length:,} would give a better model.", stacklevel=3)
     firsts = np.arange(count) * (len(ids) // count)
     inner = length - len(start + end)
     return [

@@ -16,7 +16,6 @@ from bitmill.engine.decoder import Decoder
 from bitmill.engine.sampling import Sampler
 from bitmill.engine.sequence import Sequence
 from bitmill.graph.recording import Graph
-from bitmill.quant.floats import Floats
 from bitmill.runtime.progress import Progress
 from bitmill.text.conventions import Conventions
 from bitmill.text.generation import Generation
@@ -45,11 +44,6 @@ def write_mix(source: Checkpoint, conventions: Conventions, count: int, seed: in
     ends = {id for id in conventions.ends if 0 <= id < graph.vocabulary}
     unfit_for_chat = sorted(set(specials) - ends)
 
-    def continue_(draft: _Draft, logits: Floats) -> None:
-        logits[unfit_for_chat if draft.window.kind == _CHAT else specials] = -np.inf
-        token = sample(logits)
-        draft.add(token, is_end=token in ends)
-
     waiting = deque(drafts)
     writing: dict[_Draft, Sequence] = {}
     while waiting or writing:
@@ -57,7 +51,9 @@ def write_mix(source: Checkpoint, conventions: Conventions, count: int, seed: in
             writing[waiting.popleft()] = decoder.sequence()
         feeds = [Feed(own, draft.window.ids[len(own.ids) :]) for draft, own in writing.items()]
         for draft, logits in zip(writing, decoder.step(feeds), strict=True):
-            continue_(draft, logits)
+            logits[unfit_for_chat if draft.window.kind == _CHAT else specials] = -np.inf
+            token = sample(logits)
+            draft.add(token, is_end=token in ends)
         writing = {draft: own for draft, own in writing.items() if len(draft.window.ids) < length}
         progress("Writing text", sum(len(draft.window.ids) for draft in drafts), length * len(drafts))
     return [draft.window for draft in drafts]
