@@ -4,6 +4,7 @@ import hashlib
 import os
 
 import numpy as np
+from support import random_trellis
 
 import bitmill
 from bitmill.engine.batch import Feed
@@ -49,6 +50,10 @@ def layer_outputs(rng):
         gate, up, down = (bitmill.quantize(floats(rng, 4, *s) / 8, bits=4) for s in ((50, 200), (50, 200), (200, 50)))
         moe = bitmill.MoE(gate=gate, up=up, down=down, down_bias=floats(rng, 4, 200), kernel=kernel)
         yield moe(x, *bitmill.route(floats(rng, 31, 4), k=2))
+    for bits, hadamard_block in ((2, None), (2.5, 64)):
+        layer = bitmill.Linear(random_trellis(rng, (170, 192), bits, hadamard_block))
+        yield layer(x[:, :192])
+        yield layer(x[:3, :192])
     yield bitmill.Linear(floats(rng, 70, 200).astype(np.float16))(x)
 
 

@@ -15,6 +15,9 @@ import numpy as np
 
 import bitmill
 from bitmill.kernels.matmul import arena
+from bitmill.quant.blockwise import Blockwise
+from bitmill.quant.coding import TRELLISES
+from bitmill.quant.hadamard import with_own_signs
 from bitmill.runtime import plan
 
 BOUNDS = {"float": 2e-6, "dot": 0.01, "lut": 0.015}
@@ -46,6 +49,13 @@ def random_weights(rng, shape, bits, block=32, zeros=None, scale_type=np.float16
     zero = default_zero(bits) if points is None else points.astype(np.float64)[..., blocks]
     values = (codes.astype(np.float64) - zero) * scales.astype(np.float64)[..., blocks]
     return bitmill.Quantized.from_codes(codes, scales, points, bits=bits, block_size=block), values
+
+
+def random_trellis(rng, shape, bits, hadamard_block=None):
+    stream = rng.integers(0, 256, (shape[0], int(shape[1] * bits) // 8), np.uint8)
+    scales = Blockwise((rng.integers(500, 1500, (shape[0], 1)) / 2**19).astype(np.float32), None, "float32")
+    hadamard = hadamard_block and with_own_signs(hadamard_block, shape[1])
+    return bitmill.Quantized(shape, TRELLISES[f"trellis{bits:g}"], stream, (scales,), 0, hadamard=hadamard)
 
 
 def gaussian(rng, *shape):

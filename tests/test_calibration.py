@@ -3,6 +3,7 @@
 import json
 import re
 import tracemalloc
+import warnings
 
 import numpy as np
 import pytest
@@ -52,14 +53,29 @@ def test_calibration_beats_round_to_nearest_of_the_same_size(dense, text, tmp_pa
     assert fitted_error**2 < plain_error**2 / 2
 
 
+def test_trellis_codes_and_effort_each_give_a_better_model_of_the_same_size(text, tmp_path):
+    tensors = random_tensors(experts=4, width=128, hidden=128)
+    source = write_model(tmp_path / "source", tensors, hidden_size=128, **MIXTURE)
+    divergences = []
+    for name, options in {"levels": {"trellis": False}, "quick": {}, "thorough": {"effort": "thorough"}}.items():
+        with warnings.catch_warnings(action="ignore"):
+            bitmill.quantize_model(source, tmp_path / name, calibration=text, bits_per_weight=3, mix=False, **options)
+        codes = {str(getattr(each, "bits", "")) for each in bitmill.load_weights(tmp_path / name).values()}
+        assert any("trellis" in each for each in codes) == (name != "levels")
+        exact, model = bitmill.load(source, bits=16), bitmill.load(tmp_path / name)
+        new = np.frombuffer(write_text(tmp_path / "new.txt", 2048, seed=1).read_bytes(), np.uint8).reshape(-1, 128)
+        divergences.append(np.mean([scores.divergences(exact.logits(ids), model.logits(ids)) for ids in new]))
+    assert divergences == sorted(divergences, reverse=True)
+
+
 def test_the_report_is_true(dense, text, tmp_path):
     report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3, mix=False)
     source = open_checkpoint(dense)
     reading = Tokenizer(source.text.tokenizer, source.text.tokenizer_config), source.graph()
-    ids = windows.Windows.of(windows.from_file(text, *reading, windows.WINDOWS), *reading)
+    ids = windows.Windows.of(windows.from_file(text, *reading, 20), *reading)
     seen = ids.calibration()
-    assert (seen.lengths.count(128), len(ids.held_out)) == (32, 4)
-    assert not set(map(tuple, seen.ids[: 32 * 128].reshape(32, 128))) & set(map(tuple, ids.held_out))
+    assert (seen.lengths.count(128), len(ids.held_out)) == (20, 3)
+    assert not set(map(tuple, seen.ids[: 20 * 128].reshape(20, 128))) & set(map(tuple, ids.held_out))
 
     model = bitmill.load(out)
     exact = softmax(np.array([llama_logits(random_tensors(), window)[64:-1] for window in ids.held_out]))
@@ -83,7 +99,9 @@ def test_bits_go_to_the_expert_that_matters_and_an_unused_one_stays_sound(text, 
     tensors["model.layers.0.self_attn.o_proj.weight"][0] = 0
     tensors["model.layers.0.mlp.gate.weight"][:, 0] = [1, 0, 0, -9]
     source = write_model(tmp_path / "source", tensors, **MIXTURE)
-    bitmill.quantize_model(source, out := tmp_path / "out", calibration=text, bits_per_weight=5, mix=False)
+    bitmill.quantize_model(
+        source, out := tmp_path / "out", calibration=text, bits_per_weight=5, mix=False, trellis=False
+    )
     weights = bitmill.load_weights(out)
     assert weights["0.experts.down#0"].bits > weights["0.experts.down#3"].bits
 
@@ -175,6 +193,7 @@ def test_memory_does_not_follow_the_number_of_layers(text, tmp_path):
         (None, {"calibrate": True}, "not both"),
         (None, {"bits": "mxfp4"}, "bits from 2 to 8"),
         (None, {"seed": -1}, "seed"),
+        (None, {"effort": "hard"}, "'quick' or 'thorough', not 'hard'"),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )

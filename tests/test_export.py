@@ -60,7 +60,7 @@ def typical_error(found, expected):
 @pytest.mark.parametrize(("name", "grid"), list(zip(NAMES, menus.GGUF.grids, strict=True)))
 def test_each_grid_is_a_type_of_the_gguf_package(name, grid):
     weights, type = gaussian(np.random.default_rng(0), 9, 512) / 50, gguf.GGMLQuantizationType[name]
-    rounded = uniform(512).round(weights, grid)
+    rounded = grid.round(weights, uniform(512))
     assert [number for number, kind in BLOCK_TYPES.items() if kind.holds(rounded.codes)] == [type]
     data = BLOCK_TYPES[type].write(rounded.codes)
     assert data.nbytes == grid.nbytes(9, 512)

@@ -6,7 +6,6 @@ import gguf
 import numpy as np
 import pytest
 from gguf_files import Type, hadamard_keys, random_blocks, signs_for, write_gguf, write_llama
-from scipy.linalg import hadamard
 from support import BOUNDS, error, gaussian, same_bits
 from tiny_model import random_tensors
 
@@ -18,7 +17,8 @@ IDS = list(range(30, 90))
 
 def turning(width, block):
     """weights = stored @ this"""
-    return np.kron(np.eye(width // block), hadamard(block) / np.sqrt(block)) * signs_for(width)
+    sylvester = (-1.0) ** np.bitwise_count(np.arange(block)[:, None] & np.arange(block))
+    return np.kron(np.eye(width // block), sylvester / np.sqrt(block)) * signs_for(width)
 
 
 @pytest.mark.parametrize("kernel", ["lut", "dot", "float"])

@@ -10,11 +10,14 @@ import bitmill
 from bitmill.calibration import menus
 from bitmill.calibration.budget import Inventory
 from bitmill.calibration.encodings import Encoding
+from bitmill.calibration.hessian import Hessian, uniform
 from bitmill.calibration.matrices import Key
-from bitmill.calibration.rounding import Hessian, uniform
+from bitmill.calibration.rounding import round_to
+from bitmill.calibration.turns import NO_TURN, Rotation, turn_for
 from bitmill.formats.stored.tensors import to_arrays
 
 ENCODINGS = menus.OWN.grids
+TRELLISES = menus.OWN.with_trellises(8).grids[: -len(ENCODINGS)]
 
 
 def correlated(rng, tokens, inputs):
@@ -48,24 +51,47 @@ def test_it_rounds_as_gptq_does(target, bits, block, inputs):
     damped = np.linalg.inv(hessian.solve(np.eye(inputs, dtype=np.float32)).astype(float))
     damping = (damped - x.T @ x).diagonal()
     assert error(damped - np.diag(damping), x.T @ x) < 1e-4 and damping.min() > 0
-    rounded = hessian.round(weights, Encoding(bits, block))
+    rounded = Encoding(bits, block).round(weights, hessian)
     expected = slowly_rounded(weights, damped, rounded.codes.scales[1].floats().ravel(), bits, block)
     assert error(rounded.codes.dequantize(), expected) < 1e-5
     assert error(rounded.floats, expected) < 1e-5
     assert rounded.loss == pytest.approx(np.einsum("nj,jk,nk", weights - expected, damped, weights - expected), 1e-3)
 
 
-@pytest.mark.parametrize("encoding", ENCODINGS, ids=str)
+@pytest.mark.parametrize("encoding", [*TRELLISES, *ENCODINGS], ids=lambda grid: f"{grid.bits}-{grid.block}")
 def test_feedback_halves_the_error_on_new_inputs(encoding):
     rng = np.random.default_rng(0)
-    (seen, new), weights = np.split(correlated(rng, 6000, 200), 2), rng.standard_normal((33, 200), np.float32)
-    fitted = Hessian.of(seen, np.ones(len(seen), np.float32)).round(weights, encoding).codes
+    inputs = 200 if encoding.fits(200) else 192
+    (seen, new), weights = np.split(correlated(rng, 6000, inputs), 2), rng.standard_normal((33, inputs), np.float32)
+    fitted = encoding.round(weights, Hessian.of(seen, np.ones(len(seen), np.float32))).codes
     fitted_error, plain_error = (
         np.square(new @ (each.dequantize() - weights).T).sum()
-        for each in (fitted, uniform(200).round(weights, encoding).codes)
+        for each in (fitted, encoding.round(weights, uniform(inputs)).codes)
     )
     assert fitted_error < plain_error / 2
-    assert sum(array.nbytes for array in to_arrays("w", fitted)[1].values()) == encoding.nbytes(33, 200)
+    assert sum(array.nbytes for array in to_arrays("w", fitted)[1].values()) == encoding.nbytes(33, inputs)
+
+
+@pytest.mark.parametrize("grid", [TRELLISES[1], Encoding(3, 64)], ids=["trellis", "levels"])
+def test_a_turn_spreads_large_weights_and_the_loss_is_the_true_one(grid):
+    rng = np.random.default_rng(0)
+    x, weights = correlated(rng, 3000, 384), rng.standard_t(2.5, (40, 384)).astype(np.float32)
+    hessians = [Hessian.of(x, np.ones(len(x), np.float32), turn) for turn in (NO_TURN, turn_for(384))]
+    plain, turned = (round_to(grid, weights, hessian) for hessian in hessians)
+    for hessian, rounded in zip(hessians, (plain, turned), strict=True):
+        damped = np.linalg.inv(hessian.solve(np.eye(384, dtype=np.float32)).astype(float))
+        errors = weights - rounded.codes.dequantize()
+        assert error(rounded.floats, rounded.codes.dequantize()) < 1e-5
+        assert rounded.loss == pytest.approx(np.einsum("nj,jk,nk", errors, damped, errors), 1e-3)
+    assert turned.loss < 0.7 * plain.loss
+
+
+@pytest.mark.parametrize("size", [40, 96, 384])
+def test_a_rotation_is_orthogonal_and_the_same_from_either_side(size):
+    rotation, unit = Rotation(np.random.default_rng(0), size), np.eye(size, dtype=np.float32)
+    matrix = rotation.of_rows(unit)
+    assert error(matrix @ matrix.T, unit) < 1e-5 and abs(matrix).max() < 5 / size**0.5
+    assert error(rotation.of_columns(np.stack([unit[:, :7], -unit[:, :7]]))[1], -matrix.T[:, :7]) < 1e-5
 
 
 @pytest.mark.parametrize("encoding", [Encoding(2, 128), Encoding(3, 32), Encoding(6, 64)], ids=str)
@@ -73,7 +99,7 @@ def test_the_result_runs_on_the_integer_kernels(target, encoding):
     rng = np.random.default_rng(0)
     x, codes = (
         rng.standard_normal((30, 200), np.float32),
-        uniform(200).round(rng.standard_normal((70, 200), np.float32), encoding).codes,
+        encoding.round(rng.standard_normal((70, 200), np.float32), uniform(200)).codes,
     )
     layer = bitmill.Linear(codes)
     assert layer.kernel != "float"
@@ -85,8 +111,9 @@ def test_extreme_weights_and_dead_inputs(size):
     rng = np.random.default_rng(0)
     weights = rng.standard_normal((5, 64), np.float32) * np.float32(size)
     for x in (np.zeros((9, 64), np.float32), np.eye(3, 64, dtype=np.float32)):
-        found = Hessian.of(x, np.ones(len(x), np.float32)).round(weights, Encoding(8, 32)).codes.dequantize()
-        assert abs(found - weights).max() <= 0.03 * size
+        hessian = Hessian.of(x, np.ones(len(x), np.float32))
+        assert abs(Encoding(8, 32).round(weights, hessian).codes.dequantize() - weights).max() <= 0.03 * size
+        assert abs(TRELLISES[-1].round(weights, hessian).codes.dequantize() - weights).mean() <= 0.2 * size
 
 
 def test_the_allocation_is_near_the_best_of_all():
@@ -114,8 +141,8 @@ def test_the_allocation_is_near_the_best_of_all():
 def test_feedback_halves_the_error_on_stock_grids(grid):
     rng = np.random.default_rng(0)
     (seen, new), weights = np.split(correlated(rng, 12000, 512), 2), rng.standard_normal((33, 512), np.float32)
-    fitted, plain = (h.round(weights, grid) for h in (Hessian.of(seen, np.ones(len(seen), np.float32)), uniform(512)))
+    fitted, plain = (grid.round(weights, h) for h in (Hessian.of(seen, np.ones(len(seen), np.float32)), uniform(512)))
     assert error(fitted.codes.dequantize(), fitted.floats) < 1e-5
     fitted_error, plain_error = (np.square(new @ (each.floats - weights).T).sum() for each in (fitted, plain))
     assert fitted_error < plain_error / 2
-    assert not uniform(512).round(0 * weights, grid).codes.dequantize().any()
+    assert not grid.round(0 * weights, uniform(512)).codes.dequantize().any()

@@ -20,7 +20,13 @@ from bitmill.simd import targets
 
 KEPT = Path(__file__).with_name("stored")
 # Of each kept folder's weights, as the release that wrote it read them.
-DIGESTS = {1: "73b002f47f66ec9d", 2: "3750fd965164d3c3", 3: "73b002f47f66ec9d", 4: "a89f76dcc878e5bf"}
+DIGESTS = {
+    1: "73b002f47f66ec9d",
+    2: "3750fd965164d3c3",
+    3: "73b002f47f66ec9d",
+    4: "a89f76dcc878e5bf",
+    5: "72d3e9397dd3e27b",
+}
 
 
 def save(source, folder, bits=4, progress=lambda *_: None, overwrite=False):
@@ -89,7 +95,7 @@ def test_version_1_as_the_manual_describes_it(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=5), "format version 5.*Upgrade"),
+        (lambda m: m.update(format_version=6), "format version 6.*Upgrade"),
         (lambda m: m.pop("tensors"), "damaged"),
         (lambda m: m["tensors"]["0.q"].update(bits=8), r"0\.q is damaged: codes must have shape"),
         (lambda m: m["tensors"]["0.q"]["scales"][0].update(type="float32"), r"0\.q is damaged"),
@@ -193,3 +199,23 @@ def test_a_folder_never_gets_a_files_name(source, tmp_path):
     with pytest.raises(ValueError, match=r"not a \.safetensors file"):
         bitmill.quantize_model(source, tmp_path / "out.safetensors")
     assert list(tmp_path.iterdir()) == [source]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"hadamard": 48}, "a power of two that divides"),
+        ({"hadamard": 256}, "a power of two that divides"),
+        ({"hadamard": "yes"}, "hadamard"),
+        ({"bits": "trellis9"}, "bits must be"),
+        ({"zero_points": 1}, "only scales of whole rows"),
+        ({"shape": [128, 127]}, "whole groups of 64|must have shape"),
+    ],
+)
+def test_a_bad_description_of_trellis_codes(tmp_path, change, message):
+    path = shutil.copytree(KEPT / "version5", tmp_path / "saved") / "bitmill.json"
+    described = json.loads(path.read_text())["tensors"]
+    described["0.down"] |= change
+    path.write_text(json.dumps({"format_version": 2, "tensors": described}))  # That version has no checksums.
+    with pytest.raises(bitmill.FormatError, match=message):
+        bitmill.load(path.parent)

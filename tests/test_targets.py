@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from digest import digest
-from support import random_weights
+from support import random_trellis, random_weights
 
 import bitmill
 from bitmill import jit
@@ -15,10 +15,10 @@ from bitmill.kernels import sampling
 from bitmill.kernels.attention import angles, dense, index, pages, rope
 from bitmill.kernels.attention import flash as attention
 from bitmill.kernels.experts import mixture, routing
-from bitmill.kernels.matmul import hadamard, heads, linear, packer
+from bitmill.kernels.matmul import hadamard, heads, linear, packer, trellis_panels, trellis_tables
 from bitmill.kernels.matmul.layout import Layout
 from bitmill.kernels.matmul.packed import KERNELS
-from bitmill.kernels.quantize import encode, feedback, search
+from bitmill.kernels.quantize import beam, encode, feedback, search
 from bitmill.kernels.recurrent import convolution, scan
 from bitmill.kernels.rowwise import elementwise, embedding, grouped, halves, marks, norm
 from bitmill.onnx import run_region
@@ -107,7 +107,9 @@ def test_no_system_needs_outside_symbols(name, system):
     target = (
         portable.describe(SYSTEMS["x86_64"][system], frozenset()) if name == "portable" else described(name, system)
     )
+    trellis = Layout.of(random_trellis(np.random.default_rng(0), (2, 64), 1.5), "lut")
     kernels = [
+        *((trellis_tables.pack_x, trellis), (trellis_panels.multiply, trellis), (beam.search_groups, 32)),
         *((module.pack_x, layout(kernel, 2, 32)) for kernel, module in KERNELS.items()),
         *((module.multiply, layout(kernel, 2, 32)) for kernel, module in KERNELS.items()),
         *((packer.pack_codes, "dot", PLAIN_FLOATS["float32"]), (search.search, CODINGS[4], False)),

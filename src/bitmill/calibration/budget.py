@@ -8,11 +8,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from bitmill.calibration.encodings import Encoding, Grid
+from bitmill.calibration.encodings import Encoding
+from bitmill.calibration.hessian import Hessian
 from bitmill.calibration.matrices import Key
 from bitmill.calibration.menus import OWN, Menu
-from bitmill.calibration.rounding import Hessian
-from bitmill.calibration.windows import WINDOWS, window_length
+from bitmill.calibration.rounding import Grid, LevelGrid, round_to
+from bitmill.calibration.windows import window_length
 from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint, is_table, layer_of
 from bitmill.formats.lazy import Tensor
@@ -31,8 +32,8 @@ KlCosts = dict[Key, list[float]]  # What each of a menu's grids would add to the
 def relative_losses(weights: Floats, hessian: Hessian, grids: Sequence[Grid]) -> list[float]:
     """Each grid's loss, relative to the trial's. One that does not fit has none."""
     sample = weights[:: max(len(weights) // _SAMPLED_ROWS, 1)]
-    trial = hessian.round(sample, TRIAL).loss or 1
-    return [hessian.round(sample, grid).loss / trial if grid.fits(sample.shape[1]) else 0 for grid in grids]
+    trial = round_to(TRIAL, sample, hessian).loss or 1
+    return [round_to(grid, sample, hessian).loss / trial if grid.fits(sample.shape[1]) else 0 for grid in grids]
 
 
 def rounded_to_nearest(name: str, floats: Floats) -> Tensor:
@@ -81,13 +82,13 @@ class Inventory:
                 other_bytes += math.prod(rows) * (-(-inputs * _NEAREST.bits // 8) + 2 * -(-inputs // _NEAREST.block))
         return Inventory(shapes, other_bytes, weights, menu)
 
-    def working_bytes(self, graph: Graph) -> int:
+    def working_bytes(self, graph: Graph, windows: int) -> int:
         """About the most that calibration holds: copies of one layer or table, and the activations around a matrix."""
         layers: Counter[str] = Counter()
         for key, shape in self.shapes.items():
             layers[layer_of(key.name)] += math.prod(shape)
         widest = max((inputs for _, inputs in self.shapes.values()), default=0)
-        return 4 * (4 * max(layers.values(), default=0) + 6 * widest * (widest + WINDOWS * window_length(graph)))
+        return 4 * (4 * max(layers.values(), default=0) + 6 * widest * (widest + windows * window_length(graph)))
 
     def spare_bytes(self, bits_per_weight: float) -> int:
         """What a budget leaves once every matrix has its smallest grid."""
@@ -147,6 +148,8 @@ class Inventory:
         shapes = [self.shapes[key] for key in keys]
         fewest = self.menu.fewest_table_bits if Key("embedding") in keys else 0
         grids = [grid for grid in self.menu.grids if grid.bits >= fewest and all(grid.fits(k) for _, k in shapes)]
+        if not keys[0].kind:  # The embedding or the head, whose rows must be found again.
+            grids = [grid for grid in grids if isinstance(grid, LevelGrid)]
         if not grids:
             raise ValueError(f"The rows of {keys[0].name} are not whole blocks of 32. Save this model as a folder.")
         return _Group(keys, grids, [sum(grid.nbytes(*shape) for shape in shapes) for grid in grids])

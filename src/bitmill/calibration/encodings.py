@@ -1,13 +1,12 @@
-"""The forms that a matrix can be rounded to, and how each offers candidates for a block's scale."""
+"""bitmill's own grids of levels."""
 
-import abc
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.calibration.rounding import LevelGrid, Search
 from bitmill.kernels.quantize.feedback import CANDIDATES
 from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import coding_for
@@ -19,35 +18,9 @@ _REACH = {2: 0.7, 3: 0.95}
 _FULL_REACH = 1.03
 
 
-class Search(abc.ABC):
-    """The scales of one matrix. A weight is code * scale - minimum."""
-
-    @abc.abstractmethod
-    def candidates(self, block: int, weights: Callable[[], Floats]) -> tuple[Floats, Floats]:
-        """Scales and minimums, each [row][candidate]. `weights` gives the block's, with the errors so far fed in."""
-
-    @abc.abstractmethod
-    def finish(self, shape: tuple[int, int], stream: NDArray[np.uint8], chosen: NDArray[np.uint8]) -> Quantized:
-        """`chosen` is each block's candidate, as [row][block]."""
-
-
-class Grid(Protocol):
-    @property
-    def bits(self) -> int: ...
-
-    @property
-    def block(self) -> int: ...
-
-    def fits(self, inputs: int) -> bool: ...
-
-    def nbytes(self, outputs: int, inputs: int) -> int: ...
-
-    def search(self, weights: Floats) -> Search: ...
-
-
 @dataclass(frozen=True)
-class Encoding:
-    """bitmill's own: codes with no level at zero, a 4-bit scale for each block, and a bfloat16 scale for each row."""
+class Encoding(LevelGrid):
+    """Codes with no level at zero, a 4-bit scale for each block, and a bfloat16 scale for each row."""
 
     bits: int
     block: int

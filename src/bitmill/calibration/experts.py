@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -23,7 +23,7 @@ from bitmill.simd.types import I32
 Result = TypeVar("Result")
 
 # Every expert also sees so many tokens that did not choose it, so that a rare one has something to go on.
-_UNROUTED = 256
+_UNROUTED = 128
 
 
 @dataclass(frozen=True)
@@ -37,18 +37,17 @@ class Expert:
         projected = np.empty((len(x), len(self.first) * neurons), np.float32)
         for index, matrix in enumerate(self.first):
             matrix(x, projected[:, index * neurons : (index + 1) * neurons])
-        return apply_step(self._activate, projected, neurons)
+        return self.activated(projected)
+
+    def activated(self, projected: Floats) -> Floats:
+        """From the first matrices' outputs, side by side."""
+        return apply_step(self._activate, projected, projected.shape[1] // len(self.first))
 
     def __call__(self, x: Floats) -> Floats:
         return self.last(self.inner(x))
 
     def changed(self, weights: Mapping[Key, Floats]) -> "Expert":
         return Expert([matrix.changed(weights) for matrix in self.first], self.activation, self.last.changed(weights))
-
-    def in_order(self, neurons: NDArray[np.intp]) -> "Expert":
-        """The same function."""
-        first = [Matrix(m.key, m.weights[neurons], None if m.bias is None else m.bias[neurons]) for m in self.first]
-        return Expert(first, self.activation, replace(self.last, weights=self.last.weights.take(neurons, axis=1)))
 
     def _activate(self, projected: Place, y: Place) -> Step:
         if len(self.first) == 1:

@@ -1,11 +1,14 @@
 """What each format lets a matrix be."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from bitmill.calibration.encodings import Encoding, Grid
+from bitmill.calibration.encodings import Encoding
 from bitmill.calibration.matrices import Key
+from bitmill.calibration.rounding import Grid
 from bitmill.calibration.stock_grids import StockGrid
+from bitmill.calibration.trellis_grid import TrellisGrid
+from bitmill.quant.coding import TRELLISES
 
 WIDTHS = range(2, 9)
 
@@ -17,8 +20,12 @@ class Menu:
     router_bytes: int  # For a weight of a small matrix that stays in floats.
     fewest_table_bits: int = 2
 
+    def with_trellises(self, survivors: int) -> "Menu":
+        return replace(self, grids=[*(TrellisGrid(coding, survivors) for coding in TRELLISES.values()), *self.grids])
 
-OWN = Menu([Encoding(bits, block) for bits in WIDTHS for block in (128, 64, 32)], lambda key: key, router_bytes=2)
+
+LEVELS = [Encoding(bits, block) for bits in WIDTHS for block in (128, 64, 32)]
+OWN = Menu(LEVELS, lambda key: key, router_bytes=2)
 
 GGUF = Menu(
     [

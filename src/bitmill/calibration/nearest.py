@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from bitmill import checks
-from bitmill.calibration.encodings import Grid
+from bitmill.calibration.hessian import uniform
 from bitmill.calibration.matrices import Key
-from bitmill.calibration.rounding import uniform
+from bitmill.calibration.rounding import Grid
 from bitmill.calibration.stock_grids import StockGrid
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.formats.lazy import LazyTensors
@@ -24,7 +24,7 @@ def on_grids(source: Checkpoint, grids: Mapping[Key, Grid]) -> Checkpoint:
         assert isinstance(grid, StockGrid)
         floats = checks.finite_float32(name, source.tensors[name]())
         # No error is fed on, so each period of a row can be a row of its own.
-        short = uniform(grid.period).round(floats.reshape(-1, grid.period), grid).codes
+        short = grid.round(floats.reshape(-1, grid.period), uniform(grid.period)).codes
         rows = (*floats.shape[:-1], -1)
 
         def whole(parameters: tuple[Blockwise, ...]) -> tuple[Blockwise, ...]:

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from bitmill.calibration.budget import TRIAL, KlCosts, relative_losses
-from bitmill.calibration.encodings import Grid
+from bitmill.calibration.hessian import Hessian, Moments, uniform
 from bitmill.calibration.interpreter import Interpreter, Values
 from bitmill.calibration.matrices import Key, Matrix, importance
 from bitmill.calibration.rotation import Rotated
-from bitmill.calibration.rounding import Hessian, uniform
+from bitmill.calibration.rounding import Grid
 from bitmill.calibration.scores import divergences
 from bitmill.calibration.windows import Sequences
 from bitmill.quant.floats import Floats
@@ -39,13 +39,13 @@ class Output:
         if self._head:
             weights = self._head.weights
             head_cost = self._kl(
-                self._products + self._x[: self._probed] @ (evenly.round(weights, TRIAL).floats - weights).T
+                self._products + self._x[: self._probed] @ (TRIAL.round(weights, evenly).floats - weights).T
             )
             moments = self._x.T @ self._x
             moments *= head_cost / (moments.diagonal().mean() or 1)
             if self._model.graph.is_tied:
                 moments.flat[:: len(moments) + 1] += lookup_cost
-            head = Hessian(moments, len(self._x))
+            head = Hessian(Moments(moments, len(self._x)))
             costs[Key("head")] = [float(head.variances.mean()) * r for r in relative_losses(weights, head, grids)]
             if self._model.graph.is_tied:
                 return head, {Key("embedding"): costs[Key("head")]}

@@ -15,11 +15,12 @@ from bitmill import caches, checks
 from bitmill.calibration import scores, windows
 from bitmill.calibration.budget import Inventory
 from bitmill.calibration.destinations import destination
+from bitmill.calibration.effort import EFFORTS
 from bitmill.calibration.fitting import fit
+from bitmill.calibration.hessian import uniform
 from bitmill.calibration.journal import Journal
 from bitmill.calibration.menus import OWN, WIDTHS
 from bitmill.calibration.rotation import Rotated
-from bitmill.calibration.rounding import uniform
 from bitmill.calibration.sensitivity import measure_sensitivity
 from bitmill.calibration.structure import Structure
 from bitmill.calibration.writing import write_mix
@@ -56,6 +57,8 @@ def quantize_model(
     calibration: PathLike | None = None,
     calibrate: bool = False,
     mix: bool = True,
+    effort: str = "quick",
+    trellis: bool = True,
     seed: int = 0,
     overwrite: bool = False,
     progress: Progress | None = None,
@@ -66,9 +69,13 @@ def quantize_model(
     `mix` is false, it is blended with prose, code, other languages and chat that the model writes. With `calibrate`,
     or `bits_per_weight` alone, that mix is the whole text. Otherwise weights are rounded to nearest.
     `bits_per_weight` is a budget for the whole model, 4.5 by default, and `bits` one width in its place.
+    `effort` is "quick" or "thorough". Without `trellis`, a folder has only evenly spaced levels.
     `progress(what, done, total)` is called along the way.
     """
-    calibrated = calibrate or calibration is not None or bits_per_weight is not None
+    if effort not in list(EFFORTS):
+        raise ValueError(f"effort must be {' or '.join(map(repr, EFFORTS))}, not {effort!r}.")
+    work = EFFORTS[effort]
+    calibrated = calibrate or calibration is not None or bits_per_weight is not None or effort != "quick"
     _check_choices(bits, bits_per_weight, calibration, calibrate, calibrated, mix)
     seed = checks.integer("seed", seed, 0, 2**64)
     output = Path(output).expanduser()
@@ -99,16 +106,19 @@ def quantize_model(
     mix = mix and source.predicts and _can_write(source, hub_name_or_path, must=calibration is None)
     given = []
     if calibration is not None:
-        wanted = windows.WINDOWS - windows.MIXED_IN * mix
-        given = windows.from_file(Path(calibration).expanduser(), tokenizer, graph, wanted)
-    inventory = Inventory.of(source, graph, target.menu)
+        given = windows.from_file(Path(calibration).expanduser(), tokenizer, graph, work.windows - work.mixed_in * mix)
+    menu = OWN.with_trellises(work.survivors) if trellis and target.menu is OWN else target.menu
+    inventory = Inventory.of(source, graph, menu)
     budget = DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
     if bits is None:
         inventory.spare_bytes(budget)
-    require_memory(f"Calibrating {hub_name_or_path}", inventory.working_bytes(graph), "Do not calibrate it")
+    require_memory(
+        f"Calibrating {hub_name_or_path}", inventory.working_bytes(graph, work.windows), "Do not calibrate it"
+    )
     origin = (caches.stamps(source.stored.files), source.config.entries, source.text.tokenizer)
-    journal = Journal(graph, origin, conventions.template.source, str(output.resolve()), given, mix, bits, budget, seed)
-    count = windows.MIXED_IN if given else windows.WINDOWS * 8 // 9
+    choices = (mix, bits, budget, effort, trellis, seed)
+    journal = Journal(graph, origin, conventions.template.source, str(output.resolve()), given, choices)
+    count = work.mixed_in if given else work.windows
     written = journal.once("text", partial(write_mix, source, conventions, count, seed, progress)) if mix else []
     text = windows.Windows.of(given + written, tokenizer, graph)
     if not model.turns_stream:
@@ -120,13 +130,13 @@ def quantize_model(
         exact = scores.Run(source, text.held_out, stages.advancing("Running the float model"))
         if bits is None:
             advance = stages.advancing("Measuring sensitivity")
-            sensitivity = measure_sensitivity(model, text, inventory, journal, advance)
+            sensitivity = measure_sensitivity(model, text, inventory, work, journal, advance)
             encodings = inventory.allocate(budget, sensitivity.costs)
             table = sensitivity.table
         else:
             encodings = inventory.at_width(int(bits))
             table = uniform(graph.hidden_size)
-        shards = fit(model, text.calibration(), encodings, table, journal, stages.advancing("Quantizing"))
+        shards = fit(model, text.calibration(), encodings, table, work, journal, stages.advancing("Quantizing"))
         saved = target.save(source, shards)
     journal.discard()
     rounded = scores.Run(replace(saved.reopen(), predicts=source.predicts), text.held_out, stages.advancing("Scoring"))

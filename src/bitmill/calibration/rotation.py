@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from bitmill.calibration.matrices import Tensors
 from bitmill.calibration.structure import Structure
+from bitmill.calibration.turns import NO_TURN, Rotation, Turn, orthogonal, turn_for
 from bitmill.checkpoints.checkpoint import Checkpoint, is_table, layer_of
-from bitmill.graph.operations import Add, Attention, Experts, Glu, Linear, Operation, RmsNorm
+from bitmill.graph.operations import Add, Attention, Experts, Glu, Linear, Operation, RmsNorm, Rows
 from bitmill.quant.floats import Floats
 
 _LARGEST_RESCALING = 16
@@ -28,6 +29,7 @@ class Rotated:
 
     def __init__(self, source: Checkpoint, seed: int, *, must_fold: bool = False) -> None:
         """With `must_fold`, the model keeps its graph, but for a head that may be untied."""
+        self.must_fold = must_fold
         self._tensors = source.tensors
         self.tables = {name: read for name, read in source.tensors.items() if is_table(name)}
         self.graph = source.graph()
@@ -45,26 +47,27 @@ class Rotated:
             {each.inputs[0] for each in self._sums()} | set(self.graph.streams) if self.turns_stream else set()
         )
         random = np.random.default_rng(seed)
-        self._stream = _orthogonal(random, self.graph.hidden_size)
+        self._stream = Rotation(random, self.graph.hidden_size)
         head_sizes = sorted({attention.heads.value_size for attention in self.graph.all_of(Attention)})
-        self._values = {size: _orthogonal(random, size) for size in head_sizes}
+        self._values = {size: orthogonal(random, size) for size in head_sizes}
 
     def embedding(self) -> Floats:
         table = self._read(self.graph.embedding.table)
-        return table @ self._stream if self.turns_stream else table
+        return self._stream.of_rows(table) if self.turns_stream else table
 
     def head(self) -> Floats:
         if self.graph.is_tied:
             return self.embedding()
-        return self._read("head") @ self._reading(self._read("norm")) if self.turns_stream else self._read("head")
+        head = self._read("head")
+        return self._stream.of_rows(head * self._read("norm")) if self.turns_stream else head
 
     def outside(self) -> Tensors:
         """All that is in no layer, but for the embedding, the head and tables."""
         names = (name for name in self._tensors if not layer_of(name).isdecimal() and name not in ("embedding", "head"))
         own = {name: self._read(name) for name in names if not is_table(name)}
         if self.turns_stream:
-            reading = self._reading(_take_norm(own, "norm"))
-            own |= {"before_head": self._stream.T @ reading} if self.graph.is_tied else {}
+            norm = np.diag(_take_norm(own, "norm"))
+            own |= {"before_head": self._stream.of_columns(self._stream.of_rows(norm))} if self.graph.is_tied else {}
         return own
 
     def layer(self, layer: int) -> Tensors:
@@ -81,24 +84,31 @@ class Rotated:
                     _scale_rows(own, up, _even_out(own[down], (-2,)))
         return own
 
+    def turn_of(self, rows: Rows, columns: int) -> Turn:
+        """For matrices that read these rows. Those that a rotation has evened out need none."""
+        maker = self.structure.makers[rows]
+        is_even = isinstance(maker, Attention) or (isinstance(maker, RmsNorm) and maker.inputs[0] in self._streams)
+        return NO_TURN if is_even else self.turn_of_neurons(columns)
+
+    def turn_of_neurons(self, neurons: int) -> Turn:
+        return NO_TURN if self.must_fold else turn_for(neurons)
+
     def _sums(self) -> list[Add]:
         return [block.last_sum for layer in self.structure.layers for block in layer if block.last_sum]
 
     def _turn_stream(self, own: Tensors, operation: Operation) -> None:
         if isinstance(operation, RmsNorm):
-            reading = self._reading(_take_norm(own, str(operation.weights)))
+            norm = _take_norm(own, str(operation.weights))
             for reader in self.structure.readers[operation.output]:
                 for name in _matrices_of(reader)[:-1] if isinstance(reader, Experts) else _matrices_of(reader):
-                    own[name] = own[name] @ reading
+                    own[name] *= norm
+                    own[name] = self._stream.of_rows(own[name])
             return
         for writer in self.structure.writers(operation.inputs[1]) or ():
             name = _matrices_of(writer)[-1]
-            own[name] = self._stream.T @ own[name]
+            own[name] = self._stream.of_columns(own[name])
             if f"{name}_bias" in own:
-                own[f"{name}_bias"] = own[f"{name}_bias"] @ self._stream
-
-    def _reading(self, norm_weights: Floats) -> Floats:
-        return norm_weights[:, None] * self._stream
+                own[f"{name}_bias"] = self._stream.of_rows(own[f"{name}_bias"])
 
     def _balance(self, own: Tensors, matrix: Linear) -> None:
         """Goes back from a matrix, as far as the operations let a rotation or a scale through."""
@@ -154,10 +164,6 @@ def _can_turn_stream(structure: Structure) -> bool:
 def _matrices_of(operation: Operation) -> list[str]:
     assert isinstance(operation, Linear | Experts)
     return operation.projections if isinstance(operation, Experts) else [operation.weights]
-
-
-def _orthogonal(random: np.random.Generator, size: int) -> Floats:
-    return np.linalg.qr(random.standard_normal((size, size)))[0].astype(np.float32)
 
 
 def _take_norm(own: Tensors, name: str) -> Floats:

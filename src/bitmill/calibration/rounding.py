@@ -1,17 +1,15 @@
-"""Rounds a matrix so that its outputs, and not its weights, come out closest.
+"""Rounds each weight to a level, so that a matrix's outputs, and not its weights, come out closest."""
 
-With H the inputs' second moments, a row's error e costs e H e'. Factored as H = U D U', with U unit
-upper triangular, that is the sum over k of D[k] * (e U)[k] ** 2. So columns are rounded in turn, each
-towards the value that cancels the errors before it. This is GPTQ, in the form that needs no inverse.
-"""
-
-from dataclasses import dataclass
+import abc
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Protocol
 
 import numpy as np
-import scipy.linalg
+from numpy.typing import NDArray
 
 from bitmill import jit
-from bitmill.calibration.encodings import Grid
+from bitmill.calibration.hessian import Hessian
 from bitmill.kernels.quantize import feedback
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import block_count
@@ -19,10 +17,6 @@ from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.places import Argument
 from bitmill.runtime.plan import Plan, Step
-
-# Added to H's diagonal. Few tokens for many inputs show correlations that are only chance.
-_LEAST_DAMPING = 0.01
-_DAMPING_PER_INPUT = 1.5
 
 
 @dataclass(frozen=True)
@@ -32,41 +26,62 @@ class Rounded:
     loss: float  # Under the damped H.
 
 
-class Hessian:
-    def __init__(self, moments: Floats, tokens: float) -> None:
-        diagonal = moments.diagonal()
-        share = _LEAST_DAMPING + _DAMPING_PER_INPUT * len(moments) / tokens
-        typical = float(np.median(diagonal)) or float(diagonal.mean()) or 1
-        damped = moments[::-1, ::-1].copy()  # Reversed, the usual lower factor is our upper one.
-        damped.flat[:: len(moments) + 1] += (share * (diagonal + typical) / 2)[::-1]
-        self._factor: Floats = scipy.linalg.cholesky(damped.T, lower=True, overwrite_a=True, check_finite=False)
-        upper = self._factor[::-1, ::-1]
-        self.variances: Floats = upper.diagonal() ** 2
-        self._feedback = np.ascontiguousarray((upper / upper.diagonal()).T)
+class Grid(Protocol):
+    """A form that a matrix can be rounded to."""
 
-    @staticmethod
-    def of(x: Floats, emphasis: Floats) -> "Hessian":
-        """From rows of inputs, and how much each matters."""
-        weighted = x * np.sqrt(emphasis)[:, None]
-        return Hessian(weighted.T @ weighted, float(emphasis.sum() ** 2 / (emphasis**2).sum()))
+    @property
+    def bits(self) -> float: ...
 
-    def solve(self, products: Floats) -> Floats:
-        """The weights w with w H = products: the least-squares fit, if those are outputs times inputs."""
-        solved: Floats = scipy.linalg.cho_solve((self._factor, True), products.T[::-1], check_finite=False)
-        return solved[::-1].T
+    @property
+    def block(self) -> int: ...
 
-    def round(self, weights: Floats, grid: Grid) -> Rounded:
+    def fits(self, inputs: int) -> bool: ...
+
+    def nbytes(self, outputs: int, inputs: int) -> int: ...
+
+    def round(self, weights: Floats, hessian: Hessian) -> Rounded:
+        """Weights that are already in the Hessian's basis."""
+
+
+def round_to(grid: Grid, weights: Floats, hessian: Hessian) -> Rounded:
+    turn = hessian.turn
+    turned = grid.round(turn.apply(weights), hessian)
+    return Rounded(replace(turned.codes, hadamard=turn.hadamard), turn.undo(turned.floats), turned.loss)
+
+
+class Search(abc.ABC):
+    """The scales of one matrix. A weight is code * scale - minimum."""
+
+    @abc.abstractmethod
+    def candidates(self, block: int, weights: Callable[[], Floats]) -> tuple[Floats, Floats]:
+        """Scales and minimums, each [row][candidate]. `weights` gives the block's, with the errors so far fed in."""
+
+    @abc.abstractmethod
+    def finish(self, shape: tuple[int, int], stream: NDArray[np.uint8], chosen: NDArray[np.uint8]) -> Quantized:
+        """`chosen` is each block's candidate, as [row][block]."""
+
+
+class LevelGrid(abc.ABC):
+    """Each block of weights has evenly spaced levels, and tries several candidates for their scale."""
+
+    bits: int
+    block: int
+
+    @abc.abstractmethod
+    def search(self, weights: Floats) -> Search: ...
+
+    def round(self, weights: Floats, hessian: Hessian) -> Rounded:
         (outputs, inputs) = weights.shape
-        length = grid.block
+        length = self.block
         rows = -(-outputs // feedback.ROWS) * feedback.ROWS
         blocks = block_count(inputs, length)
         errors = np.zeros((rows, blocks * length), np.float32)  # The weights, until they are rounded.
         errors[:outputs, :inputs] = weights
-        search = grid.search(errors)
+        search = self.search(errors)
 
         within = np.zeros((length, length), np.float32)
         variances = np.zeros(length, np.float32)
-        settings = feedback.Block.fill(length=length, top=2**grid.bits - 1, feedback=within, variances=variances)
+        settings = feedback.Block.fill(length=length, top=2**self.bits - 1, feedback=within, variances=variances)
         tried = feedback.CANDIDATES
         widths = {"given": length, "scales": tried, "minimums": tried, "codes": length, "chosen": 1}
         arguments = {name: Argument(feedback.ROWS * width) for name, width in widths.items()}
@@ -82,9 +97,9 @@ class Hessian:
             stop = min(start + length, inputs)
             if (count := stop - start) < length:
                 within[:] = variances[:] = 0
-            within[:count, :count] = self._feedback[start:stop, start:stop]
-            variances[:count] = self.variances[start:stop]
-            np.matmul(errors[:, :stop], self._feedback[start:stop, :stop].T, out=given[:, :count])
+            within[:count, :count] = hessian.feedback[start:stop, start:stop]
+            variances[:count] = hessian.variances[start:stop]
+            np.matmul(errors[:, :stop], hessian.feedback[start:stop, :stop].T, out=given[:, :count])
             scales, minimums = search.candidates(block, lambda: given @ np.linalg.inv(within).T)
             plan(rows // feedback.ROWS, given, scales, minimums, levels, chosen[block])
             codes[:, start : start + length] = levels
@@ -94,11 +109,6 @@ class Hessian:
             errors[:, start : start + length] -= levels
             loss += float((np.square(given - levels @ within.T) @ variances).sum())
 
-        stream = bitstream.pack(codes[:outputs, :inputs], grid.bits)
+        stream = bitstream.pack(codes[:outputs, :inputs], self.bits)
         quantized = search.finish((outputs, inputs), stream, chosen.T[:outputs].astype(np.uint8, order="C"))
         return Rounded(quantized, weights - errors[:outputs, :inputs], loss)
-
-
-def uniform(inputs: int) -> Hessian:
-    """Counts every weight alike."""
-    return Hessian(np.eye(inputs, dtype=np.float32), np.inf)

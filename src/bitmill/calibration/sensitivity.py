@@ -15,20 +15,21 @@ from functools import partial
 import numpy as np
 
 from bitmill.calibration.budget import TRIAL, Inventory, KlCosts, relative_losses
+from bitmill.calibration.effort import Effort
 from bitmill.calibration.experts import Expert, Mixture, Share
+from bitmill.calibration.hessian import Hessian, uniform
 from bitmill.calibration.interpreter import Interpreter, Values, embedded, matrix_inputs
 from bitmill.calibration.journal import Journal
 from bitmill.calibration.matrices import Key, importance
 from bitmill.calibration.output import Output
 from bitmill.calibration.rotation import Rotated
-from bitmill.calibration.rounding import Hessian, uniform
+from bitmill.calibration.rounding import round_to
 from bitmill.calibration.structure import Block
 from bitmill.calibration.windows import Windows
 from bitmill.graph.operations import Experts, Linear
 from bitmill.quant.floats import Floats
 
-_WINDOWS = 16  # Of half the usual length, for more variety.
-_PROBED_WINDOWS = 2
+_SAMPLED_TOKENS = 96  # Of an expert's, on which its errors are measured.
 _BANDS = 8
 # Other text will use other experts, so each counts as if it had this much more of an average one's use.
 _LEAST_USE = 0.15
@@ -43,19 +44,24 @@ class Sensitivity:
 
 
 def measure_sensitivity(
-    model: Rotated, windows: Windows, inventory: Inventory, journal: Journal, advance: Callable[[], None]
+    model: Rotated,
+    windows: Windows,
+    inventory: Inventory,
+    effort: Effort,
+    journal: Journal,
+    advance: Callable[[], None],
 ) -> Sensitivity:
     """Calls `advance` after each layer."""
     window = windows.ids.shape[1] // 2
-    text = windows.calibration(every=max(len(windows.ids) // _WINDOWS, 1), length=window)
+    text = windows.calibration(every=max(len(windows.ids) // effort.sensitivity_windows, 1), length=window)
     layers = model.structure.layers
     bands = {str(layer): layer * min(_BANDS, len(layers)) // len(layers) for layer in range(len(layers))}
     outside = model.outside()
 
     def start() -> _Walk:
         rows = model.embedding()[text.ids]
-        walk = _Walk(embedded(model, rows, text), _PROBED_WINDOWS * window, inventory)
-        rounded = uniform(rows.shape[1]).round(rows[: walk.probed], TRIAL).floats
+        walk = _Walk(embedded(model, rows, text), effort.probed_windows * window, inventory)
+        rounded = TRIAL.round(rows[: walk.probed], uniform(rows.shape[1])).floats
         walk.probes["embedding"] = embedded(model, rounded, text)
         return walk
 
@@ -63,7 +69,7 @@ def measure_sensitivity(
         walk.probes.setdefault(band, walk.probed_values())
         own = outside | model.layer(layer)
         for block in layers[layer]:
-            walk.through(block, Interpreter(model, own, text), band)
+            walk.through(model, block, Interpreter(model, own, text), band)
 
     steps = [partial(through, layer, band) for layer, band in enumerate(bands.values())]
     for walk, _ in journal.walk("sensitivity", start, steps):  # noqa: B007 (the last is wanted)
@@ -97,51 +103,68 @@ class _Walk:
     def probed_values(self) -> Values:
         return {rows: floats[: self.probed] for rows, floats in self.values.items()}
 
-    def through(self, block: Block, interpreter: Interpreter, band: int) -> None:
+    def through(self, model: Rotated, block: Block, interpreter: Interpreter, band: int) -> None:
         before = self.probed_values()
         exact = interpreter.run(block, self.values, kept=matrix_inputs(block))
         matters = importance(exact[block.output])
         trial: dict[Key, Floats] = {}
         for first, *others in block.units:
+            if not isinstance(first, Experts | Linear):
+                continue
+            x = exact[first.inputs[0]]
+            emphasis = np.ones_like(matters) if block.serves_other_tokens(first) else matters / matters.mean()
+            names = [each.weights for each in (first, *others) if isinstance(each, Linear)]
+            keys = list(filter(self._keys.__contains__, map(Key, names)))
+            if not keys and isinstance(first, Linear):
+                continue
+            turn = model.turn_of(first.inputs[0], x.shape[1])
+            hessian = Hessian.of(x[self.probed :], emphasis[self.probed :], turn)
             if isinstance(first, Experts):
-                x = exact[first.inputs[0]]
-                trial |= self._try_experts(interpreter.mixtures[first], x, interpreter.inners[first], matters)
-            elif isinstance(first, Linear):
-                emphasis = np.ones_like(matters) if block.serves_other_tokens(first) else matters / matters.mean()
-                hessian = Hessian.of(exact[first.inputs[0]][self.probed :], emphasis[self.probed :])
-                names = [each.weights for each in (first, *others) if isinstance(each, Linear)]
-                for key in filter(self._keys.__contains__, map(Key, names)):
-                    trial[key] = hessian.round(interpreter.own[key.name], TRIAL).floats
-                    self.curves[key.name] = relative_losses(interpreter.own[key.name], hessian, self._grids)
-                    found = interpreter.run(block, before, {key: trial[key]})[block.output]
-                    error = _mean_square(found - exact[block.output][: self.probed], matters[: self.probed])
-                    self.errors[key] = error * float(matters.sum())
+                trial |= self._try_experts(
+                    model, interpreter.mixtures[first], hessian, x, interpreter.inners[first], matters
+                )
+            for key in keys:
+                trial[key] = round_to(TRIAL, interpreter.own[key.name], hessian).floats
+                self.curves[key.name] = relative_losses(interpreter.own[key.name], hessian, self._grids)
+                found = interpreter.run(block, before, {key: trial[key]})[block.output]
+                error = _mean_square(found - exact[block.output][: self.probed], matters[: self.probed])
+                self.errors[key] = error * float(matters.sum())
         for probe, values in self.probes.items():
             own = {key: weights for key, weights in trial.items() if probe in (key.kind, band)}
             self.probes[probe] = interpreter.run(block, values, own)
         self.values = {rows: floats for rows, floats in exact.items() if rows in block.needed_later}
 
-    def _try_experts(self, mixture: Mixture, x: Floats, inners: list[Floats], matters: Floats) -> dict[Key, Floats]:
+    def _try_experts(
+        self, model: Rotated, mixture: Mixture, shared: Hessian, x: Floats, inners: list[Floats], matters: Floats
+    ) -> dict[Key, Floats]:
         uses = np.array([share.gains**2 @ matters[share.rows] for share in mixture.shares])
         typical = mixture.experts[int(np.argsort(uses)[len(uses) // 2])]
+        # Errors under one Hessian are alike, so first matrices borrow those of the typical expert.
+        noises = [_relative_error(matrix.weights, shared) for matrix in typical.first]
 
         def try_expert(expert: Expert, share: Share, inner: Floats, use: float) -> dict[Key, Floats]:
             rows = share.rows
             emphasis = share.emphasis * matters[rows]
             emphasis /= emphasis.mean()
             count = len(share.before(self.probed).rows)
-            first = Hessian.of(x[rows[count:]], emphasis[count:])
-            last = Hessian.of(inner[count:], emphasis[count:])
-            matrices = [*((matrix, first) for matrix in expert.first), (expert.last, last)]
-            trial = {matrix.key: hessian.round(matrix.weights, TRIAL).floats for matrix, hessian in matrices}
+            last = Hessian.of(inner[count:], emphasis[count:], model.turn_of_neurons(inner.shape[1]))
+            trial = {
+                m.key: m.weights + noise * _sizes(m.weights) for m, noise in zip(expert.first, noises, strict=True)
+            }
+            trial[expert.last.key] = round_to(TRIAL, expert.last.weights, last).floats
             if expert is typical:
+                matrices = [*((matrix, shared) for matrix in expert.first), (expert.last, last)]
                 self.curves |= {m.key.name: relative_losses(m.weights, hessian, self._grids) for m, hessian in matrices}
-            sample = slice(self.probed)
+            # Tokens are drawn by how large their errors are likely to be, since a few may have most of them.
+            sizes = np.square(inner).sum(axis=1) + np.float32(1e-20)
+            likely = np.cumsum(emphasis * sizes, dtype=np.float64)
+            sample = np.searchsorted(likely, (np.arange(_SAMPLED_TOKENS) + 0.5) / _SAMPLED_TOKENS * likely[-1])
             right = expert.last(inner[sample])
             for key, weights in trial.items():
                 changed = expert.changed({key: weights})
                 found = changed.last(inner[sample]) if key == expert.last.key else changed(x[rows[sample]])
-                errors[key] = _mean_square(found - right, emphasis[sample]) * use
+                relative = (np.square(found - right).sum(axis=1) / sizes[sample]).mean()
+                errors[key] = float(relative * likely[-1] / len(rows) * use)
             return trial
 
         errors: dict[Key, float] = {}
@@ -151,6 +174,15 @@ class _Walk:
         }
         self.errors |= {key: errors[key] for key in trials}  # In an order that threads do not decide.
         return trials
+
+
+def _sizes(weights: Floats) -> Floats:
+    sizes: Floats = np.sqrt(np.einsum("nk,nk->n", weights, weights))[:, None] + np.finfo(np.float32).tiny
+    return sizes
+
+
+def _relative_error(weights: Floats, hessian: Hessian) -> Floats:
+    return (round_to(TRIAL, weights, hessian).floats - weights) / _sizes(weights)
 
 
 def _mean_square(errors: Floats, emphasis: Floats) -> float:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.calibration.encodings import Search
+from bitmill.calibration.rounding import LevelGrid, Search
 from bitmill.kernels.quantize.feedback import CANDIDATES
 from bitmill.quant.blockwise import Blockwise
 from bitmill.quant.coding import coding_for
@@ -22,7 +22,7 @@ _SHIFTS = np.array([-0.3, -0.1, 0.1, 0.3], np.float32)  # Of a grid's centre, in
 
 
 @dataclass(frozen=True)
-class StockGrid:
+class StockGrid(LevelGrid):
     """Without minimums, the middle code is zero and a scale has a sign."""
 
     bits: int

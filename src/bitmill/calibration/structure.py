@@ -42,7 +42,7 @@ class Structure:
         stages = [list(map(_on_its_own, stage)) for stage in graph.stages]
         operations = [operation for stage in stages for operation in stage]
         self._order = {operation: index for index, operation in enumerate(operations)}
-        self._makers = {operation.output: operation for operation in operations}
+        self.makers = {operation.output: operation for operation in operations}
         self.readers: dict[Rows, list[Operation]] = defaultdict(list)
         for operation in operations:
             for rows in operation.inputs:
@@ -55,7 +55,7 @@ class Structure:
 
     def maker_of(self, rows: Rows) -> Operation | None:
         """The operation that gives these rows, if no more than one reads them."""
-        return self._makers[rows] if len(self.readers[rows]) <= 1 else None
+        return self.makers[rows] if len(self.readers[rows]) <= 1 else None
 
     def writers(self, change: Rows) -> list[Linear | Experts] | None:
         """The matrices whose outputs add up to these rows, each perhaps times a number. None if it is not so simple."""

@@ -15,8 +15,6 @@ from bitmill.text import reading
 from bitmill.text.tokenizer import Tokenizer
 
 FILE = "your text"
-WINDOWS = 36
-MIXED_IN = 12  # Of those, where a file is blended with the mix.
 FEWEST_WINDOWS = 9
 _FIRST_TOKENS = 1024
 # Of a long text, only so much is tokenized.
@@ -85,7 +83,8 @@ def window_length(graph: Graph) -> int:
 
 
 def from_file(file: Path, tokenizer: Tokenizer, graph: Graph, wanted: int) -> list[Window]:
-    """Spread evenly over the text. A ninth are held out."""
+    """Spread evenly over the text: so many to calibrate on, and after every eight one more to hold out."""
+    wanted += (wanted + 4) // 8
     text = reading.read(file)
     length = window_length(graph)
     start, end = (tokenizer.start, []) if graph.predicts else tokenizer.around

@@ -23,7 +23,7 @@ from bitmill.text.template_worker import DATE
 
 _CHAT = "chat"
 _TOP_K = 100
-_WRITTEN_TOGETHER = 12
+_WRITTEN_TOGETHER = 24
 _ANY_DAY = "2026-01-15"  # A template may state the date, and a seed must give the same text every day.
 
 

@@ -24,6 +24,12 @@ def quantize(
     ] = None,
     calibrate: Annotated[bool, typer.Option("--calibrate", help="Fit them to text that the model writes.")] = False,
     mix: Annotated[bool, typer.Option(help="Blend your text with prose, code, languages and chat.")] = True,
+    effort: Annotated[
+        str, typer.Option(help="quick, or thorough: a better model, in some three times as long.")
+    ] = "quick",
+    trellis: Annotated[
+        bool, typer.Option(help="Use trellis codes up to 3 bits: better, but slower on long prompts.")
+    ] = True,
     seed: Annotated[int, typer.Option(help="For the calibration's random choices.")] = 0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is there.")] = False,
     threads: options.Threads = None,
@@ -39,6 +45,8 @@ def quantize(
             calibration=calibration,
             calibrate=calibrate,
             mix=mix,
+            effort=effort,
+            trellis=trellis,
             seed=seed,
             overwrite=overwrite,
             progress=progress,

@@ -22,7 +22,8 @@ def choose_kernel(weights: Quantized, kernel: str) -> str:
             raise ValueError(f"kernel={kernel!r} takes quantized weights, not {coding.name}. Use kernel='auto'.")
         return "float"
     if check_kernel(kernel) == "auto":
-        return "lut" if has_planes and coding.width in targets.current().tuning.lut_widths else "dot"
+        is_faster = has_planes and coding.width in targets.current().tuning.lut_widths
+        return "lut" if is_faster or coding.trellis else "dot"
     if kernel == "lut" and not has_planes:
         raise ValueError(
             f"kernel='lut' takes integer codes of 1 to {lut.WIDEST} bits or ternary, not bits={coding.name!r}. "

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from bitmill.quant import trellis_taps
+from bitmill.quant.trellis import Trellis
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Coding:
     block: int = 32  # The usual block size.
     scale_type: str | None = None  # The one-byte float that its scales usually are.
     exact: tuple[float, ...] = ()  # The values, if its levels only come near them. `dot` takes the levels.
+    trellis: Trellis | None = None  # With one, a code is a bit of a nibble, and a weight has several.
 
     @property
     def highest_level(self) -> int:
@@ -48,6 +53,10 @@ def float_codebook(name: str, values: tuple[float, ...]) -> Coding:
     return codebook(name, [round(value / unit) for value in values], unit=unit, exact=values)
 
 
+def trellis_coding(bits: float, taps: ArrayLike) -> Coding:
+    return Coding(f"trellis{bits:g}", 1, top=1, zero=0, trellis=Trellis(bits, np.array(taps, np.int8)))
+
+
 _E2M1_DOUBLED = [sign * magnitude for sign in (1, -1) for magnitude in (0, 1, 2, 3, 4, 6, 8, 12)]
 
 TERNARY = Coding("ternary", 2, top=2, zero=1)
@@ -56,6 +65,8 @@ NVFP4 = codebook("nvfp4", _E2M1_DOUBLED, unit=0.5, block=16, scale_type="float8_
 CODINGS = {coding.name: coding for coding in (*map(_integers, range(1, 9)), TERNARY, MXFP4, NVFP4)}
 _FLOAT_BITS = {"float8_e4m3fn": 8, "float16": 16, "bfloat16": 16, "float32": 32}
 PLAIN_FLOATS = {name: Coding(name, bits, 0, 0) for name, bits in _FLOAT_BITS.items()}
+# Only calibration makes these.
+TRELLISES = {coding.name: coding for coding in (trellis_coding(bits, taps) for bits, taps in trellis_taps.TAPS.items())}
 FP8 = PLAIN_FLOATS["float8_e4m3fn"]
 
 

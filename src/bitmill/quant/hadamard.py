@@ -5,6 +5,7 @@
 H is Sylvester's Hadamard matrix on each block of inputs, scaled so that H @ H is the identity.
 """
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,3 +28,10 @@ class Hadamard:
             turned = np.stack([first + second, first - second], axis=1)
         weights: Floats = turned.reshape(stored.shape) * (self.signs * np.float32(self.block**-0.5))
         return weights
+
+
+@functools.cache
+def with_own_signs(block: int, inputs: int) -> Hadamard:
+    """As calibration turns weights. Each block has the Rudin-Shapiro signs, which spread out inputs that are alike."""
+    k = np.arange(inputs) % block
+    return Hadamard(block, np.where(np.bitwise_count(k & k >> 1) % 2, np.float32(-1), np.float32(1)))

@@ -79,6 +79,8 @@ class Quantized:
         )
 
     def dequantize(self) -> Floats:
+        if self.coding.trellis:
+            return self.without_trellis().dequantize()
         inputs = self.stored_inputs
 
         def product(factors: tuple[Blockwise, ...]) -> Floats:
@@ -117,6 +119,9 @@ class Quantized:
 
     @property
     def stored_inputs(self) -> int:
+        """The codes in a row."""
+        if self.coding.trellis:
+            return int(self.shape[-1] * self.coding.trellis.bits)
         return self.shape[-1] if self.order is None else len(self.order)
 
     @property
@@ -130,6 +135,14 @@ class Quantized:
         assert not self.offsets
         per_row = np.broadcast_to(checks.finite_float32("The scale", factors), self.shape[:-1])
         return replace(self, scales=(*self.scales, Blockwise(per_row[..., None].copy(), None, "float32")))
+
+    def without_trellis(self) -> Quantized:
+        """The same weights. Any trellis codes become 8-bit ones, which every kernel takes."""
+        if not self.coding.trellis:
+            return self
+        plain = coding_for(8)
+        stream = self.coding.trellis.levels(self.stream).view(np.uint8) ^ np.uint8(plain.zero)
+        return replace(self, coding=plain, stream=stream, zero=plain.zero)
 
     def narrowed(self) -> Quantized:
         """float32 as bfloat16, if that loses nothing. Converters widen routers, which every token then reads."""

@@ -61,6 +61,10 @@ class Target:
 
     def lookup16(self, table: Value, indices: Value) -> Value:
         """table[i % 16] for each byte i."""
+        return self.lookup_nibbles(table, indices & 15)
+
+    def lookup_nibbles(self, table: Value, indices: Value) -> Value:
+        """table[i] for each byte i, which must be below 16."""
         b = table.builder
         count = indices.type.lanes
         inner, lookup = b.helper(f"lookup{count}")
@@ -72,7 +76,7 @@ class Target:
         entries = b.stack(U8, 16)
         in_place = b.stack(U8, count)
         entries.store(table)
-        in_place.store(indices & 15)
+        in_place.store(indices)
         lookup(entries, in_place)
         return in_place.load(count)
 

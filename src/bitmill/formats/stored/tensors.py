@@ -21,16 +21,17 @@ from bitmill.formats.safetensors.file import Safetensors
 from bitmill.formats.stored import checksums, tables
 from bitmill.formats.stored.tables import TableShard
 from bitmill.formats.tables import Table
-from bitmill.quant import bitstream
+from bitmill.quant import bitstream, hadamard, trellis
 from bitmill.quant.blockwise import NARROW_INTEGERS, Blockwise, block_count
-from bitmill.quant.coding import coding_for
+from bitmill.quant.coding import TRELLISES, coding_for
 from bitmill.quant.floats import small_float
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.pool import get_num_threads
 
 MANIFEST = "bitmill.json"
-# Version 3 has no tables. Version 2 also has no checksums, and version 1 no listed experts and no `before_head`.
-FORMAT_VERSION = 4
+# Version 4 has no trellis codes and no `hadamard`, and version 3 no tables. Version 2 also has no checksums, and
+# version 1 no listed experts and no `before_head`.
+FORMAT_VERSION = 5
 TABLE_FILE = "table-{:04}.safetensors"
 _EDITABLE = ("config.json", "generation_config.json", "tokenizer_config.json")
 
@@ -46,7 +47,7 @@ def to_arrays(name: str, tensor: Tensor | TableShard) -> tuple[dict[str, Any], d
     if isinstance(tensor, np.ndarray):
         return {}, {name: np.ascontiguousarray(tensor)}
     assert tensor.order is None and not tensor.offsets
-    arrays = {f"{name}.codes": bitstream.pad_last(tensor.stream, -(-tensor.shape[-1] * tensor.coding.width // 8))}
+    arrays = {f"{name}.codes": bitstream.pad_last(tensor.stream, -(-tensor.stored_inputs * tensor.coding.width // 8))}
 
     def describe(part: str, parameter: Blockwise) -> dict[str, Any]:
         values = np.ascontiguousarray(parameter.values)
@@ -61,6 +62,7 @@ def to_arrays(name: str, tensor: Tensor | TableShard) -> tuple[dict[str, Any], d
         "bits": tensor.bits,
         "scales": [describe(f"scales.{index}", parameter) for index, parameter in enumerate(tensor.scales)],
         "zero_points": describe("zero_points", tensor.zero) if isinstance(tensor.zero, Blockwise) else shared_zero,
+        **({"hadamard": tensor.hadamard.block} if tensor.hadamard else {}),
     }, arrays
 
 
@@ -137,7 +139,7 @@ def _verify(folder: Path, manifest: dict[str, Any]) -> None:
 def _quantized(arrays: Arrays, name: str, description: dict[str, Any]) -> Quantized:
     shape = tuple(checks.integer("shape", size, 0, checks.MAX_OUTPUTS) for size in description["shape"])
     checks.weight_shape("it", shape)
-    coding = coding_for(description["bits"])
+    coding = TRELLISES.get(str(description["bits"])) or coding_for(description["bits"])
     (*rows, inputs) = shape
 
     def stream(part: str, count: int, bits: int) -> NDArray[np.uint8]:
@@ -162,11 +164,22 @@ def _quantized(arrays: Arrays, name: str, description: dict[str, Any]) -> Quanti
         checks.require_finite(part, found.floats() if storage == "bfloat16" else values)
         return found
 
-    codes = stream("codes", inputs, coding.width)
+    codes = stream("codes", int(inputs * coding.trellis.bits) if coding.trellis else inputs, coding.width)
     zero = description["zero_points"]
     zero = coding.zero if zero is None else zero
     check_codes("codes", codes, coding, inputs)
     checks.integer("the number of scales", len(description["scales"]), 1, 2)
     scales = tuple(parameter(f"scales.{index}", described) for index, described in enumerate(description["scales"]))
     zeros = parameter("zero_points", zero) if isinstance(zero, dict) else checks.number("zero_points", zero)
-    return Quantized(shape, coding, codes, scales, zeros)
+    if coding.trellis and (not trellis.fits(inputs) or zeros != 0 or any(scale.size for scale in scales)):
+        raise ValueError(f"trellis codes take whole groups of {trellis.GROUP} inputs, and only scales of whole rows.")
+    return Quantized(shape, coding, codes, scales, zeros, hadamard=_hadamard(description.get("hadamard"), inputs))
+
+
+def _hadamard(block: Any, inputs: int) -> hadamard.Hadamard | None:
+    if block is None:
+        return None
+    block = checks.integer("hadamard", block, hadamard.SMALLEST_BLOCK, hadamard.LARGEST_BLOCK)
+    if block.bit_count() != 1 or inputs % block:
+        raise ValueError(f"hadamard must be a power of two that divides {inputs}, not {block}.")
+    return hadamard.with_own_signs(block, inputs)

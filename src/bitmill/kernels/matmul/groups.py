@@ -58,6 +58,10 @@ def write_headers(packed: list[Value], *, step: Value, base: Value, total: Value
         group.view(F32).store(all_fields.shuffle(range(index, all_fields.type.lanes, len(packed))))
 
 
+def step_and_base(packed: Value) -> tuple[Value, Value]:
+    return packed.view(F32)[_STEP], packed.view(F32)[_BASE]
+
+
 def accumulate(
     reader: Reader | Unpacked,
     k: int,

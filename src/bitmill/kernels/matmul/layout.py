@@ -13,7 +13,7 @@ Parameters of 2 or 4 bits are dealt out to a line's 32-bit words in turn, so tha
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bitmill.quant.blockwise import Blockwise
 from bitmill.quant.coding import Coding
@@ -22,6 +22,7 @@ from bitmill.quant.quantized import Quantized
 TILE = 32
 CHUNK = 32
 LARGEST_GROUP = 64  # More activations under one scale would let an outlier drown the rest.
+SECTION_ORDER = (0, 4, 1, 5, 2, 6, 3, 7)  # Of a trellis, within a chunk.
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,8 @@ class Layout:
     @property
     def group(self) -> int:
         """Consecutive inputs that share an activation scale and all the weights' parameters."""
+        if self.coding.trellis:  # Its inputs count as its bits.
+            return 4 * self.coding.trellis.sections
         return math.gcd(LARGEST_GROUP, *(parameter.block or 0 for parameter in self.block_parameters))
 
     @property
@@ -128,7 +131,17 @@ def plane_lines(width: int) -> list[Line]:
     return lines
 
 
+def trellis_lines() -> list[Line]:
+    """As for one plane, with the nibbles in `SECTION_ORDER`."""
+    return [
+        replace(line, bits=tuple((4 * SECTION_ORDER[k // 4] + k % 4, 0) for k, _ in line.bits))
+        for line in plane_lines(1)
+    ]
+
+
 def lines(kernel: str, coding: Coding) -> list[Line]:
+    if coding.trellis:
+        return trellis_lines()
     if coding.is_plain_float:  # A line for each input.
         return [Line(tuple((k, bit) for bit in range(coding.width))) for k in range(CHUNK)]
     return plane_lines(coding.width) if kernel == "lut" else quad_lines(coding.width)

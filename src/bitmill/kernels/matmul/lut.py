@@ -77,6 +77,11 @@ def pack_x(b: Builder, layout: Layout) -> None:
 
 
 def multiply(b: Builder, layout: Layout) -> None:
+    product = Product.parameter(b)
+    gemv(b, layout).run(b, product, product.rows)
+
+
+def gemv(b: Builder, layout: Layout) -> Gemv:
     width = layout.coding.width
     group_bytes = packed_x_bytes(layout.group)
     # A lone plane's line is 32 bytes. It widens into both halves of a line of paired planes.
@@ -96,10 +101,9 @@ def multiply(b: Builder, layout: Layout) -> None:
                     group.add_two_planes(plane)
                 groups.accumulate(reader, first, columns, size // 4, group.widened, packed_x, accumulators, at_once)
 
-    product = Product.parameter(b)
     span_bytes = layout.span // layout.group * group_bytes
     most_rows = b.target.tuning.lut_rows - (layout.coding == TERNARY)  # Its second lookups take a row's registers.
-    Gemv(layout, most_rows, layout.span, span_bytes, accumulate).run(b, product, product.rows)
+    return Gemv(layout, most_rows, layout.span, span_bytes, accumulate)
 
 
 class _Group:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill import jit
-from bitmill.kernels.matmul import arena, dot, floating, hadamard, lut, packer
+from bitmill.kernels.matmul import arena, dot, floating, hadamard, lut, packer, trellis_panels, trellis_tables
 from bitmill.kernels.matmul.layout import CHUNK, TILE, Layout
 from bitmill.kernels.matmul.records import Matrix, ParameterArray
 from bitmill.quant import bitstream
@@ -65,7 +65,7 @@ class Packed:
 
     def matrices(self, packed_x_offset: int = 0) -> Memory:
         """Each one's `Matrix`, with kernels compiled for the current target."""
-        kernel = KERNELS[self.layout.kernel]
+        kernel = trellis_panels if self.layout.coding.trellis else KERNELS[self.layout.kernel]
         _, tiles, tile_bytes = self.codes.shape
         parameters = ({"values": array, "tile_bytes": array.shape[2]} for array in self.block_parameters)
         return Matrix.fill_series(
@@ -90,10 +90,10 @@ class Packed:
     def _packing_of_x(self) -> dict[str, Any]:
         layout = self.layout
         kernel = KERNELS[layout.kernel]
-        plain = jit.native(kernel.pack_x, layout)
+        plain = jit.native(trellis_tables.pack_x if layout.coding.trellis else kernel.pack_x, layout)
         if not self.hadamard:
             return {"pack_x": plain, "signs": None, "pack_turned_x": None}
-        run = max(self.hadamard.block, layout.span)
+        run = self.inputs if layout.coding.trellis else max(self.hadamard.block, layout.span)  # Its patterns overlap.
         nbytes = run // layout.group * kernel.packed_x_bytes(layout.group)
         turning = jit.native(hadamard.pack_x, self.hadamard.block, run, nbytes)
         return {"pack_x": turning, "signs": self.hadamard.signs, "pack_turned_x": plain}
@@ -101,6 +101,8 @@ class Packed:
 
 def pack(weights: Quantized, bias: Floats | None, kernel: str) -> Packed:
     """It shares no memory with what it is given, which a host may free."""
+    if kernel != "lut":
+        weights = weights.without_trellis()
     layout = Layout.of(weights, kernel)
     (*stack, outputs, inputs) = weights.shape
     count = math.prod(stack)

@@ -32,7 +32,8 @@ def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
     count = nbytes = 0
     for stack in stacks:
         layout = stack.layout
-        rounding = () if layout.kernel == "float" else (layout.group, stack.zero, layout.coding.top)
+        coding = layout.coding
+        rounding = () if layout.kernel == "float" else (layout.group, stack.zero, coding.top, coding.trellis)
         form = (layout.kernel, rounding, stack.padded_inputs, id(stack.order), id(stack.hadamard))
         if form not in offsets:
             offsets[form] = nbytes

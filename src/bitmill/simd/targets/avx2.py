@@ -16,9 +16,9 @@ _INTRINSICS = {
 
 @dataclass(frozen=True)
 class Avx2(Target):
-    def lookup16(self, table: Value, indices: Value) -> Value:
+    def lookup_nibbles(self, table: Value, indices: Value) -> Value:
         # Each 16 bytes of a register look up in their own copy of the table.
-        return self._instruction("pshufb", table.type, table.repeat(indices.type.lanes // 16), indices & 15)
+        return self._instruction("pshufb", table.type, table.repeat(indices.type.lanes // 16), indices)
 
     def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> list[Value]:
         return [self.dot2(unsigned, unsigned.builder.constant(I8[unsigned.type.lanes], [even, odd])).to(U16)]

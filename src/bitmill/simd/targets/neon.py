@@ -13,8 +13,8 @@ from bitmill.simd.values import Value
 class Neon(Target):
     registers_per_sum = 2
 
-    def lookup16(self, table: Value, indices: Value) -> Value:
-        return table.builder.intrinsic("llvm.aarch64.neon.tbl1.v16i8", table.type, table, indices & 15)
+    def lookup_nibbles(self, table: Value, indices: Value) -> Value:
+        return table.builder.intrinsic("llvm.aarch64.neon.tbl1.v16i8", table.type, table, indices)
 
     def weigh_pairs(self, unsigned: Value, even: int, odd: int) -> list[Value]:
         # Each term folds into the addition that follows, as uadalp and usra.
