@@ -40,3 +40,25 @@ def one_thread(monkeypatch):
     """For calibration. BLAS's threads spin while they wait for each other, which is very slow beside another test."""
     monkeypatch.setenv("BITMILL_NUM_THREADS", "1")
     bitmill.set_num_threads(1)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    from huggingface_hub import constants, hf_api  # Emulated CPUs are tested without these.
+    from local_hub import LocalHub
+    from tiny_model import write_model
+
+    with LocalHub() as server:
+        server.revisions["main"] = write_model(tmp_path / "main")
+        server.entry = tmp_path / "cache" / "models--owner--tiny"
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.entry.parent))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+        monkeypatch.setattr(constants, "ENDPOINT", server.address)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.address + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(hf_api.api, "endpoint", server.address)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield server

@@ -3,13 +3,25 @@
 import hashlib
 import json
 import re
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
+from gguf_files import write_llama
+from tiny_model import random_tensors
+
 
 def commit_of(revision):
     return hashlib.sha1(revision.encode()).hexdigest()
+
+
+def only_gguf(hub, *names):
+    shutil.rmtree(folder := hub.revisions["main"])
+    for name in names:
+        (folder / name).parent.mkdir(exist_ok=True, parents=True)
+        write_llama(folder / name, random_tensors())
+    return folder
 
 
 class LocalHub(ThreadingHTTPServer):
@@ -19,6 +31,7 @@ class LocalHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.address = f"http://127.0.0.1:{self.server_port}"
         self.revisions, self.requests, self.downloads = {}, 0, []
+        self.sizes = {}  # What its listing claims of some files.
         self.broken = set()  # Files that cannot be had, or "/" for everything.
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
@@ -41,10 +54,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._reply(404, **{"X-Error-Code": code})
         folder = hub.revisions[revision]
         if action == "tree":
-            paths = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
-            return self._reply(
-                200, json.dumps([{"type": "file", "path": p, "size": 1, "oid": ""} for p in paths]).encode()
-            )
+            sizes = {p.relative_to(folder).as_posix(): p.stat().st_size for p in folder.rglob("*") if p.is_file()}
+            listed = [{"type": "file", "path": p, "size": size, "oid": ""} for p, size in (sizes | hub.sizes).items()]
+            return self._reply(200, json.dumps(listed).encode())
         content = (folder / file).read_bytes()
         if span := re.fullmatch(r"bytes=0-(\d+)", self.headers.get("Range", "")):
             return self._reply(206, content[: int(span[1]) + 1])

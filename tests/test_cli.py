@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import re
@@ -15,9 +16,11 @@ from scripting import script
 from tiny_model import write_model
 
 from bitmill import load
-from bitmill.cli import prompts
+from bitmill.cli import bench, prompts
 from bitmill.cli.run import run
 from bitmill.cli.terminal import printable
+from bitmill.measure import timing
+from bitmill.measure.layers import Measurement, Speed
 
 
 def bitmill(*arguments, stdin="", **environment):
@@ -211,3 +214,19 @@ def test_calibrated_quantize_reports_and_runs(tmp_path, one_thread):
     assert bitmill("run", tmp_path / "out", "Hi", "--max-tokens", 3).returncode == 0
     refused = bitmill("quantize", source, "-o", tmp_path / "other", "--calibrate", "--bits-per-weight", 1.5)
     assert refused.returncode == 1 and refused.stderr.startswith("Error: This model cannot fit 1.5 bits")
+
+
+def test_a_pipe_gets_plain_text_or_json(model):
+    settings = {"max_tokens": 4, "logit_bias": {ord("*"): 100}, "ignore_eos": True}
+    flags = ("--max-tokens", 4, "--logit-bias", "42=100", "--ignore-eos", "--no-think", "--template-arg", "a=[1]")
+    assert bitmill("run", model, "Hi", *flags, FORCE_COLOR="1").stdout == "****\n"
+    found = json.loads(bitmill("run", model, "Hi", *flags, "--json").stdout)
+    assert found == dataclasses.asdict(load(model).complete("Hi", **settings))
+
+
+def test_noise_is_not_shown_as_a_figure():
+    assert timing.spread([9, 10, 10, 10, 11, 10, 500]) == pytest.approx(0.05)
+    assert timing.spread_of_ratio([1, 2, 4], [3, 6, 12]) == 0
+    steady, noisy = Speed(2e-6, 3, None, 0.02, 0.5, None), Speed(0.004, 5, 2, 0.4, 0.01, 0.03)
+    row = bench._row(Measurement("a", (4, 4), 1, "dot", steady, noisy, 0, 0, 4))
+    assert row[2:8] == ["2\n±2%", "noisy", "-", "noisy", "5.0x\n±1%", "2.0x\n±3%"]

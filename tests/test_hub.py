@@ -6,8 +6,7 @@ import shutil
 import numpy as np
 import pytest
 from gguf_files import write_gguf, write_llama
-from huggingface_hub import constants, hf_api
-from local_hub import LocalHub, commit_of
+from local_hub import commit_of, only_gguf
 from safetensors.numpy import save_file
 from tiny_model import random_tensors, write_model
 
@@ -19,24 +18,6 @@ from bitmill.formats.hub.names import HubName
 pytestmark = pytest.mark.filterwarnings("error:Hugging Face")
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with LocalHub() as server:
-        server.revisions["main"] = write_model(tmp_path / "main")
-        server.entry = tmp_path / "cache" / "models--owner--tiny"
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(server.entry.parent))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "ENDPOINT", server.address)
-        monkeypatch.setattr(
-            constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.address + "/{repo_id}/resolve/{revision}/{filename}"
-        )
-        monkeypatch.setattr(hf_api.api, "endpoint", server.address)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        yield server
-
-
 def shard(folder):
     tensors = random_tensors()
     homes = {name: f"part{index % 2}.safetensors" for index, name in enumerate(tensors)}
@@ -44,14 +25,6 @@ def shard(folder):
         save_file({name: tensors[name] for name in homes if homes[name] == file}, folder / file)
     (folder / "model.safetensors").rename(folder / "consolidated.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
-
-
-def only_gguf(hub, *names):
-    shutil.rmtree(folder := hub.revisions["main"])
-    for name in names:
-        (folder / name).parent.mkdir(exist_ok=True, parents=True)
-        write_llama(folder / name, random_tensors())
-    return folder
 
 
 @pytest.mark.parametrize(
@@ -121,7 +94,7 @@ def test_a_type_picks_one_file(hub):
     assert len(bitmill.load_weights(locate("owner/tiny:F16"))) == 3
     assert hub.downloads == ["m-Q4_K_M.gguf", "F16/m-00001-of-00002.gguf", "F16/m-00002-of-00002.gguf"]
     for name, problem in (("owner/tiny", "several GGUF files"), ("owner/tiny:Q9", "no GGUF file of type Q9")):
-        with pytest.raises(FormatError, match=f"{problem}.*m-Q4_K_M.gguf"):
+        with pytest.raises(FormatError, match=f"{problem}.*m-Q4_K_M.gguf"):  # F16/m.gguf may be another model.
             locate(name)
     hub.broken = {"/"}
     assert locate("owner/tiny:Q4_K_M") == locate("https://huggingface.co/owner/tiny/blob/main/m-Q4_K_M.gguf")

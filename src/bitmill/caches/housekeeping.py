@@ -43,10 +43,20 @@ def prune(folder: Path, names: str, most_bytes: float) -> None:
     remove_partials(folder, names, _STALLED_SECONDS)
     total = 0
     for path, used in _by_last_use(folder, names):
-        with contextlib.suppress(OSError):  # Another process may be pruning too.
-            total += sum(file.stat().st_size for file in (path.iterdir() if path.is_dir() else [path]))
+        total += size_of(path)
         if total > most_bytes or time.time() - used > _UNUSED_DAYS * DAY:
             remove(path)
+
+
+def named(folder: Path, names: str) -> list[Path]:
+    return [path for path, _ in _by_last_use(folder, names)]
+
+
+def size_of(entry: Path) -> int:
+    try:
+        return sum(file.stat().st_size for file in (entry.iterdir() if entry.is_dir() else [entry]))
+    except OSError:  # Another process may be pruning it.
+        return 0
 
 
 def _by_last_use(folder: Path, names: str) -> list[tuple[Path, float]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from bitmill import caches
-from bitmill.caches import housekeeping
+from bitmill.caches import housekeeping, origins
 from bitmill.graph.operations import Rows
 from bitmill.graph.recording import Graph
 
@@ -19,11 +19,20 @@ _NAMES = "[0-9a-f]{12}"
 _MEMBER = "pickle"  # Each entry is a zip file, for its checksum.
 
 
-class Journal:
-    """`facts` are all that decides the result. A cache that is damaged, read-only or full costs only time."""
+def folder() -> Path:
+    return caches.root() / "calibrations"
 
-    def __init__(self, graph: Graph, *facts: object) -> None:
-        self._folder = caches.root() / "calibrations" / caches.digest([*facts, caches.code_digest()])
+
+def entries() -> list[Path]:
+    return housekeeping.named(folder(), _NAMES)
+
+
+class Journal:
+    """The files and `facts` decide the result. A cache that is damaged, read-only or full costs only time."""
+
+    def __init__(self, graph: Graph, files: Sequence[Path], *facts: object) -> None:
+        self._folder = folder() / caches.digest([caches.stamps(files), *facts, caches.code_digest()])
+        self._origin = origins.line(files)
         self._rows = [operation.output for stage in graph.stages for operation in stage]
         self._numbers = {rows: number for number, rows in enumerate(self._rows)}
         self._can_write = True
@@ -66,6 +75,7 @@ class Journal:
         partial = housekeeping.partial_beside(self._folder / name)
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            (self._folder / origins.FILE).write_bytes(self._origin)
             with zipfile.ZipFile(partial, "w") as archive, archive.open(_MEMBER, "w", force_zip64=True) as file:
                 _Pickler(file, self._numbers).dump(content)
             partial.replace(self._folder / name)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from bitmill import caches, checks
+from bitmill import checks
 from bitmill.calibration import scores, windows
 from bitmill.calibration.budget import Inventory
 from bitmill.calibration.destinations import destination
@@ -115,9 +115,9 @@ def quantize_model(
     require_memory(
         f"Calibrating {hub_name_or_path}", inventory.working_bytes(graph, work.windows), "Do not calibrate it"
     )
-    origin = (caches.stamps(source.stored.files), source.config.entries, source.text.tokenizer)
+    origin = (source.config.entries, source.text.tokenizer, conventions.template.source)
     choices = (mix, bits, budget, effort, trellis, seed)
-    journal = Journal(graph, origin, conventions.template.source, str(output.resolve()), given, choices)
+    journal = Journal(graph, source.stored.files, origin, str(output.resolve()), given, choices)
     count = work.mixed_in if given else work.windows
     written = journal.once("text", partial(write_mix, source, conventions, count, seed, progress)) if mix else []
     text = windows.Windows.of(given + written, tokenizer, graph)

@@ -15,7 +15,7 @@ _LARGEST_BLOCK = 128  # Larger ones gain no more.
 
 @dataclass(frozen=True)
 class Turn:
-    """A Hadamard transform, which is cheap enough for run time. It is for inputs that no rotation can be folded into."""
+    """A Hadamard transform at run time, for inputs that no rotation can be folded into."""
 
     hadamard: Hadamard | None
 

@@ -1,6 +1,6 @@
 """Models as the kernels take them, rounded and packed. A later start maps one, and copies nothing.
 
-An entry is one file: arrays that start on cache lines, a pickle of what holds them, where that starts, and a checksum.
+An entry is one file: its origin, arrays on cache lines, a pickle of what holds them, where that starts, and a checksum.
 Packing gives the same bytes every time, so the cache needs no lock. What is missing or damaged is packed again.
 """
 
@@ -17,7 +17,7 @@ from typing import BinaryIO
 import xxhash
 
 from bitmill import caches
-from bitmill.caches import housekeeping
+from bitmill.caches import housekeeping, origins
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.graph.recording import Graph
 from bitmill.graph.weights import Weights
@@ -37,6 +37,10 @@ def folder() -> Path:
     return caches.root() / "models"
 
 
+def entries() -> list[Path]:
+    return housekeeping.named(folder(), _NAMES)
+
+
 def most_bytes() -> float:
     text = os.environ.get("BITMILL_CACHE_GB", "").strip() or str(_DEFAULT_GIGABYTES)
     if not text.replace(".", "", 1).isdecimal():
@@ -54,6 +58,7 @@ class Entry:
         self._stem = f"{bits}-bit-{caches.digest(model)}"
         self._path = folder() / f"{self._stem}-{caches.digest([caches.stamps(files), source.config.entries])}"
         self._most_bytes = most_bytes()
+        self._origin = origins.line(files)
 
     def read(self) -> tuple[Graph, Weights] | None:
         try:
@@ -81,6 +86,7 @@ class Entry:
                 folder().mkdir(mode=0o700, parents=True, exist_ok=True)
                 if 2 * weights.nbytes < shutil.disk_usage(folder()).free:  # A cache must not fill the disk.
                     with partial.open("wb", buffering=8 * _HUGE_PAGE) as file:
+                        file.write(self._origin)
                         _write_body(file, (graph, weights))
                         file.flush()
                         file.write(_checksum(_mapped(partial)))

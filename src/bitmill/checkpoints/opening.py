@@ -22,10 +22,12 @@ from bitmill.formats.weights import open_weights
 from bitmill.models import read_config
 
 
-def find_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
-    def vet(settings: Settings) -> object:
-        return model_type_of(respelled_keys(settings)) if "general.architecture" in settings else read_config(settings)
+def vet(settings: Settings) -> object:
+    """Refuses a model that no family runs."""
+    return model_type_of(respelled_keys(settings)) if "general.architecture" in settings else read_config(settings)
 
+
+def find_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:
     source = open_checkpoint(locate(name, revision, vet))
     return with_layers(source, str(name), ollama.layers_of(str(name))) if ollama.is_named(name) else source
 

@@ -101,4 +101,9 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
 def estimated_bytes(checkpoint: Checkpoint, bits: int | str | None) -> int:
     if checkpoint.is_quantized or bits == UNQUANTIZED:
         return sum(entry.nbytes for entry in checkpoint.loaded)
-    return checkpoint.float_weights * (coding_for(bits or DEFAULT_BITS).width + 1) // 8  # Scales add under one bit.
+    return rounded_bytes(checkpoint.float_weights, bits)
+
+
+def rounded_bytes(weights: int, bits: int | str | None) -> int:
+    width = UNQUANTIZED if bits == UNQUANTIZED else coding_for(bits or DEFAULT_BITS).width + 1  # Scales add under one.
+    return weights * width // 8

@@ -12,14 +12,15 @@ from bitmill.cli import terminal
 from bitmill.cli.bench import bench
 from bitmill.cli.embed import embed
 from bitmill.cli.info import info
+from bitmill.cli.library import list_models, pull, rm
 from bitmill.cli.perplexity import perplexity
 from bitmill.cli.quantize import quantize
 from bitmill.cli.run import run
 from bitmill.cli.serve import serve
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for command in (run, serve, embed, quantize, perplexity, bench, info):
-    app.command()(command)
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
+for command in (run, serve, embed, pull, list_models, rm, quantize, perplexity, bench, info):
+    app.command(command.__name__.removesuffix("_models"))(command)
 
 
 def _show_version(wanted: bool) -> None:
@@ -45,7 +46,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     try:
-        app()
+        app(prog_name="bitmill")
     except (ValueError, TypeError, OSError, MemoryError, RuntimeError) as error:
         terminal.note(f"Error: {str(error) or 'out of memory.'}", "red")
         sys.exit(1)

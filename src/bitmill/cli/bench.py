@@ -1,6 +1,5 @@
 """`bitmill bench`."""
 
-import json
 from dataclasses import asdict
 from functools import partial
 from typing import Annotated
@@ -9,13 +8,13 @@ import typer
 from threadpoolctl import threadpool_limits
 
 import bitmill
-from bitmill.cli import options, terminal
-from bitmill.formats.hub import locate
+from bitmill.cli import fetching, options, terminal
 from bitmill.formats.onnx.file import OnnxFile
 from bitmill.formats.weights import open_weights
 from bitmill.measure import peer, tuning
 from bitmill.measure.layers import PREFILL_ROWS, Measurement, Speed, measure_experts, measure_linear
 from bitmill.measure.samples import first_experts, linear_layers
+from bitmill.measure.timing import NOISY
 from bitmill.measure.whole_onnx import TOKENS, WholeModel, measure_whole
 from bitmill.ops.choice import choose_kernel
 from bitmill.quant.coding import coding_for
@@ -32,7 +31,7 @@ _HEADINGS = (
 
 def bench(
     model: Annotated[
-        str | None, typer.Argument(help="A Hugging Face name or address, a folder or a GGUF file.", show_default=False)
+        str | None, options.model_argument("A Hugging Face name or address, a folder or a GGUF file.")
     ] = None,
     bits: Annotated[str, typer.Option(help="1 to 8, ternary, mxfp4 or nvfp4.")] = "4",
     block_size: Annotated[int | None, typer.Option(help="Weights that share a scale.", show_default="32")] = None,
@@ -61,7 +60,7 @@ def bench(
     block_size = coding_for(width).block if block_size is None else block_size
     quantize = partial(bitmill.quantize, bits=width, block_size=block_size)
     choose_kernel(quantize([[1.0]]), kernel)  # Refuses bad settings before a download.
-    tensors = open_weights(locate(model))
+    tensors = open_weights(fetching.fetch(model, any_family=True))
     is_onnx = isinstance(tensors, OnnxFile) and peer.is_installed()
     whole = measure_whole(tensors.path, given_kernel, threads) if is_onnx else None
     if not (layers := linear_layers(tensors)) and not (whole and whole.runs):
@@ -76,13 +75,14 @@ def bench(
     setting = {"model": model, "cpu": host.cpu_name(), "target": targets.current().name, "threads": threads}
     if as_json:
         figures = {"layers": list(map(asdict, results))} | ({"whole": asdict(whole)} if whole else {})
-        print(json.dumps(setting | {"bits": width, "block_size": block_size} | figures))
+        terminal.print_json(setting | {"bits": width, "block_size": block_size} | figures)
     else:
         if whole and whole.runs:
             _show_whole(whole)
         terminal.print_table(_HEADINGS, map(_row, results))
         terminal.note(", ".join(f"{name} {value}" for name, value in setting.items()))
         terminal.note(f"Decode is 1 row and prefill {PREFILL_ROWS}. NumPy is float32. Errors are relative L2.")
+        terminal.note(f"Half of all rounds lay within ±. Past {NOISY:.0%}, try again on a quieter machine.")
         if not peer.is_installed():
             terminal.note("Install onnx and onnxruntime to compare with ONNX Runtime (ORT).")
     if any((result.quantization_error or 0) > 0.12 for result in results):
@@ -96,7 +96,7 @@ def _show_whole(whole: WholeModel) -> None:
     for run in whole.runs:
         times = (f"{each * 1e3:.2f}" for each in (run.seconds, run.stock_seconds))
         difference = f"{run.largest_difference:.3g} in {run.largest_output:.3g}"
-        rows.append([run.work, *times, f"{run.stock_seconds / run.seconds:.2f}x", difference])
+        rows.append([run.work, *times, _figure(f"{run.stock_seconds / run.seconds:.2f}x", run.spread), difference])
     terminal.print_table(("Whole model", "bitmill, ms", "Stock, ms", "Speed-up", "Largest difference"), rows)
     terminal.note(f"The inputs are made up, with {TOKENS} tokens.\n")
 
@@ -108,23 +108,30 @@ def _tune(as_json: bool) -> None:
     tunings, findings = zip(*steps, strict=True)
     saved.save(tunings[-1], saved.path(*row))
     if as_json:
-        print(json.dumps({"cpu": row[0], "target": row[1], "settings": list(map(asdict, findings))}))
+        terminal.print_json({"cpu": row[0], "target": row[1], "settings": list(map(asdict, findings))})
     else:
         print(tuning.table_row(row, findings))
     terminal.note(f"Kept in {saved.path(*row)}. No result changes. Delete that file to go back.")
 
 
 def _row(result: Measurement) -> list[str]:
-    def speed(speed: Speed, unit: float, digits: int) -> list[str]:
-        ratios = (f"{ratio:.1f}x" if ratio else "-" for ratio in (speed.over_numpy, speed.over_onnxruntime))
-        return [f"{speed.seconds / unit:.{digits}f}", *ratios]
+    def speed(speed: Speed, unit: float) -> list[str]:
+        ratios = ((speed.over_numpy, speed.over_numpy_spread), (speed.over_onnxruntime, speed.over_onnxruntime_spread))
+        return [
+            _figure(terminal.rounded(speed.seconds / unit, 3), speed.spread),
+            *(_figure(f"{ratio:.1f}x", spread or 0) if ratio else "-" for ratio, spread in ratios),
+        ]
 
     return [
         "x".join(map(str, result.shape)) + ("\nMoE" if len(result.shape) == 3 else ""),
         result.kernel,
-        *speed(result.decode, 1e-6, 0),
-        *speed(result.prefill, 1e-3, 2),
+        *speed(result.decode, 1e-6),
+        *speed(result.prefill, 1e-3),
         f"{result.kernel_error:.2%}",
         "-" if result.quantization_error is None else f"{result.quantization_error:.1%}",
         f"{result.bits_per_weight:.2f}",
     ]
+
+
+def _figure(text: str, spread: float) -> str:
+    return "noisy" if spread > NOISY else f"{text}\n±{spread:.0%}"

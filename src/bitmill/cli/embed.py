@@ -10,7 +10,7 @@ import typer
 
 from bitmill.caches import housekeeping
 from bitmill.checkpoints import recipe
-from bitmill.cli import options, terminal
+from bitmill.cli import fetching, options, terminal
 from bitmill.engine import loading
 from bitmill.quant.floats import Floats
 from bitmill.text import reading
@@ -43,6 +43,7 @@ def embed(
     if not texts and not file and sys.stdin.isatty():
         raise ValueError("Give some texts, or --file, or pipe lines in.")
     texts = texts or _lines(reading.read(file) if file else reading.read_stream(sys.stdin.buffer, "Standard input"))
+    fetching.fetch(model, options.parse_bits(bits), will_run=True)
     with terminal.progress_callback() as progress:
         encoder = loading.load_encoder_with_progress(model, options.parse_bits(bits) or bits, progress)
     results = encoder.embed(texts, prompt_name=prompt_name) if query is None else encoder.rank(query, texts)

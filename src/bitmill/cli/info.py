@@ -1,64 +1,122 @@
 """`bitmill info`."""
 
 import math
+import shlex
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
-
-import typer
+from typing import Annotated, Any
 
 import bitmill
+from bitmill.calibration import journal
 from bitmill.checkpoints import model_cache
-from bitmill.cli import terminal
-from bitmill.formats.hub import locate
+from bitmill.checkpoints.opening import find_checkpoint
+from bitmill.cli import fetching, options, terminal
 from bitmill.formats.lazy import LazyWeights
 from bitmill.formats.weights import open_weights
 from bitmill.jit import cache
+from bitmill.library.outlook import Outlook
 from bitmill.simd import host, targets
 from bitmill.simd.tuning import saved, table
+from bitmill.text.sentences import SentenceSettings
 
 
 def info(
-    path: Annotated[str | None, typer.Argument(help="A model whose tensors to list.", show_default=False)] = None,
+    path: Annotated[str | None, options.model_argument("A model to describe.")] = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
-    """Show the CPU, the target, the threads and the caches; or a model's tensors."""
+    """Show the CPU, the threads and the caches; or a model's tensors, how to run it and how fast it will be."""
+    options.use_threads(threads)
     if path is None:
-        _show_machine()
+        _show_machine(as_json)
+        return
+    tensors = _tensors_of(open_weights(fetching.fetch(path, any_family=True)))
+    try:
+        model = _described(path)
+    except (ValueError, TypeError, OSError) as error:  # Its tensors are still worth seeing.
+        model = {"refusal": str(error)}
+    if as_json:
+        terminal.print_json({"tensors": tensors} | model)
     else:
-        _show_tensors(open_weights(locate(path)))
+        _show_tensors(tensors)
+        _show_model(path, model)
 
 
-def _show_tensors(weights: LazyWeights) -> None:
-    shapes = {
-        name: weights[name].shape if entry.shape is None else entry.shape for name, entry in weights.entries.items()
-    }
+def _tensors_of(weights: LazyWeights) -> list[dict[str, Any]]:
+    return [
+        {"name": name, "type": e.type, "shape": weights[name].shape if e.shape is None else e.shape, "nbytes": e.nbytes}
+        for name, e in weights.entries.items()
+    ]
+
+
+def _show_tensors(tensors: list[dict[str, Any]]) -> None:
+    def bits(nbytes: int, count: int) -> str:
+        return f"{8 * nbytes / max(count, 1):.2f}"
+
     rows = (
         (
-            name,
-            entry.type,
-            " x ".join(map(str, shapes[name])),
-            f"{8 * entry.nbytes / max(math.prod(shapes[name]), 1):.2f}",
+            each["name"],
+            each["type"],
+            " x ".join(map(str, each["shape"])),
+            bits(each["nbytes"], math.prod(each["shape"])),
         )
-        for name, entry in weights.entries.items()
+        for each in tensors
     )
     terminal.print_table(("Tensor", "Type", "Shape", "Bits per weight"), rows)
-    count = sum(map(math.prod, shapes.values()))
-    bits = 8 * weights.nbytes / max(count, 1)
-    print(f"{len(shapes)} tensors, {count:,} weights, {weights.nbytes / 1e6:.1f} MB, {bits:.2f} bits per weight")
+    count = sum(math.prod(each["shape"]) for each in tensors)
+    nbytes = sum(each["nbytes"] for each in tensors)
+    print(f"{len(tensors)} tensors, {count:,} weights, {nbytes / 1e6:.1f} MB, {bits(nbytes, count)} bits per weight\n")
 
 
-def _show_machine() -> None:
+def _described(name: str) -> dict[str, Any]:
+    source = find_checkpoint(name)
+    if not source.is_causal or SentenceSettings.read(source.config).modes:
+        source = source.for_embedding()
+    model = shlex.quote(name)
+    return {
+        "family": source.config.get("model_type", str),
+        "context": source.graph().context,
+        "is_quantized": source.is_quantized,
+        "writes_text": source.predicts,
+        "commands": [
+            f"bitmill run {model}" if source.predicts else f"bitmill embed {model} TEXT",
+            f"bitmill serve {model}",
+        ],
+        "cpu": host.cpu_name(),
+        "threads": bitmill.get_num_threads(),
+    } | asdict(Outlook.of(source))
+
+
+def _show_model(name: str, model: dict[str, Any]) -> None:
+    if "refusal" in model:
+        terminal.print_facts({"Does not run": model["refusal"]})
+        return
+    prompt, answer = (" to ".join(map(terminal.rounded, model[each])) for each in ("prompt_speed", "answer_speed"))
+    fit = fetching.fit_in_memory(name, model["nbytes"], None if model["is_quantized"] else model["weights"])
+    speeds = f"{prompt} tokens a second read" + f", and {answer} written" * model["writes_text"]
     facts = {
-        "Version": f"bitmill {version('bitmill')}, llvmlite {version('llvmlite')}",
-        "CPU": host.cpu_name(),
-        "Target": f"{targets.current().name} (this CPU runs {', '.join(targets.available())})",
-        "Tuning": _tuning_source(),
-        "Threads": bitmill.get_num_threads(),
-        "Kernel cache": _contents(cache.folder()),
-        "Model cache": _contents(model_cache.folder()),
+        "Model": f"{model['family']}, with a context of {model['context']:,} tokens",
+        "Weights": f"{model['weights'] / 1e6:,.0f} million, of which a token uses {model['active_weights'] / 1e6:,.0f}",
+        "Memory": f"about {terminal.size(model['nbytes'])}, {fit}",
+        "Expect": f"{speeds}, in a short context on {model['threads']} threads",
     }
-    for name, fact in facts.items():
-        print(terminal.printable(f"{name + ':':<14}{fact}"))
+    terminal.print_facts(facts | dict(zip(("Run it", "Serve it"), model["commands"], strict=True)))
+
+
+def _show_machine(as_json: bool) -> None:
+    folders = {"Kernel cache": cache.folder(), "Model cache": model_cache.folder(), "Calibrations": journal.folder()}
+    caches = {name: _contents(folder) for name, folder in folders.items()}
+    versions = {name: version(name) for name in ("bitmill", "llvmlite")}
+    target = targets.current().name
+    facts = {"CPU": host.cpu_name(), "Target": target, "Tuning": _tuning_source(), "Threads": bitmill.get_num_threads()}
+    if as_json:
+        named = {name.lower().replace(" ", "_"): fact for name, fact in (facts | caches).items()}
+        terminal.print_json({"versions": versions, "targets": list(targets.available())} | named)
+        return
+    facts["Target"] = f"{target} (this CPU runs {', '.join(targets.available())})"
+    sizes = {name: f"{c['path']} ({c['files']} files, {c['nbytes'] / 1e6:.1f} MB)" for name, c in caches.items()}
+    terminal.print_facts({"Version": ", ".join(map(" ".join, versions.items()))} | facts | sizes)
 
 
 def _tuning_source() -> str:
@@ -70,6 +128,6 @@ def _tuning_source() -> str:
     return source if row == own else f"{source}. `bitmill bench --tune` measures this CPU."
 
 
-def _contents(folder: Path) -> str:
+def _contents(folder: Path) -> dict[str, Any]:
     sizes = [file.stat().st_size for file in folder.rglob("*") if file.is_file()]
-    return f"{folder} ({len(sizes)} files, {sum(sizes) / 1e6:.1f} MB)"
+    return {"path": folder, "files": len(sizes), "nbytes": sum(sizes)}

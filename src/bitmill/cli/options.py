@@ -1,16 +1,27 @@
 """Arguments that several commands share."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import bitmill
-from bitmill.cli import terminal
+from bitmill.cli import fetching, terminal
 from bitmill.engine import loading, model
+from bitmill.ops.choice import check_kernel
 
-Model = Annotated[
-    str, typer.Argument(help="A Hugging Face name or address, a folder or a GGUF file.", show_default=False)
-]
+
+def _names_at_hand(incomplete: str) -> list[str]:
+    from bitmill.library import holdings
+
+    names = (each.name for each in holdings.holdings(holdings.hub_cache()) if each.name != holdings.UNKNOWN)
+    return [name for name in names if name.startswith(incomplete) and name.isprintable()]
+
+
+def model_argument(help: str) -> Any:
+    return typer.Argument(help=help, show_default=False, autocompletion=_names_at_hand)
+
+
+Model = Annotated[str, model_argument("A Hugging Face name or address, ollama:NAME, a folder or a GGUF file.")]
 Threads = Annotated[int | None, typer.Option(help="Threads to use.", show_default="the fast cores")]
 Bits = Annotated[
     str | None,
@@ -26,12 +37,16 @@ def parse_bits(text: str | None) -> int | str | None:
     return int(text) if text and text.isdecimal() else text
 
 
-def parse_draft(text: str) -> str | None:
+def fetch_draft(text: str) -> str | None:
+    if text not in ("auto", "none", "mtp"):
+        fetching.fetch(text, will_run=True)
     return None if text == "none" else text
 
 
 def load_model(name: str, bits: str | None, kernel: str, kv_bits: int, draft: str = "auto") -> model.Model:
-    guesses = parse_draft(draft)
+    check_kernel(kernel)
+    fetching.fetch(name, parse_bits(bits), will_run=True)
+    guesses = fetch_draft(draft)
     with terminal.progress_callback() as progress:
         return loading.load_with_progress(name, parse_bits(bits), kernel, progress, kv_bits=kv_bits, draft=guesses)
 

@@ -1,6 +1,5 @@
 """`bitmill perplexity`."""
 
-import json
 from pathlib import Path
 from typing import Annotated
 
@@ -30,6 +29,6 @@ def perplexity(
     with terminal.progress_callback() as progress:
         value, scored = scoring.perplexity(loaded, text, windows, progress)
     if as_json:
-        print(json.dumps({"perplexity": value, "windows": scored, "bits_per_weight": loaded.bits_per_weight}))
+        terminal.print_json({"perplexity": value, "windows": scored, "bits_per_weight": loaded.bits_per_weight})
     else:
         print(f"Perplexity {value:.2f} over {scored} windows, at {loaded.bits_per_weight:.2f} bits per weight")

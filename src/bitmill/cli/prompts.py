@@ -1,10 +1,9 @@
-"""Where `bitmill run` gets its prompts: an argument, a pipe, both, or a terminal."""
+"""Where `bitmill run` gets its prompts: an argument, a pipe, or both."""
 
 import contextlib
 import os
 import sys
 import threading
-from collections.abc import Iterator
 
 from bitmill.cli import terminal
 from bitmill.text import limits, reading
@@ -47,22 +46,3 @@ def _read_pipe(patience: float | None) -> str:
     if len(content) > _MOST_BYTES:
         raise ValueError(f"Standard input is over {_MOST_BYTES >> 20} MB, too long for any context. Shorten it.")
     return reading.decode(bytes(content), "Standard input")
-
-
-def typed_lines() -> Iterator[str]:
-    """A terminal's own line editing would cut a line at 4,095 characters."""
-    from prompt_toolkit import PromptSession
-    from prompt_toolkit.filters import Condition
-    from prompt_toolkit.key_binding import KeyBindings
-    from prompt_toolkit.output import create_output
-
-    terminal.note("Type a message. Ctrl-D ends the chat.")
-    keys = KeyBindings()
-    # A Ctrl-D that was typed during an answer arrives as a null.
-    is_empty = Condition(lambda: not session.default_buffer.text)
-    keys.add("c-@", filter=is_empty)(lambda event: event.app.exit(exception=EOFError))
-    session: PromptSession[str] = PromptSession("> ", output=create_output(sys.stderr), key_bindings=keys)
-    with contextlib.suppress(EOFError):
-        while True:
-            if line := session.prompt().strip():
-                yield line

@@ -1,12 +1,13 @@
 """`bitmill quantize`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 import bitmill
-from bitmill.cli import options, terminal
+from bitmill.cli import fetching, options, terminal
 
 
 def quantize(
@@ -33,9 +34,11 @@ def quantize(
     seed: Annotated[int, typer.Option(help="For the calibration's random choices.")] = 0,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the model that is there.")] = False,
     threads: options.Threads = None,
+    as_json: options.Json = False,
 ) -> None:
     """Save a float model, quantized, as a self-contained folder, or for llama.cpp or ONNX Runtime."""
     options.use_threads(threads)
+    fetching.fetch(model, options.parse_bits(bits))
     with terminal.progress_callback() as progress:
         report = bitmill.quantize_model(
             model,
@@ -52,6 +55,9 @@ def quantize(
             progress=progress,
         )
     terminal.note(f"Wrote {output}: {report.nbytes / 1e6:.1f} MB, at {report.bits_per_weight:.2f} bits per weight.")
+    if as_json:
+        terminal.print_json(asdict(report))
+        return
     if report.perplexity is not None:
         print(
             f"On held-out parts of {'the text' if calibration else 'its own text'}: perplexity {report.perplexity:.2f} "

@@ -1,17 +1,18 @@
 """`bitmill run`."""
 
-from contextlib import closing
+import contextlib
+import json
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, cast
 
 import typer
 
 from bitmill.cli import options, prompts, terminal
-from bitmill.engine.model import Model
-from bitmill.engine.request import Request
-from bitmill.engine.settings import Settings, encode_prompt
+from bitmill.cli.chat.conversation import Conversation
+from bitmill.engine.results import Completion
+from bitmill.engine.settings import USUAL_TOKENS, Settings
 from bitmill.formats.settings import Settings as Json
-from bitmill.text.limits import PromptTooLong
 
 _OWN = "the model's own"
 
@@ -22,7 +23,9 @@ def run(
         str | None, typer.Argument(help="It follows any piped text. With neither, chats.", show_default=False)
     ] = None,
     bits: options.Bits = None,
-    max_tokens: Annotated[int, typer.Option(min=0, help="The longest answer.")] = 256,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=0, help="The longest answer.", show_default="256, or no limit in a chat")
+    ] = None,
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 takes the likeliest token.", show_default=_OWN)
     ] = None,
@@ -32,15 +35,24 @@ def run(
     repetition_penalty: Annotated[float | None, typer.Option(min=0, help="1 is none.", show_default=_OWN)] = None,
     presence_penalty: Annotated[float | None, typer.Option(help="0 is none.", show_default=_OWN)] = None,
     frequency_penalty: Annotated[float | None, typer.Option(help="0 is none.", show_default=_OWN)] = None,
+    logit_bias: Annotated[
+        list[str] | None, typer.Option(help="ID=NUMBER, added to a token's logit. Repeatable.")
+    ] = None,
+    ignore_eos: Annotated[bool, typer.Option("--ignore-eos", help="Go on past the end of the answer.")] = False,
     seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="End the answer at this text. Repeatable.")] = None,
     json_schema: Annotated[Path | None, typer.Option(help="A file with a schema that the answer must fit.")] = None,
     regex: Annotated[str | None, typer.Option(help="A pattern that the answer must match.")] = None,
     system: Annotated[str | None, typer.Option(help="A system message.")] = None,
+    think: Annotated[bool | None, typer.Option(help="For a model that can think.", show_default=_OWN)] = None,
+    template_arg: Annotated[list[str] | None, typer.Option(help="KEY=VALUE for the chat template. Repeatable.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the text, with no chat template.")] = False,
     stdin: Annotated[
         bool | None, typer.Option(help="Whether to wait for piped text.", show_default="10 seconds, beside a prompt")
     ] = None,
+    markdown: Annotated[bool, typer.Option(help="Format answers on a terminal.")] = True,
+    history: Annotated[bool, typer.Option(help="Keep what is typed, for the arrow keys of later chats.")] = True,
+    as_json: options.Json = False,
     kernel: options.Kernel = "auto",
     kv_bits: options.KvBits = 16,
     draft: options.Draft = "auto",
@@ -49,9 +61,11 @@ def run(
     """Answer a prompt, or chat."""
     options.use_threads(threads)
     prompt = prompts.given_prompt(prompt, stdin)
-    loaded = options.load_model(model, bits, kernel, kv_bits, draft)
+    if prompt is None and as_json:
+        raise ValueError("--json prints one answer. Give a prompt, as an argument or through a pipe.")
+    arguments = _pairs("--template-arg", template_arg or [])
     settings: Settings = {
-        "max_tokens": max_tokens,
+        "max_tokens": USUAL_TOKENS if max_tokens is None and prompt is not None else max_tokens,
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
@@ -61,65 +75,33 @@ def run(
         "frequency_penalty": frequency_penalty,
         "seed": seed,
         "stop": stop,
+        "ignore_eos": ignore_eos,
         "raw": raw,
         "json_schema": None if json_schema is None else Json.read(json_schema).entries,
         "regex": regex,
     }
-    history = [] if system is None else [{"role": "system", "content": system}]
-    keeps_history = bool(history) or (not raw and bool(loaded._template.source))
-    for text in prompts.typed_lines() if prompt is None else [prompt]:
-        turn = [*history, {"role": "user", "content": text}]
-        try:
-            if prompt is None and keeps_history and not raw:
-                turn = _fitting(loaded, turn, max_tokens)
-            answer = _answer(loaded, loaded._request(turn if keeps_history else text, settings), max_tokens)
-        except (KeyboardInterrupt, ValueError) as error:
-            if prompt is not None:
-                raise
-            terminal.note(f"\n{str(error) or 'Stopped.'}", "yellow")  # The chat so far is kept.
-        else:
-            history = [*turn, {"role": "assistant", "content": answer}]
+    if logit_bias:
+        settings["logit_bias"] = cast(dict[int, float], _pairs("--logit-bias", logit_bias))
+    settings["template_args"] = arguments | ({} if think is None else {"enable_thinking": think}) or None
+    conversation = Conversation(options.load_model(model, bits, kernel, kv_bits, draft), settings, system, markdown)
+    if prompt is None:
+        from bitmill.cli.chat.commands import Chat  # prompt_toolkit is slow to import.
 
-
-def _fitting(model: Model, chat: list[dict[str, str]], max_tokens: int) -> list[dict[str, str]]:
-    """Without as many of its oldest exchanges as it takes to leave room for an answer."""
-    context = model._decoder.graph.context
-
-    def length(messages: list[dict[str, str]]) -> int:
-        return len(encode_prompt(model._conventions, model._decoder.graph, messages, {})[0])
-
-    system = [message for message in chat if message["role"] == "system"]
-    for first in range(len(system), len(chat), 2):
-        kept = system + chat[first:]
-        try:
-            room = context - length(kept)
-        except PromptTooLong:
-            continue
-        if room >= min(max_tokens, context // 4):
-            break
+        Chat(conversation).run(keeps_history=history)
+    elif as_json:
+        (request,) = conversation.model._finished([conversation.request(prompt)])
+        terminal.print_json(asdict(Completion.of(request)))
     else:
-        length(kept)  # A message that is too long by itself is refused, and costs no history.
-    if len(kept) < len(chat):
-        terminal.note(f"The context is full, so the oldest {len(chat) - len(kept)} messages are dropped.", "yellow")
-    return kept
+        conversation.show(conversation.request(prompt))
 
 
-def _answer(model: Model, request: Request, max_tokens: int) -> str:
-    with closing(model._pieces(request)) as pieces:
-        for piece in pieces:
-            print(terminal.printable(piece.raw), end="", flush=True)
-    print(flush=True)
-    read = request.prompt_length - request.cached_tokens
-    written = request.answer_length
-    is_cut = request.finish_reason == "length"
-    phases = [
-        _speed("Prompt", read, read, request.first_token_time - request.started),
-        _speed("Answer", written, written - is_cut, request.last_token_time - request.first_token_time),
-    ]
-    cut = [f"Cut short by {'--max-tokens' if written >= max_tokens else 'the context'}."] if is_cut else []
-    terminal.note(" ".join([*phases, f"{model.bits_per_weight:.2f} bits per weight.", *cut]))
-    return "".join(piece.raw for piece in request.pieces)
-
-
-def _speed(phase: str, tokens: int, timed_tokens: int, seconds: float) -> str:
-    return f"{phase}: {tokens} tokens" + (f", {timed_tokens / seconds:.0f} a second." if seconds else ".")
+def _pairs(flag: str, texts: list[str]) -> dict[str, Any]:
+    """A value that is not JSON is a string."""
+    pairs = {}
+    for text in texts:
+        key, equals, pairs[key] = text.partition("=")
+        if not equals:
+            raise ValueError(f"{flag} takes KEY=VALUE, not {text!r}.")
+        with contextlib.suppress(ValueError):
+            pairs[key] = json.loads(pairs[key])
+    return pairs

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from bitmill.cli import options, terminal
+from bitmill.cli import fetching, options, terminal
 
 
 def serve(
     models: Annotated[
-        list[str], typer.Argument(help="Language models and encoders. Each is served under its name as typed.")
+        list[str], options.model_argument("Language models and encoders. Each is served under its name as typed.")
     ],
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any that is free.")] = 8080,
@@ -38,8 +38,11 @@ def serve(
     rules = guard.Guard(api_key, allow_host or (), allow_origin or ())
     wishes: shelf.LoadOptions = {"bits": options.parse_bits(bits), "kernel": kernel, "kv_bits": kv_bits, "kv_gb": kv_gb}
     with hosting.listen(host, port) as listener:
+        for name in models:
+            fetching.fetch(name, options.parse_bits(bits), will_run=True)
+        wishes["draft"] = options.fetch_draft(draft)
         with terminal.progress_callback() as progress:
-            loaded = shelf.Shelf.load(models, wishes | {"draft": options.parse_draft(draft)}, progress)
+            loaded = shelf.Shelf.load(models, wishes, progress)
         logging.basicConfig(format="%(asctime)s %(message)s")
         logging.getLogger("bitmill.server").setLevel(logging.INFO)
         if api_key is None and not guard.is_loopback(listener.getsockname()[0]):

@@ -1,9 +1,11 @@
 """Printing. Text from users and from model files stays text: no markup, and no escape sequences."""
 
+import json
 import math
 import re
+import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from rich import box
@@ -25,6 +27,30 @@ def console(*, stderr: bool = False) -> Console:
 
 def note(text: str, style: str = "dim") -> None:
     console(stderr=True).print(printable(text), style=style, soft_wrap=True)
+
+
+def can_ask() -> bool:
+    return bool(sys.stdin and sys.stdin.isatty() and sys.stderr.isatty())
+
+
+def print_json(content: object) -> None:
+    """In ASCII, so no text in it can be a control code."""
+    print(json.dumps(content, default=str))
+
+
+def print_facts(facts: Mapping[str, object]) -> None:
+    for name, fact in facts.items():
+        print(printable(f"{name + ':':<14}{fact}"))
+
+
+def rounded(number: float, digits: int = 2) -> str:
+    """To so many significant digits."""
+    return f"{float(f'{number:.{digits}g}'):,.10g}"
+
+
+def size(nbytes: float) -> str:
+    unit, name = next((each for each in ((1e9, "GB"), (1e6, "MB")) if nbytes >= 0.9995 * each[0]), (1e3, "KB"))
+    return f"{rounded(nbytes / unit, 3)} {name}"
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

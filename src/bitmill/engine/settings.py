@@ -24,7 +24,7 @@ from bitmill.text.tokenizer import Speller
 from bitmill.text.tools import Tools
 
 MOST_ALTERNATIVES = 20
-_USUAL_TOKENS = 256
+USUAL_TOKENS = 256
 
 Prompt = str | Messages | Sequence[int] | NDArray[np.integer[Any]]
 
@@ -65,7 +65,7 @@ def make_request(
         raise TypeError(f"There is no setting {unknown[0]!r}. The settings are {', '.join(Settings.__annotations__)}.")
     generation = conventions.generation.overridden(**{name: settings.get(name) for name in _SAMPLING})
     checked_ids([token for token, _ in generation.logit_bias], graph)
-    wanted = settings.get("max_tokens", _USUAL_TOKENS)
+    wanted = settings.get("max_tokens", USUAL_TOKENS)
     most_tokens = graph.context if wanted is None else checks.integer("max_tokens", wanted, 0, 2**31)
     alternatives = checks.integer("top_logprobs", settings.get("top_logprobs") or 0, 0, MOST_ALTERNATIVES)
     stops = check_stops(() if (stop := settings.get("stop")) is None else stop)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from bitmill.formats.errors import FormatError
@@ -38,22 +39,35 @@ def layers_of(model: str) -> dict[str, Path]:
     return layers
 
 
-def _find(name: str) -> tuple[Path, Path]:
-    """A store, and the manifest in it."""
+def downloaded() -> list[str]:
+    return [PREFIX + names[-1] for _, _, names in _manifests()]
+
+
+def _stores() -> list[Path]:
     chosen = os.environ.get("OLLAMA_MODELS", "").strip()
-    stores = [Path(chosen).expanduser()] if chosen else [Path.home() / ".ollama" / "models", _SERVICE_STORE]
-    wanted = (name if ":" in name.rpartition("/")[2] else f"{name}:latest").lower()
-    at_hand = []
-    for store in stores:
+    return [Path(chosen).expanduser()] if chosen else [Path.home() / ".ollama" / "models", _SERVICE_STORE]
+
+
+def _manifests() -> Iterator[tuple[Path, Path, list[str]]]:
+    """Each with its store, and its names from the longest."""
+    for store in _stores():
         for manifest in sorted(store.glob("manifests/*/*/*/[!.]*")):
             host, owner, model, tag = manifest.parts[-4:]
             names = [f"{host}/{owner}/{model}:{tag}"]
             if ".ollama." in host:  # Its own registry, and its library there, go without saying.
                 names += [f"{owner}/{model}:{tag}", *[f"{model}:{tag}"] * (owner == "library")]
-            if wanted in map(str.lower, names):
-                return store, manifest
-            at_hand.append(names[-1])
+            yield store, manifest, names
+
+
+def _find(name: str) -> tuple[Path, Path]:
+    """A store, and the manifest in it."""
+    wanted = (name if ":" in name.rpartition("/")[2] else f"{name}:latest").lower()
+    at_hand = []
+    for store, manifest, names in _manifests():
+        if wanted in map(str.lower, names):
+            return store, manifest
+        at_hand.append(names[-1])
     if not at_hand:
-        places = " or ".join(map(str, stores))
+        places = " or ".join(map(str, _stores()))
         raise FileNotFoundError(f"Ollama has no models that can be read in {places}. Set OLLAMA_MODELS to its store.")
     raise FileNotFoundError(f"Ollama has not downloaded {name!r}. Pull it, or name one of {', '.join(at_hand):.600}.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from bitmill import Linear, MoE, Quantized, get_num_threads, route
 from bitmill.formats.lazy import Tensor
 from bitmill.formats.onnx.nbits import write_nbits
 from bitmill.measure import peer
-from bitmill.measure.timing import interleave
+from bitmill.measure.timing import spread, spread_of_ratio, steadily
 from bitmill.quant.floats import Floats
 
 PREFILL_ROWS = 128
@@ -28,6 +29,10 @@ class Speed:
     seconds: float
     over_numpy: float
     over_onnxruntime: float | None
+    # Of those three. See `timing.spread`.
+    spread: float
+    over_numpy_spread: float
+    over_onnxruntime_spread: float | None
 
 
 @dataclass(frozen=True)
@@ -142,8 +147,16 @@ def _numpy_experts(
 
 def race(ours: Callable[[], Any], numpy: Callable[[], Any], peers: Sequence[Callable[[], Any]], calls: int) -> Speed:
     contenders = {"bitmill": ours, "numpy": numpy} | {str(index): run for index, run in enumerate(peers)}
-    mine, numpys, *theirs = interleave(contenders, _ROUNDS).values()
-    return Speed(mine / calls, numpys / mine, min(theirs) / mine if theirs else None)
+    mine, numpys, *theirs = steadily(contenders, _ROUNDS).values()
+    best = min(theirs, key=median, default=None)
+    return Speed(
+        seconds=median(mine) / calls,
+        over_numpy=median(numpys) / median(mine),
+        over_onnxruntime=median(best) / median(mine) if best else None,
+        spread=spread(mine),
+        over_numpy_spread=spread_of_ratio(mine, numpys),
+        over_onnxruntime_spread=spread_of_ratio(mine, best) if best else None,
+    )
 
 
 def relative_error(found: NDArray[Any], expected: NDArray[Any]) -> float:

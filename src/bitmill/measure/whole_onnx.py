@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from bitmill import onnx
 from bitmill.checkpoints import genai
 from bitmill.formats.settings import Settings
-from bitmill.measure.timing import interleave
+from bitmill.measure.timing import spread_of_ratio, steadily
 
 TOKENS = 128
 _ROUNDS = 7
@@ -26,6 +27,7 @@ class Comparison:
     stock_seconds: float
     largest_difference: float
     largest_output: float  # To read that difference against.
+    spread: float  # Of the speed-up.
 
 
 @dataclass(frozen=True)
@@ -73,8 +75,10 @@ def _compare(work: str, ours: Any, stock: Any, feed: dict[str, Any]) -> Comparis
     ]
     difference = max((abs(a - b).max(initial=0) if a.shape == b.shape else np.inf for a, b in arrays), default=0)
     largest = max((abs(b).max(initial=0) for _, b in arrays), default=0)
-    seconds = interleave({"ours": partial(ours.run, None, feed), "stock": partial(stock.run, None, feed)}, _ROUNDS)
-    return Comparison(work, seconds["ours"], seconds["stock"], float(difference), float(largest))
+    runs = {"ours": partial(ours.run, None, feed), "stock": partial(stock.run, None, feed)}
+    mine, theirs = steadily(runs, _ROUNDS).values()
+    spread = spread_of_ratio(mine, theirs)
+    return Comparison(work, median(mine), median(theirs), float(difference), float(largest), spread)
 
 
 def _is_cache(port: Any) -> bool:

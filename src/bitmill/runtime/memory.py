@@ -15,3 +15,8 @@ def require_memory(what: str, needed: int, advice: str) -> None:
 
 def usable_memory() -> int:
     return int(min(psutil.virtual_memory().total, cgroups.memory_limit()))
+
+
+def room_for_weights() -> int:
+    """With more, the KV cache and other programs would be squeezed."""
+    return usable_memory() * 4 // 5

@@ -5,14 +5,20 @@ from pathlib import Path
 
 from bitmill.formats import ollama
 from bitmill.formats.hub import snapshots
-from bitmill.formats.hub.download import Unreachable, Vet, download
+from bitmill.formats.hub.download import Announce, Unreachable, Vet, download
 from bitmill.formats.hub.names import HubName
 
 
-def locate(model: str | os.PathLike[str], revision: str | None = None, vet: Vet = lambda settings: None) -> Path:
+def locate(
+    model: str | os.PathLike[str],
+    revision: str | None = None,
+    vet: Vet = lambda settings: None,
+    announce: Announce = lambda planned: None,
+) -> Path:
     """A path that exists. A complete download is used as it is, without the network.
 
     `vet` sees a model's config.json, or a GGUF file's first keys, and may refuse it before its weights are fetched.
+    So may `announce`, which then sees their size.
     """
     text = os.fspath(model)
     path = ollama.layers_of(text)["model"] if ollama.is_named(model) else Path(text).expanduser()
@@ -28,7 +34,7 @@ def locate(model: str | os.PathLike[str], revision: str | None = None, vet: Vet 
     if cached and not cached.lacking and not cached.unsure:
         return cached.path
     try:
-        return download(name, cached.commit if cached else None, vet)
+        return download(name, cached.commit if cached else None, vet, announce)
     except Unreachable as error:
         if not (cached := cached or snapshots.any_other(name)):
             raise FileNotFoundError(

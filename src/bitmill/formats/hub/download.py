@@ -8,12 +8,14 @@ from bitmill.formats.gguf.file import part_names
 from bitmill.formats.gguf.header import first_keys
 from bitmill.formats.hub import snapshots
 from bitmill.formats.hub.names import SETTINGS, HubName
+from bitmill.formats.hub.sizes import Planned, gguf_type
 from bitmill.formats.safetensors.file import INDEX, WHOLE, shard_names
 from bitmill.formats.safetensors.quantization_config import read_quantization
 from bitmill.formats.settings import Settings
 from bitmill.formats.stored.tensors import MANIFEST
 
 Vet = Callable[[Settings], object]
+Announce = Callable[[Planned], object]
 
 _FIRST_BYTES = 16 << 10  # A GGUF file names its architecture at the very start.
 
@@ -22,12 +24,12 @@ class Unreachable(Exception):
     pass
 
 
-def download(name: HubName, commit: str | None, vet: Vet) -> Path:
+def download(name: HubName, commit: str | None, vet: Vet, announce: Announce) -> Path:
     """`commit` is that of a download to finish."""
     from huggingface_hub import errors
 
     try:
-        return _Download(name, commit).fetch_model(vet)
+        return _Download(name, commit, announce).fetch_model(vet)
     except errors.GatedRepoError:
         raise PermissionError(
             f"{name.repository} is gated. Accept its terms on its Hugging Face page, then run `hf auth login`."
@@ -52,12 +54,14 @@ def download(name: HubName, commit: str | None, vet: Vet) -> Path:
 
 
 class _Download:
-    def __init__(self, name: HubName, commit: str | None) -> None:
-        from huggingface_hub import list_repo_files
+    def __init__(self, name: HubName, commit: str | None, announce: Announce) -> None:
+        from huggingface_hub import RepoFile, list_repo_tree
 
         self._name = name
         self._revision = commit or name.revision
-        self._files = name.within(list_repo_files(name.repository, revision=self._revision))
+        self._announce = announce
+        tree = list_repo_tree(name.repository, revision=self._revision, recursive=True)
+        self._files = name.within({each.path: each.size for each in tree if isinstance(each, RepoFile)})
         self._snapshot = Path()
 
     def fetch_model(self, vet: Vet) -> Path:
@@ -71,15 +75,18 @@ class _Download:
         if file and file.lower().endswith(".gguf"):
             return self._fetch_gguf(part_names(file), vet)
 
+        type = None
         if "config.json" in files and MANIFEST not in files:
-            vet(Settings.read(self._fetch("config.json")))
+            vet(config := Settings.read(self._fetch("config.json")))
+            type = config.entries.get("dtype") or config.entries.get("torch_dtype") or "bfloat16"
         if "adapter_config.json" in files and not file:
             raise FormatError(f"{name.repository} holds an adapter, in adapter_config.json. Use the merged model.")
-        if settings := self._fetch_all(each for each in SETTINGS if each in files):
-            read_quantization(settings[0].parent)
+        settings = self._fetch_all(each for each in SETTINGS if each in files)
+        if settings and read_quantization(settings[0].parent).keys() & {"quant_method", "bits"}:
+            type = None
         # An ONNX model keeps its weights in files that are named after it.
         weights = [each for each in files if each.startswith(file)] if file else self._shards()
-        self._fetch_all(weights)
+        self._fetch_weights(weights, name.repository, type)
         self._record_absent([*SETTINGS, INDEX])
         return self._snapshot / name.folder / (file or "")
 
@@ -100,10 +107,19 @@ class _Download:
             keys = first_keys(next(response.iter_bytes(_FIRST_BYTES), b""))
         if "general.architecture" in keys:
             vet(Settings(f"{self._name.repository}/{parts[0]}", keys))
-        first, *_ = self._fetch_all(parts)
-        if not self._name.file and not self._name.type:  # It is the repository's only model.
+        first, *_ = self._fetch_weights(parts, self._name.folder + parts[0], gguf_type(parts[0]))
+        if not self._name.file and not self._name.type:  # The repository has only GGUF files.
             self._record_absent([WHOLE, INDEX])
         return first
+
+    def _fetch_weights(self, files: list[str], name: str, type: str | None) -> list[Path]:
+        sizes = {file: self._files.get(file, 0) for file in files}
+        if missing := sum(
+            size for file, size in sizes.items() if not snapshots.holds(self._name, self._revision, file)
+        ):
+            snapshots.require_room(name, missing)
+            self._announce(Planned.of(name, sum(sizes.values()), missing, type))
+        return self._fetch_all(files)
 
     def _fetch(self, file: str) -> Path:
         """The first file settles the commit of all the others."""

@@ -1,13 +1,14 @@
 """A model's name on the hub, as people type or paste it, and which of a repository's files it means."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 from urllib.parse import unquote
 
 from bitmill.formats.errors import FormatError
-from bitmill.formats.gguf.file import whole_models
+from bitmill.formats.gguf.file import part_names, whole_models
+from bitmill.formats.hub.sizes import most_sensible
 
 # Beside the weights. All but the first two may be absent.
 SETTINGS = (
@@ -58,12 +59,12 @@ class HubName:
         folder = self.path.rpartition("/")[0] if self.file else self.path
         return f"{folder}/" if folder else ""
 
-    def within(self, files: Collection[str]) -> list[str]:
+    def within(self, files: Mapping[str, int]) -> dict[str, int]:
         """Those of a repository's files that are in this name's folder, by their paths from there."""
-        return [file.removeprefix(self.folder) for file in files if file.startswith(self.folder)]
+        return {file.removeprefix(self.folder): size for file, size in files.items() if file.startswith(self.folder)}
 
-    def gguf_among(self, files: Collection[str]) -> str:
-        """The one that this name means, if it names no file."""
+    def gguf_among(self, files: Mapping[str, int]) -> str:
+        """The one that this name means, if it names no file. Each comes with its size."""
         models = whole_models(file for file in files if file.lower().endswith(".gguf"))
         # Unsloth's UD-Q4_K_M is another type than Q4_K_M.
         of_type = rf"(^|[-_./])(?<!UD-){re.escape(self.type or '')}(-\d{{5}}-of-\d{{5}})?(\.gguf$|/)"
@@ -72,6 +73,9 @@ class HubName:
             chosen = [file for file in models if re.search(of_type.replace("(?<!UD-)", ""), file, re.IGNORECASE)]
         if len(chosen) == 1:
             return chosen[0]
+        sizes = {file: sum(files.get(part, 0) for part in part_names(file)) for file in chosen}
+        if not self.type and (sensible := most_sensible(sizes)):
+            return sensible
         if not models:
             wanted = "GGUF files" if self.type else "safetensors or GGUF weights"
             raise FormatError(f"{self.repository} has no {wanted}. bitmill does not read pickled checkpoints.")

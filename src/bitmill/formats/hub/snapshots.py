@@ -1,6 +1,7 @@
 """What Hugging Face's cache holds of a model. It is read directly, because importing the hub's client is slow."""
 
 import contextlib
+import shutil
 import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -54,6 +55,25 @@ def within_entry(path: Path) -> Path:
     return _snapshot(path, "main") if (path / "snapshots").is_dir() and (path / "refs/main").is_file() else path
 
 
+def holds(name: HubName, revision: str | None, file: str) -> bool:
+    return (_snapshot(_entry(name), revision or "main") / name.folder / file).is_file()
+
+
+def require_room(what: str, nbytes: int) -> None:
+    nearest = next(folder for folder in (cache(), *cache().resolve().parents) if folder.exists())
+    if nbytes > (free := shutil.disk_usage(nearest).free):
+        raise OSError(
+            f"{what} takes {nbytes / 1e9:.1f} GB, and {cache()} has {free / 1e9:.1f} GB free. "
+            "Make room, as with `bitmill rm`, or set HF_HUB_CACHE to another disk."
+        )
+
+
+def cache() -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE).expanduser()
+
+
 def record_absent(snapshot: Path, files: Iterable[str]) -> None:
     """As the hub's client does, so that the next start knows that the download is whole."""
     with contextlib.suppress(OSError):
@@ -64,9 +84,7 @@ def record_absent(snapshot: Path, files: Iterable[str]) -> None:
 
 
 def _entry(name: HubName) -> Path:
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    return Path(HF_HUB_CACHE, "--".join(["models", *name.repository.split("/")])).expanduser()
+    return cache() / "--".join(["models", *name.repository.split("/")])
 
 
 def _snapshot(entry: Path, revision: str) -> Path:
@@ -96,7 +114,8 @@ def _whole(name: HubName, snapshot: Path) -> Snapshot | None:
             (absent / WHOLE).exists() and (absent / INDEX).exists() and not visible_files(folder, ".safetensors")
         )
         if not file and (name.type or is_only_gguf):
-            file = name.gguf_among([each.relative_to(folder).as_posix() for each in folder.rglob("*")])
+            at_hand = filter(Path.is_file, folder.rglob("*"))
+            file = name.gguf_among({each.relative_to(folder).as_posix(): each.stat().st_size for each in at_hand})
         if file and file.lower().endswith(".gguf"):
             parts = [folder / part for part in part_names(file)]
             return Snapshot(snapshot.name, parts[0]) if all(map(Path.is_file, parts)) else None

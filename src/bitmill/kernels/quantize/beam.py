@@ -67,8 +67,8 @@ def _search(survivors: int, b: Builder, call: SearchCall, row: Value) -> None:
             own = [tags[first + each].to(I64) for each in range(4)]
             pairs = [(parents + advance + (tag >> 4) * FRAME, steps + (tag & 15) * FRAME) for tag in own]
             with b.loop(0, left.value, NEAR) as k:
-                for each, (parent, step) in enumerate(pairs):
-                    children[(first + each) * FRAME + k] = (parent + k).load(NEAR) - (step + k).load(NEAR)
+                for child, (parent, step) in enumerate(pairs):
+                    children[(first + child) * FRAME + k] = (parent + k).load(NEAR) - (step + k).load(NEAR)
     _trace_back(b, call, row, history, costs.value)
 
 

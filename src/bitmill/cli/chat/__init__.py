@@ -1,0 +1,1 @@
+"""`bitmill run`'s answers on a terminal, and its chat."""

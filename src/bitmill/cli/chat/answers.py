@@ -1,0 +1,63 @@
+"""Prints an answer as it comes, and then how fast it came."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+
+from bitmill.cli import terminal
+from bitmill.engine.model import Model
+from bitmill.engine.request import Piece, Request
+
+
+def show(model: Model, request: Request, *, is_markdown: bool) -> None:
+    """A pipe gets the model's text as it is, with any thinking."""
+    with closing(model._pieces(request)) as pieces:
+        if is_markdown and sys.stdout.isatty() and terminal.console().is_interactive:
+            _render(pieces)
+        else:
+            _print(pieces)
+
+
+def _print(pieces: Iterator[Piece]) -> None:
+    try:
+        for piece in pieces:
+            print(terminal.printable(piece.raw), end="", flush=True)
+    finally:
+        print(flush=True)
+
+
+def _render(pieces: Iterator[Piece]) -> None:
+    from bitmill.cli.chat.markdown import MarkdownStream
+
+    console = terminal.console()
+    stream = MarkdownStream(console)
+    is_thinking = False
+    try:
+        for piece in pieces:
+            if piece.delta.reasoning:
+                console.print(terminal.printable(piece.delta.reasoning), style="dim", end="", soft_wrap=True)
+                is_thinking = True
+            if piece.delta.text:
+                if is_thinking:
+                    console.line(2)
+                    is_thinking = False
+                stream.add(terminal.printable(piece.delta.text))
+    finally:
+        console.line(is_thinking)
+        stream.finish()
+
+
+def note_speed(model: Model, request: Request, max_tokens: int | None) -> None:
+    read = request.prompt_length - request.cached_tokens
+    written = request.answer_length
+    is_cut = request.finish_reason == "length"
+    phases = [
+        _speed("Prompt", read, read, request.first_token_time - request.started),
+        _speed("Answer", written, written - is_cut, request.last_token_time - request.first_token_time),
+    ]
+    cut = [f"Cut short by {'--max-tokens' if written == max_tokens else 'the context'}."] if is_cut else []
+    terminal.note(" ".join([*phases, f"{model.bits_per_weight:.2f} bits per weight.", *cut]))
+
+
+def _speed(phase: str, tokens: int, timed_tokens: int, seconds: float) -> str:
+    return f"{phase}: {tokens} tokens" + (f", {timed_tokens / seconds:.0f} a second." if seconds else ".")

@@ -1,0 +1,162 @@
+"""A chat, and the commands that may be typed in it."""
+
+import json
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+from bitmill import caches
+from bitmill.cli import terminal
+from bitmill.cli.chat.conversation import Conversation
+from bitmill.cli.chat.editor import typed_messages
+from bitmill.engine.settings import Settings
+from bitmill.text import reading
+from bitmill.text.messages import plain_messages
+
+_COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)  # Not a path, or a comment in code.
+_SETTABLE = (
+    *("max_tokens", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty"),
+    *("frequency_penalty", "seed", "think"),
+)
+_HELP = """\
+/system [TEXT]   Show or set the system message. /system none removes it.
+/set [NAME VALUE]   Show the settings, or change one. The value default undoes that.
+/clear   Forget the messages so far.
+/retry   Answer the last message again.
+/save FILE   Save the chat, as JSON in OpenAI's form.
+/load FILE   Go on with a saved chat.
+/bye   End the chat, as Ctrl-D does.
+Ctrl-C   Stop an answer.
+Alt-Enter   Start a new line."""
+
+
+class Chat:
+    def __init__(self, conversation: Conversation) -> None:
+        self._conversation = conversation
+        self._own_files: set[Path] = set()  # They hold this chat, so it may be saved over them.
+        self._with_argument: dict[str, Callable[[str], None]] = {
+            "/system": self._system,
+            "/set": self._set,
+            "/save": self._save,
+            "/load": self._load,
+        }
+        self._bare = {"/clear": self._clear, "/retry": self._retry, "/help": _help, "/?": _help}
+
+    def run(self, *, keeps_history: bool) -> None:
+        self._conversation.check()
+        terminal.note("Type a message, or /help. Ctrl-D ends the chat.")
+        words = [*self._with_argument, *self._bare, "/bye", *(f"/set {name}" for name in _SETTABLE)]
+        for text in typed_messages(words, keeps_history=keeps_history):
+            if text in ("/bye", "/exit", "/quit"):
+                return
+            try:
+                self._obey(text)
+            except KeyboardInterrupt:
+                terminal.note("Stopped.", "yellow")
+            except (ValueError, TypeError, MemoryError, OSError) as error:
+                if isinstance(error, BrokenPipeError):
+                    raise
+                terminal.note(str(error), "yellow")  # The chat so far is kept.
+
+    def _obey(self, text: str) -> None:
+        if not (command := _COMMAND.fullmatch(text)):
+            self._conversation.answer(text.lstrip(" ") if text.lstrip(" ").startswith("/") else text)
+        elif command[1] in self._with_argument:
+            self._with_argument[command[1]](command[2] or "")
+        elif command[1] in self._bare and not command[2]:
+            self._bare[command[1]]()
+        else:
+            raise ValueError(f"That is no command: see /help. To send {command[1]} to the model, put a space first.")
+
+    def _change(self, changed: Conversation) -> None:
+        changed.check()
+        self._conversation = changed
+
+    def _system(self, text: str) -> None:
+        if text:
+            self._change(replace(self._conversation, system=None if text == "none" else text))
+        system = self._conversation.system
+        terminal.note("There is no system message." if system is None else f"The system message is: {system}")
+
+    def _set(self, text: str) -> None:
+        settings = dict(self._conversation.settings)
+        arguments = dict(self._conversation.settings.get("template_args") or {})
+        name, _, word = text.replace("=", " ").partition(" ")
+        name = name.replace("-", "_")
+        if text:
+            if name not in _SETTABLE or not word.strip():
+                raise ValueError(
+                    f"Give a name and a value, as in /set temperature 0.7. The names: {', '.join(_SETTABLE)}."
+                )
+            value = _value_of(name, word.strip())
+            if name == "think":
+                arguments.pop("enable_thinking", None)
+                arguments |= {} if value is None else {"enable_thinking": value}
+            settings |= {"template_args": arguments or None} if name == "think" else {name: value}
+            self._change(replace(self._conversation, settings=cast(Settings, settings)))
+        now = settings | {"think": arguments.get("enable_thinking")}
+        for each in [name] if text else _SETTABLE:
+            own = getattr(self._conversation.model._conventions.generation, each, None)
+            default = "default" if own is None else f"{own:g}, the model's own"
+            terminal.note(f"{each}: {default if now.get(each) is None else json.dumps(now[each])}")
+
+    def _clear(self) -> None:
+        self._conversation.turns = []
+        self._own_files.clear()
+        terminal.note("The messages so far are forgotten.")
+
+    def _retry(self) -> None:
+        turns = self._conversation.turns
+        if len(turns) < 2 or turns[-2]["role"] != "user":
+            raise ValueError("There is no answer to try again.")
+        again = replace(self._conversation, turns=turns[:-2])
+        again.answer(turns[-2]["content"])
+        self._conversation = again if again.turns != turns[:-2] else self._conversation
+
+    def _save(self, text: str) -> None:
+        path = _path_of(text)
+        if path.exists() and path not in self._own_files:
+            raise FileExistsError(f"{path} exists. Choose another name.")
+        caches.replace_file(path, json.dumps(self._conversation.messages, indent=1, ensure_ascii=False).encode())
+        self._own_files.add(path)
+        terminal.note(f"Saved {len(self._conversation.messages)} messages in {path}.")
+
+    def _load(self, text: str) -> None:
+        conversation = self._conversation
+        content = reading.read(path := _path_of(text))
+        try:
+            messages = json.loads(content)
+            plain = plain_messages(messages, conversation.model._decoder.graph.context) if messages != [] else []
+        except (TypeError, json.JSONDecodeError, RecursionError):
+            raise ValueError(f'{path} must hold a JSON list of {{"role": ..., "content": ...}} messages.') from None
+        if not conversation.is_chat:
+            raise ValueError("Each text is continued by itself here, with no chat template, so no chat can be loaded.")
+        system = plain.pop(0)["content"] if plain and plain[0]["role"] == "system" else None
+        self._change(replace(conversation, system=system, turns=plain))
+        self._own_files = {path}
+        terminal.note(f"Loaded {len(messages)} messages.")
+
+
+def _help() -> None:
+    for line in _HELP.splitlines():
+        terminal.note("{:<19}{}".format(*line.split("   ")), "none")
+
+
+def _value_of(name: str, word: str) -> bool | float | None:
+    if word == "default":
+        return None
+    try:
+        if name == "think":
+            return {"on": True, "true": True, "off": False, "false": False}[word.lower()]
+        return int(word) if name in ("max_tokens", "top_k", "seed") else float(word)
+    except (ValueError, KeyError):
+        wanted = "on or off" if name == "think" else "a number"
+        raise ValueError(f"{name} takes {wanted}, or default, and not {word!r}.") from None
+
+
+def _path_of(text: str) -> Path:
+    if not text:
+        raise ValueError("Name a file, as in /save chat.json.")
+    return Path(text.strip("\"'")).expanduser().resolve()

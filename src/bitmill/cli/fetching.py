@@ -1,0 +1,54 @@
+"""Gets a model onto the disk, and says beforehand what that will take."""
+
+import shlex
+from functools import partial
+from pathlib import Path
+
+import typer
+
+from bitmill.checkpoints import opening, recipe
+from bitmill.cli import terminal
+from bitmill.formats.hub import locate
+from bitmill.formats.hub.sizes import Planned
+from bitmill.runtime.memory import room_for_weights, usable_memory
+
+_BUDGETS = (4, 3.5, 3, 2.5)  # In bits per weight. Below those, a smaller model is better.
+
+
+def fetch(name: str, bits: int | str | None = None, *, any_family: bool = False, will_run: bool = False) -> Path:
+    """With `will_run`, a user at a terminal is asked before a model that will not fit is downloaded."""
+    recipe.check_bits(bits)
+    vet = (lambda settings: None) if any_family else opening.vet
+    path = locate(name, None, vet, partial(_announce, name, bits, will_run))
+    if path.suffix.lower() == ".gguf" and ".gguf" not in name.lower():
+        terminal.note(f"{name} is {path.name}.")
+    return path
+
+
+def fit_in_memory(name: str, nbytes: int, float_weights: int | None) -> str:
+    """What follows a size, and with what to do if it is too large."""
+    memory = f"the {terminal.size(usable_memory())} of memory here"
+    if nbytes <= room_for_weights():
+        return f"which fits {memory}."
+    problem = f"which {'does not fit' if nbytes > usable_memory() else 'barely fits'} {memory}."
+    if float_weights is None:
+        return f"{problem} A file of {terminal.size(room_for_weights())} or less would."
+    if recipe.rounded_bytes(float_weights, None) <= room_for_weights():
+        return f"{problem} The default, --bits {recipe.DEFAULT_BITS}, would."
+    for budget in _BUDGETS:
+        if float_weights * budget / 8 <= room_for_weights():
+            command = f"bitmill quantize {shlex.quote(name)} -o DIR --bits-per-weight {budget} --calibration TEXT"
+            return f"{problem} At {budget} bits it would: {command}"
+    return f"{problem} No width that is worth running would. Choose a smaller model."
+
+
+def _announce(name: str, bits: int | str | None, will_run: bool, planned: Planned) -> None:
+    weights = planned.float_weights
+    nbytes = planned.nbytes if weights is None else recipe.rounded_bytes(weights, bits)
+    width = "It" if weights is None else f"At bits={bits or recipe.DEFAULT_BITS} it"
+    left = f", of which {terminal.size(planned.missing_bytes)} is left" * (planned.missing_bytes < planned.nbytes)
+    terminal.note(f"Downloading {planned.name}: {terminal.size(planned.nbytes)}{left}.", "none")
+    fit = f"{width} takes about {terminal.size(nbytes)}, {fit_in_memory(name, nbytes, weights)}"
+    terminal.note(fit, "none" if nbytes <= room_for_weights() else "yellow")
+    if will_run and nbytes > usable_memory() and terminal.can_ask():
+        typer.confirm("Download it all the same?", abort=True, err=True)

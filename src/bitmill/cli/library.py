@@ -1,0 +1,75 @@
+"""`bitmill pull`, `list` and `rm`. They import the hub's client late, because that is slow."""
+
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from bitmill.cli import fetching, options, terminal
+
+
+def pull(
+    models: Annotated[list[str], options.model_argument("Hugging Face names or addresses.")],
+    as_json: options.Json = False,
+) -> None:
+    """Download models, so that they run without the network."""
+    paths = {name: fetching.fetch(name) for name in models}
+    if as_json:
+        terminal.print_json([{"name": name, "path": path} for name, path in paths.items()])
+    else:
+        print(terminal.printable("\n".join(map(str, paths.values()))))
+
+
+def list_models(as_json: options.Json = False) -> None:
+    """List the models on this machine, and what they take on disk."""
+    from bitmill.library import holdings
+
+    found = holdings.holdings(holdings.hub_cache())
+    if as_json:
+        fields = ("name", "source", "downloaded_bytes", "cached_bytes", "is_whole")
+        counts = ({"stopped_calibrations": len(each.calibrations)} for each in found)
+        terminal.print_json([{n: getattr(each, n) for n in fields} | c for each, c in zip(found, counts, strict=True)])
+        return
+    if not found:
+        terminal.note("There are no models here yet. `bitmill pull OWNER/MODEL` downloads one.")
+        return
+
+    def row(each: holdings.Holding) -> list[str]:
+        notes = ["made by an earlier release"] if each.name == holdings.UNKNOWN else [each.source]
+        notes += [] if each.is_whole else ["gone" if each.source == holdings.OWN else "incomplete"]
+        notes += ["a stopped calibration"] if each.calibrations else []
+        sizes = (terminal.size(nbytes) if nbytes else "-" for nbytes in (each.downloaded_bytes, each.cached_bytes))
+        return [each.name, *sizes, ", ".join(notes)]
+
+    terminal.print_table(("Model", "Download", "Cache", "From"), map(row, found))
+    downloaded, cached = (
+        terminal.size(sum(getattr(e, n) for e in found)) for n in ("downloaded_bytes", "cached_bytes")
+    )
+    terminal.note(f"{downloaded} of downloads, and {cached} in bitmill's cache.")
+
+
+def rm(
+    models: Annotated[list[str], options.model_argument("As `bitmill list` names them.")],
+    keep_download: Annotated[bool, typer.Option("--keep-download", help="Delete only from bitmill's cache.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", "-y", help="Do not ask.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only say what would be deleted.")] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Delete models' downloads, and what bitmill has cached of them. Your own files and Ollama's stay."""
+    from bitmill.library.removal import Removal
+
+    removal = Removal(models, keeps_downloads=keep_download)
+    total = terminal.size(sum(item.nbytes for item in removal.items))
+    terminal.note(f"This {'would delete' if dry_run else 'deletes'} {total}:", "none")
+    for item in removal.items:
+        terminal.note(f"  {item.what}, {terminal.size(item.nbytes)}: {item.path}", "none")
+    if removal.deletes_downloads:
+        terminal.note("Other programs that use Hugging Face's cache would download it again.")
+    if not dry_run:
+        if not yes and not terminal.can_ask():
+            raise ValueError("Nothing was deleted, because there is no terminal to ask at. Add --yes.")
+        if not yes:
+            typer.confirm("Delete?", abort=True, err=True)
+        removal.run()
+    if as_json:
+        terminal.print_json(list(map(asdict, removal.items)))
