@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 os.environ |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 
+import manual
 import openai
 import psutil
 import pytest
@@ -47,11 +48,25 @@ def test_a_dataset_gets_the_librarys_answers(folder):
     assert "context" in rows["a" * 9999]["error"]
 
 
-@pytest.fixture(scope="module")
-def clients(folder):
+def start_serve():
     with hosting.listen("127.0.0.1", 0) as free:
         port = free.getsockname()[1]
     serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": port})
+    return port
+
+
+def test_the_manuals_example(folder):
+    port = start_serve()
+    try:
+        assert len(manual.run(manual.examples("docs/serving.md", model=folder)[-1])["rows"]) == 2
+        assert Clients(f"http://127.0.0.1:{port}").openai.models.list().data[0].id == folder
+    finally:
+        serve.shutdown()
+
+
+@pytest.fixture(scope="module")
+def clients(folder):
+    port = start_serve()
     serve.run(bitmill.ray.create_app(folder, api_key="key"))
     yield Clients(f"http://127.0.0.1:{port}", "key")
     serve.shutdown()

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import platformdirs
@@ -26,14 +27,20 @@ def code_digest() -> str:
     return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parents[1].rglob("*.py"))))).hexdigest()
 
 
-def replace_file(path: Path, content: bytes) -> None:
-    """Others see the old file or the new one, and never a part."""
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Where to write its new content. Others see the old file or the new one, and never a part."""
     partial = housekeeping.partial_beside(path)
     try:
-        partial.write_bytes(content)
+        yield partial
         partial.replace(path)
     finally:
-        partial.unlink(missing_ok=True)
+        housekeeping.remove(partial)
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    with replacing(path) as partial:
+        partial.write_bytes(content)
 
 
 def digest(facts: object) -> str:

@@ -31,8 +31,6 @@ from bitmill.graph.operations import Experts, Linear
 from bitmill.ops import linear
 from bitmill.quant.floats import Floats
 
-_PRIOR = 0.6  # How much all tokens count in an expert's own Hessian, beside its own tokens.
-
 Fitted = dict[Key, Tensor]
 Encodings = Mapping[Key, Grid]
 
@@ -69,7 +67,7 @@ def fit(
         fitted = _BlockFit(model, structure.end, interpreter, encodings, effort).advance(streams, outside)
         if Key("head") in encodings:
             x = structure.end.output
-            inputs = Inputs.of(streams.exact[x], streams.rounded[x], np.ones(len(text.ids), np.float32), NO_TURN)
+            inputs = Inputs(streams.exact[x], streams.rounded[x], np.ones(len(text.ids), np.float32), NO_TURN)
             fitted[Key("head")] = inputs.rounded(model.head(), encodings[Key("head")])
         return _gathered(outside, fitted)
 
@@ -128,7 +126,7 @@ class _BlockFit:
             if block.serves_other_tokens(first):  # A token's keys and values do, whatever its own size.
                 emphasis = np.ones_like(matters)
             if is_writer or seen is not x:  # Experts have their router's.
-                inputs = Inputs.of(exact[x], values[x], emphasis, turn, owed if is_writer else None)
+                inputs = Inputs(exact[x], values[x], emphasis, turn, owed if is_writer else None)
                 seen = x
             if isinstance(first, Experts):
                 values[first.output] = self._experts(first, inputs, exact[x], values[x], owed, matters)
@@ -181,11 +179,11 @@ class _BlockFit:
             emphasis /= emphasis.mean()
             inputs = shared
             if self._effort.has_own_hessians:
-                inputs = Inputs.of(exact[rows], own_x, np.sqrt(emphasis), shared.turn).with_prior(shared, _PRIOR)
+                inputs = Inputs(exact[rows], own_x, np.sqrt(emphasis), shared.hessian.turn, prior=shared)
             inner = expert.activated(np.hstack([output(matrix, inputs, own_x) for matrix in expert.first]))
             # The least that adds up to what is owed.
             own_part = None if owed is None else owed[rows] * (share.gains / all_gains[rows])[:, None]
-            inputs = Inputs.of(exact_inner, inner, emphasis, self._model.turn_of_neurons(inner.shape[1]), own_part)
+            inputs = Inputs(exact_inner, inner, emphasis, self._model.turn_of_neurons(inner.shape[1]), own_part)
             change = output(expert.last, inputs, inner)
             change *= share.gains[:, None]
             return fitted, change

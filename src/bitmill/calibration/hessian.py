@@ -26,11 +26,7 @@ class Moments:
     def of(x: Floats, emphasis: Floats) -> "Moments":
         """From rows of inputs, and how much each matters."""
         weighted = x * np.sqrt(emphasis)[:, None]
-        return Moments(weighted.T @ weighted, tokens_worth(emphasis))
-
-
-def tokens_worth(emphasis: Floats) -> float:
-    return float(emphasis.sum() ** 2 / (emphasis**2).sum())
+        return Moments(weighted.T @ weighted, float(emphasis.sum() ** 2 / (emphasis**2).sum()))
 
 
 class Hessian:

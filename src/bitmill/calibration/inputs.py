@@ -1,8 +1,5 @@
 """What a matrix gets in the float model and in the quantized one, and the fit from one to the other."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
 import numpy as np
 
 from bitmill.calibration.hessian import Hessian, Moments
@@ -13,40 +10,38 @@ from bitmill.quant.quantized import Quantized
 
 # How far to move a matrix towards its fit, which is partly fitted to chance.
 _TRUST = np.float32(0.7)
+_PRIOR = 0.6  # How much a prior counts, beside a matrix's own tokens.
 
 
-@dataclass(frozen=True)
 class Inputs:
-    moments: Moments  # Of the rounded inputs.
-    errors: Floats  # Their errors times themselves.
-    turn: Turn
-    owed: Floats | None = None  # What the outputs should give besides the float model's, times the rounded inputs.
+    """`owed` is what the outputs should give besides the float model's. A `prior` is of other, similar tokens."""
 
-    @staticmethod
-    def of(exact: Floats, rounded: Floats, emphasis: Floats, turn: Turn, owed: Floats | None = None) -> "Inputs":
+    def __init__(
+        self,
+        exact: Floats,
+        rounded: Floats,
+        emphasis: Floats,
+        turn: Turn,
+        owed: Floats | None = None,
+        prior: "Inputs | None" = None,
+    ) -> None:
         weighted = rounded * emphasis[:, None]
-        products = None if owed is None else owed.T @ weighted
-        return Inputs(Moments.of(rounded, emphasis), (exact - rounded).T @ weighted, turn, products)
-
-    def with_prior(self, prior: "Inputs", weight: float) -> "Inputs":
-        """As if `weight` times as much of that had been seen too."""
-        factor = np.float32(weight * self.moments.sums.trace() / (prior.moments.sums.trace() or 1))
-        tokens = (1 + weight) ** 2 / (1 / self.moments.tokens + weight**2 / prior.moments.tokens)
-        moments = Moments(self.moments.sums + factor * prior.moments.sums, tokens)
-        return Inputs(moments, self.errors + factor * prior.errors, self.turn)
-
-    @cached_property
-    def hessian(self) -> Hessian:
-        return Hessian(self.moments, self.turn)
-
-    @cached_property
-    def _correction(self) -> Floats:
-        return _TRUST * self.hessian.solve(self.errors)
+        self._moments = own = Moments.of(rounded, emphasis)
+        self._errors: Floats = (exact - rounded).T @ weighted
+        self._owed = None if owed is None else owed.T @ weighted
+        if prior:
+            factor = np.float32(_PRIOR * own.sums.trace() / (prior._moments.sums.trace() or 1))
+            tokens = (1 + _PRIOR) ** 2 / (1 / own.tokens + _PRIOR**2 / prior._moments.tokens)
+            self._moments = Moments(own.sums + factor * prior._moments.sums, tokens)
+            self._errors += factor * prior._errors
+        self.hessian = Hessian(self._moments, turn)
+        # Without `owed`, all matrices that share these inputs can share one solution.
+        self._correction = _TRUST * self.hessian.solve(self._errors) if owed is None else None
 
     def fitted(self, weights: Floats) -> Floats:
-        if self.owed is None:
+        if self._correction is not None:
             return weights + weights @ self._correction
-        return weights + _TRUST * self.hessian.solve(weights @ self.errors + self.owed)
+        return weights + _TRUST * self.hessian.solve(weights @ self._errors + self._owed)
 
     def rounded(self, weights: Floats, grid: Grid) -> Quantized:
         return round_to(grid, self.fitted(weights), self.hessian).codes

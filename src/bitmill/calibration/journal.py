@@ -72,18 +72,15 @@ class Journal:
     def _write(self, name: str, content: object) -> None:
         if not self._can_write:
             return
-        partial = housekeeping.partial_beside(self._folder / name)
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             (self._folder / origins.FILE).write_bytes(self._origin)
-            with zipfile.ZipFile(partial, "w") as archive, archive.open(_MEMBER, "w", force_zip64=True) as file:
-                _Pickler(file, self._numbers).dump(content)
-            partial.replace(self._folder / name)
+            with caches.replacing(self._folder / name) as partial, zipfile.ZipFile(partial, "w") as archive:
+                with archive.open(_MEMBER, "w", force_zip64=True) as file:
+                    _Pickler(file, self._numbers).dump(content)
         except OSError as error:
             self._can_write = False
             warnings.warn(f"If this calibration is stopped, it cannot go on from here: {error}", stacklevel=2)
-        finally:
-            housekeeping.remove(partial)
 
 
 class _Pickler(pickle.Pickler):

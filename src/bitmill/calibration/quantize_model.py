@@ -3,12 +3,10 @@
 import os
 import tempfile
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from bitmill import checks
@@ -20,9 +18,10 @@ from bitmill.calibration.fitting import fit
 from bitmill.calibration.hessian import uniform
 from bitmill.calibration.journal import Journal
 from bitmill.calibration.menus import OWN, WIDTHS
+from bitmill.calibration.report import Report, with_scores
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.sensitivity import measure_sensitivity
-from bitmill.calibration.structure import Structure
+from bitmill.calibration.stages import Stages
 from bitmill.calibration.writing import write_mix
 from bitmill.checkpoints import recipe, stored
 from bitmill.checkpoints.checkpoint import Checkpoint
@@ -35,17 +34,6 @@ from bitmill.text.conventions import Conventions
 DEFAULT_BUDGET = 4.5
 
 PathLike = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class Report:
-    nbytes: int  # Of all its files.
-    bits_per_weight: float  # All tensors' bits, over the float model's weights. Tables that stay in files do not count.
-    # These need a calibration, and are measured on text that it did not see.
-    perplexity: float | None = None
-    float_perplexity: float | None = None
-    kl_divergence: float | None = None
-    kl_divergence_by_kind: dict[str, float] = field(default_factory=dict, hash=False)
 
 
 def quantize_model(
@@ -125,7 +113,7 @@ def quantize_model(
         problem = "No rotation of the residual stream is exact for this model in this format"
         warnings.warn(f"{problem}, so it is calibrated without one.", stacklevel=2)
 
-    stages = _Stages(progress, model.structure, measures_sensitivity=bits is None)
+    stages = Stages(progress, model.structure, measures_sensitivity=bits is None)
     with threadpool_limits(get_num_threads()):
         exact = scores.Run(source, text.held_out, stages.advancing("Running the float model"))
         if bits is None:
@@ -141,21 +129,7 @@ def quantize_model(
     journal.discard()
     rounded = scores.Run(replace(saved.reopen(), predicts=source.predicts), text.held_out, stages.advancing("Scoring"))
     report = Report(saved.nbytes, 8 * saved.tensor_bytes / inventory.weights)
-    return _with_scores(report, exact, rounded, text.held_out_kinds) if source.predicts else report
-
-
-def _with_scores(report: Report, exact: scores.Run, rounded: scores.Run, kinds: list[str]) -> Report:
-    """Where there is a file, all but the figures by kind are of that alone."""
-    by_window = scores.compare(exact, rounded)
-    by_kind = {kind: by_window[np.array(kinds) == kind] for kind in kinds}
-    float_loss, loss, divergence = by_kind.get(windows.FILE, by_window).mean(axis=0).tolist()
-    return replace(
-        report,
-        perplexity=float(np.exp(loss)),
-        float_perplexity=float(np.exp(float_loss)),
-        kl_divergence=divergence,
-        kl_divergence_by_kind={kind: float(own[:, 2].mean()) for kind, own in by_kind.items()},
-    )
+    return with_scores(report, exact, rounded, text.held_out_kinds) if source.predicts else report
 
 
 def _can_write(source: Checkpoint, name: PathLike, *, must: bool) -> bool:
@@ -190,28 +164,3 @@ def _check_choices(
         raise ValueError(f"bits_per_weight must be above 0 and at most 16, not {bits_per_weight}.")
     if not mix and calibration is None:
         raise ValueError("Leaving out the mix needs a text of your own. Give one with --calibration.")
-
-
-class _Stages:
-    """One measure of progress for all the work, so that the time left is the whole job's."""
-
-    def __init__(self, progress: Progress, structure: Structure, *, measures_sensitivity: bool) -> None:
-        layers = len(structure.layers)
-        # How many steps each stage has, and about how long one takes.
-        self._costs = {
-            "Running the float model": (layers + 1, 1),
-            "Measuring sensitivity": (layers * measures_sensitivity, 8),
-            "Quantizing": (layers, 18),
-            "Scoring": (layers + 1, 1),
-        }
-        self._progress = progress
-        self._done = 0
-        self._total = sum(n * cost for n, cost in self._costs.values())
-
-    def advancing(self, what: str) -> Callable[[], None]:
-        def advance() -> None:
-            self._done += self._costs[what][1]
-            self._progress(what, self._done, self._total)
-
-        self._progress(what, self._done, self._total)
-        return advance

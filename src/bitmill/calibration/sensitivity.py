@@ -7,6 +7,7 @@ through rounded matrices of one kind, or in one band of layers, and through floa
     cost = error in the block * the kind's factor * the band's factor * the encoding's relative error
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import numpy as np
 
 from bitmill.calibration.budget import TRIAL, Inventory, KlCosts, relative_losses
 from bitmill.calibration.effort import Effort
-from bitmill.calibration.experts import Expert, Mixture, Share
+from bitmill.calibration.expert_trials import ExpertTrials
 from bitmill.calibration.hessian import Hessian, uniform
 from bitmill.calibration.interpreter import Interpreter, Values, embedded, matrix_inputs
 from bitmill.calibration.journal import Journal
@@ -29,10 +30,7 @@ from bitmill.calibration.windows import Windows
 from bitmill.graph.operations import Experts, Linear
 from bitmill.quant.floats import Floats
 
-_SAMPLED_TOKENS = 96  # Of an expert's, on which its errors are measured.
-_BANDS = 8
-# Other text will use other experts, so each counts as if it had this much more of an average one's use.
-_LEAST_USE = 0.15
+_MOST_OVER_USUAL = 16
 
 Probe = str | int  # A kind of matrix, or a band.
 
@@ -55,7 +53,7 @@ def measure_sensitivity(
     window = windows.ids.shape[1] // 2
     text = windows.calibration(every=max(len(windows.ids) // effort.sensitivity_windows, 1), length=window)
     layers = model.structure.layers
-    bands = {str(layer): layer * min(_BANDS, len(layers)) // len(layers) for layer in range(len(layers))}
+    bands = {str(layer): layer * min(effort.bands, len(layers)) // len(layers) for layer in range(len(layers))}
     outside = model.outside()
 
     def start() -> _Walk:
@@ -120,69 +118,25 @@ class _Walk:
             turn = model.turn_of(first.inputs[0], x.shape[1])
             hessian = Hessian.of(x[self.probed :], emphasis[self.probed :], turn)
             if isinstance(first, Experts):
-                trial |= self._try_experts(
-                    model, interpreter.mixtures[first], hessian, x, interpreter.inners[first], matters
+                inners = interpreter.inners[first]
+                inner_turn = model.turn_of_neurons(inners[0].shape[1])
+                experts = ExpertTrials(
+                    interpreter.mixtures[first], x, inners, matters, self.probed, hessian, inner_turn
                 )
+                found, curves = experts.run(self._grids)
+                trial |= {key: each.weights for key, each in found.items()}
+                self.errors |= {key: each.error for key, each in found.items()}
+                self.curves |= curves
             for key in keys:
                 trial[key] = round_to(TRIAL, interpreter.own[key.name], hessian).floats
                 self.curves[key.name] = relative_losses(interpreter.own[key.name], hessian, self._grids)
-                found = interpreter.run(block, before, {key: trial[key]})[block.output]
-                error = _mean_square(found - exact[block.output][: self.probed], matters[: self.probed])
+                output = interpreter.run(block, before, {key: trial[key]})[block.output]
+                error = _mean_square(output - exact[block.output][: self.probed], matters[: self.probed])
                 self.errors[key] = error * float(matters.sum())
         for probe, values in self.probes.items():
             own = {key: weights for key, weights in trial.items() if probe in (key.kind, band)}
             self.probes[probe] = interpreter.run(block, values, own)
         self.values = {rows: floats for rows, floats in exact.items() if rows in block.needed_later}
-
-    def _try_experts(
-        self, model: Rotated, mixture: Mixture, shared: Hessian, x: Floats, inners: list[Floats], matters: Floats
-    ) -> dict[Key, Floats]:
-        uses = np.array([share.gains**2 @ matters[share.rows] for share in mixture.shares])
-        typical = mixture.experts[int(np.argsort(uses)[len(uses) // 2])]
-        # Errors under one Hessian are alike, so first matrices borrow those of the typical expert.
-        noises = [_relative_error(matrix.weights, shared) for matrix in typical.first]
-
-        def try_expert(expert: Expert, share: Share, inner: Floats, use: float) -> dict[Key, Floats]:
-            rows = share.rows
-            emphasis = share.emphasis * matters[rows]
-            emphasis /= emphasis.mean()
-            count = len(share.before(self.probed).rows)
-            last = Hessian.of(inner[count:], emphasis[count:], model.turn_of_neurons(inner.shape[1]))
-            trial = {
-                m.key: m.weights + noise * _sizes(m.weights) for m, noise in zip(expert.first, noises, strict=True)
-            }
-            trial[expert.last.key] = round_to(TRIAL, expert.last.weights, last).floats
-            if expert is typical:
-                matrices = [*((matrix, shared) for matrix in expert.first), (expert.last, last)]
-                self.curves |= {m.key.name: relative_losses(m.weights, hessian, self._grids) for m, hessian in matrices}
-            # Tokens are drawn by how large their errors are likely to be, since a few may have most of them.
-            sizes = np.square(inner).sum(axis=1) + np.float32(1e-20)
-            likely = np.cumsum(emphasis * sizes, dtype=np.float64)
-            sample = np.searchsorted(likely, (np.arange(_SAMPLED_TOKENS) + 0.5) / _SAMPLED_TOKENS * likely[-1])
-            right = expert.last(inner[sample])
-            for key, weights in trial.items():
-                changed = expert.changed({key: weights})
-                found = changed.last(inner[sample]) if key == expert.last.key else changed(x[rows[sample]])
-                relative = (np.square(found - right).sum(axis=1) / sizes[sample]).mean()
-                errors[key] = float(relative * likely[-1] / len(rows) * use)
-            return trial
-
-        errors: dict[Key, float] = {}
-        counted = (uses + _LEAST_USE * uses.mean()) / (1 + _LEAST_USE)
-        trials = {
-            key: floats for own in mixture.map(try_expert, inners, counted.tolist()) for key, floats in own.items()
-        }
-        self.errors |= {key: errors[key] for key in trials}  # In an order that threads do not decide.
-        return trials
-
-
-def _sizes(weights: Floats) -> Floats:
-    sizes: Floats = np.sqrt(np.einsum("nk,nk->n", weights, weights))[:, None] + np.finfo(np.float32).tiny
-    return sizes
-
-
-def _relative_error(weights: Floats, hessian: Hessian) -> Floats:
-    return (round_to(TRIAL, weights, hessian).floats - weights) / _sizes(weights)
 
 
 def _mean_square(errors: Floats, emphasis: Floats) -> float:
@@ -192,12 +146,19 @@ def _mean_square(errors: Floats, emphasis: Floats) -> float:
 def _explain(
     measured: dict[Probe, float], errors: dict[Key, float], places: dict[Key, tuple[str, int]]
 ) -> dict[Key, float]:
-    """Scales the errors by kind and by band in turn, until each probe's matrices add up to what it measured."""
-    costs = dict(errors)
+    """Scales the errors by kind and by band in turn, until each probe's matrices add up to what it measured.
+
+    A few matrices have huge errors on a few tokens, as where the last layer removes the sink of attention. A token's
+    divergence is bounded, so those must not take all of a probe's. Their excess counts by its square root.
+    """
+    kinds = {key.kind for key in errors}
+    usual = {kind: np.median([error for key, error in errors.items() if key.kind == kind]) for kind in kinds}
+    bounded = {key: min(error, _MOST_OVER_USUAL * float(usual[key.kind])) for key, error in errors.items()}
+    costs = dict(bounded)
     for axis in (1, 0) * 4:
         sums: dict[Probe, float] = defaultdict(float)
         for key, cost in costs.items():
             sums[places[key][axis]] += cost
         factors = {probe: measured[probe] / (total or 1) for probe, total in sums.items()}
         costs = {key: cost * factors[places[key][axis]] for key, cost in costs.items()}
-    return costs
+    return {key: cost * math.sqrt(errors[key] / (bounded[key] or 1)) for key, cost in costs.items()}

@@ -21,6 +21,7 @@ from bitmill.models import read_config
 from bitmill.models.edits import rows_of
 from bitmill.quant.quantized import Quantized
 from bitmill.text.files import TextFiles
+from bitmill.text.sentences import SentenceSettings
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,11 @@ class Checkpoint:
     @property
     def is_causal(self) -> bool:
         return read_config(self.config).is_causal
+
+    @property
+    def is_meant_to_write(self) -> bool:
+        """A decoder whose files say how to pool is meant for embedding."""
+        return self.is_causal and not SentenceSettings.read(self.config).modes
 
     def graph(self) -> Graph:
         """Refuses a setting or a tensor that the family has no place for."""

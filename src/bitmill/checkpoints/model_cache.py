@@ -80,19 +80,14 @@ class Entry:
         for outdated in folder().glob(f"{self._stem}-*"):
             housekeeping.remove(outdated)
         housekeeping.prune(folder(), _NAMES, self._most_bytes - weights.nbytes)
-        partial = housekeeping.partial_beside(self._path)
-        try:
-            with contextlib.suppress(OSError):
-                folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-                if 2 * weights.nbytes < shutil.disk_usage(folder()).free:  # A cache must not fill the disk.
-                    with partial.open("wb", buffering=8 * _HUGE_PAGE) as file:
-                        file.write(self._origin)
-                        _write_body(file, (graph, weights))
-                        file.flush()
-                        file.write(_checksum(_mapped(partial)))
-                    partial.replace(self._path)
-        finally:
-            housekeeping.remove(partial)
+        with contextlib.suppress(OSError):
+            folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+            if 2 * weights.nbytes < shutil.disk_usage(folder()).free:  # A cache must not fill the disk.
+                with caches.replacing(self._path) as partial, partial.open("wb", buffering=8 * _HUGE_PAGE) as file:
+                    file.write(self._origin)
+                    _write_body(file, (graph, weights))
+                    file.flush()
+                    file.write(_checksum(_mapped(partial)))
 
 
 def _write_body(file: BinaryIO, content: object) -> None:

@@ -8,11 +8,10 @@ from typing import Annotated
 import numpy as np
 import typer
 
-from bitmill.caches import housekeeping
+from bitmill import caches
 from bitmill.checkpoints import recipe
 from bitmill.cli import fetching, options, terminal
 from bitmill.engine import loading
-from bitmill.quant.floats import Floats
 from bitmill.text import reading
 
 
@@ -48,7 +47,8 @@ def embed(
         encoder = loading.load_encoder_with_progress(model, options.parse_bits(bits) or bits, progress)
     results = encoder.embed(texts, prompt_name=prompt_name) if query is None else encoder.rank(query, texts)
     if output:
-        _save(results, output)
+        with caches.replacing(output) as partial, partial.open("wb") as saved:
+            np.save(saved, results)
     else:
         for result in results:
             print(json.dumps(result.astype(str).astype(float).tolist()))  # The fewest digits that give the float32.
@@ -57,13 +57,3 @@ def embed(
 def _lines(text: str) -> list[str]:
     """Empty ones too, so that the results line up with them."""
     return text.removesuffix("\n").split("\n") if text else []
-
-
-def _save(results: Floats, path: Path) -> None:
-    partial = housekeeping.partial_beside(path)
-    try:
-        with partial.open("wb") as file:
-            np.save(file, results)
-        partial.replace(path)
-    finally:
-        housekeeping.remove(partial)

@@ -18,7 +18,6 @@ from bitmill.jit import cache
 from bitmill.library.outlook import Outlook
 from bitmill.simd import host, targets
 from bitmill.simd.tuning import saved, table
-from bitmill.text.sentences import SentenceSettings
 
 
 def info(
@@ -71,7 +70,7 @@ def _show_tensors(tensors: list[dict[str, Any]]) -> None:
 
 def _described(name: str) -> dict[str, Any]:
     source = find_checkpoint(name)
-    if not source.is_causal or SentenceSettings.read(source.config).modes:
+    if not source.is_meant_to_write:
         source = source.for_embedding()
     model = shlex.quote(name)
     return {

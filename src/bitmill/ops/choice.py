@@ -36,6 +36,8 @@ def nearest_kernel(weights: Quantized, kernel: str) -> str:
     """For a model, whose layers differ in width: where `kernel` cannot run one, the next best does."""
     if weights.coding.is_plain_float:
         return "float"
+    if weights.coding.trellis and kernel == "dot":  # That would hold them at 8 bits.
+        return "lut"
     return choose_kernel(weights, "dot" if kernel == "lut" and not _has_planes(weights) else kernel)
 
 

@@ -15,6 +15,13 @@ from bitmill.runtime.places import Argument
 from bitmill.runtime.plan import Plan
 
 
+def plan_of(packed: Packed) -> Plan:
+    """It takes the number of rows, x and y, as contiguous float32, and checks nothing."""
+    x = Argument(packed.inputs)
+    y = Argument(packed.outputs)
+    return Plan([linear.step([packed], x, y)], x, y)
+
+
 class Linear:
     """`y = x @ w.T + bias` for quantized weights `w` of shape [N, K], which are packed once.
 
@@ -30,9 +37,7 @@ class Linear:
 
     def _bind(self, packed: Packed) -> None:
         self._packed = packed
-        x = Argument(packed.inputs)
-        y = Argument(packed.outputs)
-        self._plan = Plan([linear.step([packed], x, y)], x, y)
+        self._plan = plan_of(packed)
 
     @property
     def kernel(self) -> str:

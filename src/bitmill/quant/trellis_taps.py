@@ -1,6 +1,6 @@
 """By bits per weight: each trellis's patterns, as [section][tap][nibble]. Stored models depend on every number.
 
-benchmarks/trellises.py trained them on Gaussian weights.
+benchmarks/train_trellis.py trained them on Gaussian weights.
 """
 
 # fmt: off

@@ -12,7 +12,6 @@ from bitmill.engine.encoder import Encoder
 from bitmill.engine.model import Model
 from bitmill.runtime.progress import Progress, silently
 from bitmill.server.errors import Json, Refusal
-from bitmill.text.sentences import SentenceSettings
 
 Kind = TypeVar("Kind", Model, Encoder)
 
@@ -36,7 +35,7 @@ class Shelf:
     def load(names: Iterable[str | os.PathLike[str]], options: LoadOptions, progress: Progress = silently) -> "Shelf":
         if unknown := options.keys() - LoadOptions.__annotations__.keys():
             raise TypeError(f"There is no option {min(unknown)!r}. There are {', '.join(LoadOptions.__annotations__)}.")
-        if not (writes := {name: _writes(name) for name in map(str, names)}):
+        if not (writes := {name: find_checkpoint(name).is_meant_to_write for name in map(str, names)}):
             raise ValueError("Name at least one model to serve.")
         own: dict[str, Any] = {"bits": None, "kernel": "auto", "progress": progress, **options}
         models: dict[str, Model | Encoder] = {}
@@ -78,9 +77,3 @@ class Shelf:
             advice = f"Choose from: {', '.join(fitting)}." if fitting else "Start the server with one that can."
             raise Refusal(400, f"This request needs a model that can {task}. {advice}", param="model")
         return name, fitting[name]
-
-
-def _writes(name: str) -> bool:
-    """A decoder whose files say how to pool is meant for embedding."""
-    source = find_checkpoint(name)
-    return source.is_causal and not SentenceSettings.read(source.config).modes

@@ -1,6 +1,7 @@
 """A packed matrix as a PyTorch operator, with a gradient for its input."""
 
 import itertools
+import math
 import weakref
 from typing import Any
 
@@ -10,7 +11,8 @@ from torch import Tensor
 
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.unpacking import unpack
-from bitmill.ops.linear import Linear
+from bitmill.ops import arrays
+from bitmill.ops.linear import plan_of
 from bitmill.torch.threads import on_torch_threads
 
 FLOAT_TYPES = (torch.float32, torch.bfloat16, torch.float16)
@@ -57,8 +59,7 @@ class Matrix:
         self.outputs = packed.outputs
         self.inputs = packed.inputs
         self.handle = handle_for(self)
-        self._layer = Linear.__new__(Linear)
-        self._layer._bind(packed)
+        self._plan = plan_of(packed)  # A small layer would feel the checks of a `Linear`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Matrix, (self.packed,)
@@ -71,11 +72,11 @@ class Matrix:
 
     def multiply(self, x: Tensor) -> Tensor:
         floats = floats_of(x)
-        shape = floats.shape
-        if not (shape and shape[-1] == self.inputs and floats.flags.c_contiguous):
-            return like(x, on_torch_threads(self._layer, floats))
-        y = np.empty((*shape[:-1], self.outputs), np.float32)  # A small layer would feel `Linear`'s own checks.
-        on_torch_threads(self._layer._plan, floats.size // self.inputs, floats, y)
+        if floats.shape[-1:] != (self.inputs,) or not floats.flags.c_contiguous:
+            floats = arrays.as_float32(arrays.activations("x", floats, self.inputs))
+        leading = floats.shape[:-1]
+        y = np.empty((*leading, self.outputs), np.float32)
+        on_torch_threads(self._plan, math.prod(leading), floats, y)
         return like(x, y)
 
     def dequantized(self) -> Tensor:

@@ -76,12 +76,12 @@ def _costs_of_children(b: Builder, group: Group, section: Value, parents: Value,
     """For each pattern, with a lane for each parent."""
     fma = b.target.fma
     survivors = costs.type.lanes
-    squares = [
+    blocks = [
         _transposed([(parents + (first + each) * FRAME).load(NEAR) for each in range(NEAR)])
         for first in range(0, survivors, NEAR)
     ]
     near = b.stack(F32, 2 * NEAR * survivors)
-    for k, parts in enumerate(zip(*squares, strict=True)):
+    for k, parts in enumerate(zip(*blocks, strict=True)):
         near[k * survivors] = residual = concatenate(parts)
         costs = fma(residual * group.changes[section * NEAR + k], residual, costs)
     near[NEAR * survivors] = costs.like(0)  # After the longest advance, the last tap lies here.
