@@ -56,7 +56,7 @@ def test_a_model_is_pulled_listed_and_removed(hub, tmp_path):
     assert found["cached_bytes"] == bytes_under(tmp_path / "models") > 0
 
     assert str(hub.entry) in command("rm", "owner/tiny", "--dry-run").stderr
-    with pytest.raises(ValueError, match="Nothing was deleted.*--yes"):
+    with pytest.raises(ValueError, match=r"Nothing was deleted.*--yes"):
         command("rm", "owner/tiny")
     assert listed() == {"owner/tiny": found}
     command("rm", "owner/tiny", "--keep-download", "--yes")
@@ -137,8 +137,8 @@ def test_of_a_users_own_model_only_the_cache_is_deleted(hub, tmp_path, one_threa
         bitmill.quantize_model(folder, tmp_path / "out", calibration=write_text(tmp_path / "t"), progress=interrupt)
     (tmp_path / "models" / f"4-bit-{'0' * 12}-{'1' * 12}").write_bytes(bytes(100))
     (tmp_path / "models" / "notes.txt").write_text("Mine.")
-    assert list(listed()) == [str(folder), "(unknown)"] and listed()[str(folder)]["stopped_calibrations"] == 1
-    command("rm", os.path.relpath(folder), "(unknown)", "-y")
+    assert list(listed()) == [str(folder), "earlier-releases"] and listed()[str(folder)]["stopped_calibrations"] == 1
+    command("rm", os.path.relpath(folder), "earlier-releases", "-y")
     assert listed() == {} and bytes_under(folder) == before and (tmp_path / "models" / "notes.txt").exists()
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -63,6 +64,20 @@ def test_other_kernels_take_the_same_weights(kernel):
     layer = bitmill.Linear(weights, kernel=kernel)
     assert layer.kernel == kernel
     assert error(layer(x), x.astype(float) @ weights.dequantize().T) < BOUNDS[kernel]
+
+
+@pytest.mark.parametrize("bits", RATES)
+def test_the_error_with_outliers(bits):
+    rng = np.random.default_rng(0)
+    weights, x = random_trellis(rng, (128, 1024), bits), gaussian(rng, 64, 1024)
+    for row in x:
+        row[rng.choice(1024, 4)] *= 50
+    assert error(bitmill.Linear(weights)(x), x.astype(float) @ weights.dequantize().T) < 0.03
+
+
+def test_a_model_keeps_its_size_under_dot():
+    folder = Path(__file__).with_name("stored") / "version5"
+    assert bitmill.load(folder, kernel="dot").bits_per_weight == bitmill.load(folder).bits_per_weight
 
 
 @pytest.mark.parametrize("bits", RATES)

@@ -39,7 +39,8 @@ class Inputs:
         self._correction = _TRUST * self.hessian.solve(self._errors) if owed is None else None
 
     def fitted(self, weights: Floats) -> Floats:
-        if self._correction is not None:
+        if self._owed is None:
+            assert self._correction is not None
             return weights + weights @ self._correction
         return weights + _TRUST * self.hessian.solve(weights @ self._errors + self._owed)
 

@@ -35,13 +35,13 @@ def list_models(as_json: options.Json = False) -> None:
         return
 
     def row(each: holdings.Holding) -> list[str]:
-        notes = ["made by an earlier release"] if each.name == holdings.UNKNOWN else [each.source]
+        notes = ["bitmill"] if each.name == holdings.UNKNOWN else [each.source]
         notes += [] if each.is_whole else ["gone" if each.source == holdings.OWN else "incomplete"]
         notes += ["a stopped calibration"] if each.calibrations else []
         sizes = (terminal.size(nbytes) if nbytes else "-" for nbytes in (each.downloaded_bytes, each.cached_bytes))
-        return [each.name, *sizes, ", ".join(notes)]
+        return [each.name, ", ".join(notes), *sizes]
 
-    terminal.print_table(("Model", "Download", "Cache", "From"), map(row, found))
+    terminal.print_table(("Model", "From", "Download", "Cache"), map(row, found), text_columns=2)
     downloaded, cached = (
         terminal.size(sum(getattr(e, n) for e in found)) for n in ("downloaded_bytes", "cached_bytes")
     )

@@ -53,10 +53,10 @@ def size(nbytes: float) -> str:
     return f"{rounded(nbytes / unit, 3)} {name}"
 
 
-def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], text_columns: int = 1) -> None:
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True, show_edge=False)
     for index, heading in enumerate(headings):
-        table.add_column(heading, justify="right" if index else "left", overflow="fold")
+        table.add_column(heading, justify="left" if index < text_columns else "right", overflow="fold")
     for row in rows:
         table.add_row(*(printable(str(cell)) for cell in row))
     out = console()

@@ -18,7 +18,7 @@ from bitmill.formats.hub import snapshots
 from bitmill.formats.hub.names import HubName
 
 HUB, OLLAMA, OWN = "Hugging Face", "Ollama", "your files"
-UNKNOWN = "(unknown)"
+UNKNOWN = "earlier-releases"  # Their entries do not say what they were made from.
 
 
 @dataclass(eq=False)

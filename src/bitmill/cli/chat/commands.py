@@ -22,7 +22,7 @@ _SETTABLE = (
 )
 _HELP = """\
 /system [TEXT]   Show or set the system message. /system none removes it.
-/set [NAME VALUE]   Show the settings, or change one. The value default undoes that.
+/set [NAME VALUE]   Show the settings, or change one, or set it to default.
 /clear   Forget the messages so far.
 /retry   Answer the last message again.
 /save FILE   Save the chat, as JSON in OpenAI's form.
