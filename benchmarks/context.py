@@ -47,7 +47,7 @@ def measure(model, kv_bits):
     added = seconds[SHALLOW + DEPTH] - seconds[SHALLOW]
     return {
         "Model": Path(model).name,
-        "`kv_bits`": kv_bits,
+        "kv_bits": kv_bits,
         "Keys and values, MB": f"{sum(layer.nbytes for layer in cache) / 1e6:.0f}",
         "Added to a token, ms": f"{1e3 * added:.2f}",
         "Of read limit": f"{(seconds['both'] - seconds['weights']) / added:.0%}",

@@ -138,9 +138,7 @@ def kernels():
             both = {
                 name: partial(run_all, [bitmill.Linear(w, kernel=name) for w in used], x) for name in ("lut", "dot")
             }
-            row |= {
-                f"`{name}`, M={m}, ms": f"{s / len(used) * 1e3:.3f}" for name, s in interleave(both, ROUNDS).items()
-            }
+            row |= {f"{name}, M={m}, ms": f"{s / len(used) * 1e3:.3f}" for name, s in interleave(both, ROUNDS).items()}
         yield row
 
 
@@ -177,20 +175,6 @@ def compile_seconds():
             yield time.perf_counter() - start
 
 
-def chart(rows):
-    import matplotlib.pyplot as plt
-
-    rows = [row for row in rows if row["N x K"] == "4096 x 4096"]
-    labels = [f"{r['Weights']}, {'decode' if r['M'] == 1 else 'prefill'}, {r['Threads']} thread(s)" for r in rows]
-    figure, axes = plt.subplots(figsize=(7.5, 3.2), layout="constrained")
-    axes.bar_label(axes.barh(labels, [float(r["Speed-up"][:-1]) for r in rows], color="#2a6f97"), fmt=" %.1fx")
-    axes.axvline(1, color="black", linewidth=1)
-    axes.invert_yaxis()
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel("Speed over ONNX Runtime's best, 4096 x 4096")
-    report.save(figure, "matmul.svg")
-
-
 if __name__ == "__main__":
     sections = [headline, others, small, batches, exact, kernels, overheads]
-    report.run(__doc__, "matmul", sections, "onnxruntime", {"headline": chart})
+    report.run(__doc__, "matmul", sections, "onnxruntime")

@@ -136,7 +136,7 @@ def main():
     parser.add_argument("--ik", help="the path of ik_llama.cpp's llama-bench")
     parser.add_argument("--depth", type=int, default=0, choices=range(0, DEEPEST + 1, 512))
     parser.add_argument("--threads", type=int, action="append", help="repeatable; 1 and 2 by default")
-    parser.add_argument("--table", help="the manual's table to write, if not the usual one")
+    parser.add_argument("--table", help="the table to write, if not the usual one")
     arguments = parser.parse_args()
     settings = (arguments.ik, arguments.depth, arguments.threads or (1, 2))
     rows = (row for pair in arguments.pairs for row in compare(*pair.rpartition("=")[::2], *settings))

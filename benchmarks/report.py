@@ -1,65 +1,56 @@
-"""Puts a benchmark's table into the manual, between the markers that name it."""
+"""Keeps each benchmark's table as a file in `results`, with the latest run on each CPU."""
 
 import argparse
+import csv
 import datetime
-import re
 from importlib.metadata import version
 from pathlib import Path
 
 from bitmill.simd import host, targets
 
-DOCS = Path(__file__).parent.parent / "docs"
+RESULTS = Path(__file__).with_name("results")
 
 
-def table(rows):
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(row.values() for row in rows)]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+def _path(name):
+    return RESULTS / f"{name.replace(' ', '-').replace('_', '-')}.csv"
 
 
-def setting(*peers):
-    versions = ", ".join(f"{peer} {version(peer)}" for peer in peers)
-    return f"Measured on {host.cpu_name()}, target `{targets.current().name}`, {datetime.date.today()}; {versions}."
+def read(name):
+    with _path(name).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
 
 
-def publish(name, text, page="benchmarks.md"):
-    path = DOCS / page
-    pattern = re.compile(f"(<!-- {name} -->\n).*?(<!-- end -->)", re.DOTALL)
-    updated, found = pattern.subn(lambda match: f"{match[1]}{text}\n{match[2]}", path.read_text(encoding="utf-8"))
-    assert found == 1, f"{page} has no place for {name}"
-    path.write_text(updated, encoding="utf-8")
-
-
-def save(figure, name):
-    import matplotlib
-
-    with matplotlib.rc_context({"svg.fonttype": "none"}):
-        figure.savefig(DOCS / name, metadata={"Date": None})
+def write(name, rows, peer):
+    machine = {"CPU": host.cpu(), "Target": targets.current().name}
+    stamp = machine | {"Date": datetime.date.today(), "Versions": f"{peer} {version(peer)}"}
+    others = [row for row in read(name) if not row.items() >= machine.items()] if _path(name).exists() else []
+    with _path(name).open("w", encoding="utf-8", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0] | stamp), lineterminator="\n", extrasaction="ignore")
+        writer.writeheader()
+        writer.writerows([*(row | stamp for row in rows), *others])
 
 
 def parser(description):
     made = argparse.ArgumentParser(description=description)
-    made.add_argument("--write", action="store_true", help="update the manual")
+    made.add_argument("--write", action="store_true", help="update the results; summary.py then updates the manual")
     return made
 
 
-def deliver(name, rows, peer, write):
-    """Prints a table's rows as they come, and returns them."""
+def deliver(name, rows, peer, is_kept):
+    """Prints a table's rows as they come."""
     rows = list(printed(rows))
-    if write:
-        publish(name, f"{table(rows)}\n\n{setting(peer)}")
-    return rows
+    if is_kept:
+        write(name, rows, peer)
 
 
-def run(description, prefix, sections, peer, charts=None):
+def run(description, prefix, sections, peer):
     """The command line of a script whose sections each yield the rows of one table."""
     by_name = {section.__name__: section for section in sections}
     command = parser(description)
     command.add_argument("sections", nargs="*", help=", ".join(by_name))
     arguments = command.parse_args()
     for name in arguments.sections or by_name:
-        rows = deliver(f"{prefix} {name}", by_name[name](), peer, arguments.write)
-        if arguments.write and name in (charts or {}):
-            charts[name](rows)
+        deliver(f"{prefix} {name}", by_name[name](), peer, arguments.write)
 
 
 def printed(rows):

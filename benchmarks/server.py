@@ -130,7 +130,7 @@ def overhead(model, file, arguments):
         one_round(1)
         for count in CLIENTS:
             through, direct = np.median([one_round(count) for _ in range(ROUNDS + 16 // count)], axis=0)
-            yield {"Clients": count, "`complete_many`, s": f"{direct:.2f}", "HTTP adds": f"{through / direct - 1:+.1%}"}
+            yield {"Clients": count, "complete_many, s": f"{direct:.2f}", "HTTP adds": f"{through / direct - 1:+.1%}"}
 
 
 def main():

@@ -1,9 +1,9 @@
-"""Perplexity against size, for `bitmill quantize` and for llama.cpp with and without its importance matrix.
+"""Perplexity against size, for `bitmill quantize` and for llama.cpp and ik_llama.cpp with an importance matrix.
 
-python benchmarks/sizes.py [--write] --tools DIR --work DIR CALIBRATION TEST MODEL=F16.gguf ...
+python benchmarks/sizes.py [--write] --tools DIR --ik-tools DIR --work DIR CALIBRATION TEST GERMAN MODEL=F16.gguf ...
 
---tools holds llama-imatrix, llama-quantize and llama-perplexity. Results are kept in --work, so a run
-that was stopped goes on where it was.
+The tools are llama-imatrix, llama-quantize and llama-perplexity. Results are kept in --work, so a run that was
+stopped goes on where it was.
 """
 
 import argparse
@@ -17,34 +17,20 @@ import time
 from functools import partial
 from pathlib import Path
 
-import matplotlib.pyplot as plt
 import psutil
 import report
 
 import bitmill
 from bitmill.checkpoints.opening import open_checkpoint
 
-WINDOWS = {"text": 16, "code": 4}
+WINDOWS = {"WikiText-2": 16, "Python source": 4, "German": 8}
 CALIBRATION_WINDOWS = 32
-# K-quants need rows of 256, so llama.cpp gives a narrower model other types in their place.
-PEER_TYPES = {"wide": ["Q2_K", "Q3_K_S", "Q4_K_M"], "narrow": ["Q2_K", "Q4_0", "Q4_K_M"]}
-BUDGETS = {"wide": [3.0, 3.5, 4.5], "narrow": [4.0, 5.2]}
-MIX_BUDGETS = {"wide": [], "narrow": [4.0]}
-
-FITTED = "bitmill, --no-mix"
-BLENDED = "bitmill, blended"
-OWN_TEXT = "bitmill, --calibrate"
-PLAIN = "bitmill, plain"
-PEER_FITTED = "llama.cpp, importance matrix"
-PEER_PLAIN = "llama.cpp, plain"
-STYLES = {
-    FITTED: ("o-", "C0"),
-    BLENDED: ("s", "C0"),
-    OWN_TEXT: ("D", "C0"),
-    PLAIN: ("x", "C0"),
-    PEER_FITTED: ("o-", "C1"),
-    PEER_PLAIN: ("x:", "C1"),
+# Most types need rows of 256, so the peers give a narrower model others in their place.
+PEER_TYPES = {
+    "wide": {"llama.cpp": "IQ2_XXS IQ2_S Q2_K IQ3_XXS Q4_K_M", "ik_llama.cpp": "IQ1_KT IQ2_KT IQ2_KL IQ4_KS"},
+    "narrow": {"llama.cpp": "Q2_K Q4_0 Q4_K_M"},
 }
+BUDGETS = {"wide": {"quick": [2.2, 2.5, 3.0, 4.5], "thorough": [2.5]}, "narrow": {"quick": [4.0]}}
 
 
 def output_of(*command):
@@ -52,19 +38,19 @@ def output_of(*command):
     return done.stdout + done.stderr
 
 
-def peer_point(arguments, floats, kind, with_matrix):
-    matrix = arguments.work / f"{floats.stem}-imatrix.gguf"
+def peer_point(arguments, floats, peer, kind):
+    tools = arguments.tools if peer == "llama.cpp" else arguments.ik_tools
+    matrix = arguments.work / f"{floats.stem}-imatrix.dat"  # The form that both read.
     file = arguments.work / "quantized.gguf"
-    threads = psutil.cpu_count(logical=False)
-    if with_matrix and not matrix.exists():
-        reading = ("-f", arguments.calibration, "-c", 512, "--chunks", CALIBRATION_WINDOWS, "-t", threads, "--no-ppl")
-        output_of(arguments.tools / "llama-imatrix", "-m", floats, "-o", matrix, *reading)
-    output_of(arguments.tools / "llama-quantize", *(("--imatrix", matrix) * with_matrix), floats, file, kind)
+    settings = ("-c", 512, "-t", psutil.cpu_count(logical=False))
+    if not matrix.exists():
+        reading = ("-f", arguments.calibration, "--chunks", CALIBRATION_WINDOWS, "--no-ppl", "--output-format", "dat")
+        output_of(arguments.tools / "llama-imatrix", "-m", floats, "-o", matrix, *reading, *settings)
+    output_of(tools / "llama-quantize", "--imatrix", matrix, floats, file, kind)
     point = {"bytes": file.stat().st_size}
     for name, windows in WINDOWS.items():
-        reading = ("-f", arguments.texts[name], "-c", 512, "--chunks", windows, "-t", threads)
-        found = re.search(r"PPL = ([\d.]+)", output_of(arguments.tools / "llama-perplexity", "-m", file, *reading))
-        point[name] = float(found[1])
+        reading = ("-m", file, "-f", arguments.texts[name], "--chunks", windows, *settings)
+        point[name] = float(re.search(r"= ([\d.]+) \+/-", output_of(tools / "llama-perplexity", *reading))[1])
     return point
 
 
@@ -93,74 +79,45 @@ def remembered(work, name, measure):
     return json.loads(file.read_text())
 
 
-def points_of(arguments, model, floats):
-    """(series, setting, point) for one model."""
+def rows_of(arguments, model, floats):
     shape = "narrow" if open_checkpoint(floats).config.get("hidden_size", int) % 256 else "wide"
-    calibration = ["--calibration", arguments.calibration]
-    ways = [
-        (FITTED, BUDGETS, [*calibration, "--no-mix"]),
-        (BLENDED, MIX_BUDGETS, calibration),
-        (OWN_TEXT, MIX_BUDGETS, ["--calibrate"]),
-    ]
-    ours = [
-        (series, f"{budget} bits", ["--bits-per-weight", budget, *flags])
-        for series, budgets, flags in ways
-        for budget in budgets[shape]
-    ]
-    ours += [(PLAIN, "default", [])]
-    for series, setting, flags in ours:
-        name = f"{floats.stem} {setting} {series}"
-        measure = partial(our_point, arguments, model, arguments.work / name, flags)
-        yield series, setting, remembered(arguments.work, name, measure)
-    for with_matrix in (True, False):
-        for kind in PEER_TYPES[shape]:
-            measure = partial(peer_point, arguments, floats, kind, with_matrix)
-            point = remembered(arguments.work, f"{floats.stem} {kind}{' imatrix' * with_matrix}", measure)
-            yield PEER_FITTED if with_matrix else PEER_PLAIN, kind, point
-
-
-def row(series, setting, point):
-    return {
-        "Quantizer": series,
-        "Setting": setting,
-        "MB": f"{point['bytes'] / 1e6:.0f}",
-        "WikiText-2": f"{point['text']:.2f}",
-        "Python source": f"{point['code']:.2f}",
-        "Minutes (threads)": f"{point['seconds'] / 60:.1f} ({point['threads']})" if "seconds" in point else "",
-        "Peak memory, GB": f"{point['memory'] / 1e9:.1f}" if "memory" in point else "",
+    ours = {"default": []}
+    for effort, budgets in BUDGETS[shape].items():
+        flags = ["--calibration", arguments.calibration, "--effort", effort, "--bits-per-weight"]
+        ours |= {f"{budget} bits, {effort}": [*flags, budget] for budget in budgets}
+    measures = {
+        ("bitmill", setting): partial(our_point, arguments, model, arguments.work / "quantized", flags)
+        for setting, flags in ours.items()
     }
-
-
-def plot(results):
-    figure, panels = plt.subplots(1, len(results), figsize=(5 * len(results), 3.8), squeeze=False, layout="constrained")
-    for panel, (model, points) in zip(panels[0], results.items(), strict=True):
-        for series, (style, colour) in STYLES.items():
-            line = sorted((point["bytes"] / 1e6, point["text"]) for own, _, point in points if own == series)
-            panel.plot([x for x, _ in line], [y for _, y in line], style, color=colour, label=series)
-        panel.set(title=model.rpartition("/")[2], xlabel="MB", ylabel="Perplexity (lower is better)")
-        panel.grid(alpha=0.3)
-    panels[0, 0].legend(frameon=False)
-    report.save(figure, "sizes.svg")
+    for peer, kinds in PEER_TYPES[shape].items():
+        measures |= {(peer, kind): partial(peer_point, arguments, floats, peer, kind) for kind in kinds.split()}
+    for (quantizer, setting), measure in measures.items():
+        point = remembered(arguments.work, f"{floats.stem} {quantizer} {setting}", measure)
+        yield {
+            "Model": model.rpartition("/")[2],
+            "Quantizer": quantizer,
+            "Setting": setting,
+            "MB": f"{point['bytes'] / 1e6:.0f}",
+            **{name: f"{point[name]:.2f}" for name in WINDOWS},
+            "Minutes (threads)": f"{point['seconds'] / 60:.1f} ({point['threads']})" if "seconds" in point else "",
+            "Peak memory, GB": f"{point['memory'] / 1e9:.1f}" if "memory" in point else "",
+        }
 
 
 def main():
     parser = report.parser(__doc__)
-    for name in ("calibration", "test"):
+    for name in ("calibration", "test", "german"):
         parser.add_argument(name, type=Path)
-    for name in ("--tools", "--work"):
+    for name in ("--tools", "--ik-tools", "--work"):
         parser.add_argument(name, type=Path, required=True)
     parser.add_argument("pairs", nargs="+")
     arguments = parser.parse_args()
     arguments.work.mkdir(exist_ok=True)
-    arguments.texts = {"text": arguments.test, "code": arguments.work / "code.txt"}
-    arguments.texts["code"].write_text(inspect.getsource(argparse), encoding="utf-8")
+    (code := arguments.work / "code.txt").write_text(inspect.getsource(argparse), encoding="utf-8")
+    arguments.texts = dict(zip(WINDOWS, (arguments.test, code, arguments.german), strict=True))
     pairs = (pair.rpartition("=") for pair in arguments.pairs)
-    results = {model: list(points_of(arguments, model, Path(floats))) for model, _, floats in pairs}
-    tables = [f"**{model}**\n\n{report.table([row(*each) for each in points])}" for model, points in results.items()]
-    print(*tables, sep="\n\n")
-    if arguments.write:
-        report.publish("sizes", "\n\n".join([*tables, report.setting("llama-cpp-python")]), "quantizing.md")
-        plot(results)
+    rows = (row for model, _, floats in pairs for row in rows_of(arguments, model, Path(floats)))
+    report.deliver("sizes", rows, "llama-cpp-python", arguments.write)
 
 
 if __name__ == "__main__":

@@ -1,25 +1,29 @@
-"""The trellis codes' error on Gaussian weights, beside that of levels, and the training of their patterns.
+"""Trellis codes beside evenly spaced levels: their error on Gaussian weights, and the speed of Granite's experts.
 
-python benchmarks/trellises.py [--train BITS]
-
-Stored models depend on the patterns, so newly trained ones need a new name and a new format version.
+python benchmarks/trellises.py [--write] [SECTION ...]
 """
 
-import argparse
+import itertools
 import math
+from functools import partial
 
 import numpy as np
 import report
 
+import bitmill
 from bitmill.calibration.encodings import Encoding
-from bitmill.calibration.hessian import uniform
+from bitmill.calibration.hessian import Hessian, Moments, uniform
+from bitmill.calibration.rounding import round_to
 from bitmill.calibration.trellis_grid import TrellisGrid
-from bitmill.quant import bitstream
-from bitmill.quant.coding import TRELLISES, trellis_coding
-from bitmill.quant.trellis import GROUP, PATTERNS, TAPS
+from bitmill.calibration.turns import NO_TURN, turn_for
+from bitmill.kernels.matmul import arena
+from bitmill.measure.timing import interleave
+from bitmill.quant.coding import TRELLISES
 
-INPUTS = 256
-SIGNS = np.concatenate([np.eye(PATTERNS), -np.eye(PATTERNS)], dtype=np.float32)
+EXPERTS, TOP, HIDDEN, INTERMEDIATE = 32, 8, 1024, 512
+LAYERS = 12  # So that decode reads from memory.
+ROUNDS = 9
+rng = np.random.default_rng(0)
 
 
 def decibels(grid, inputs=1024):
@@ -27,65 +31,53 @@ def decibels(grid, inputs=1024):
     return -10 * math.log10(np.square(grid.round(weights, uniform(inputs)).floats - weights).mean())
 
 
-def in_bytes(bits, taps):
-    """As large as they can be, with no sum of overlapping patterns past 127."""
-    coding = trellis_coding(bits, np.rint(taps * (100 / abs(taps).max())))
-    while True:
-        reach = abs(coding.trellis.patterns()).max(axis=1).sum(axis=0)
-        reach[:TAPS] += reach[GROUP:]
-        if reach.max() <= 127:
-            return coding
-        coding = trellis_coding(bits, np.rint(taps * ((abs(coding.trellis.taps).max() - 1) / abs(taps).max())))
-
-
-def trained(bits, taps, random, steps, rows):
-    """Lloyd's method, with momentum: each pattern moves towards the mean error of the places that chose it."""
-    evenly = uniform(INPUTS)
-    momentum = np.zeros_like(taps)
-    for step in range(steps):
-        coding = trellis_coding(bits, np.rint(taps))
-        trellis = coding.trellis
-        weights = random.standard_normal((rows, INPUTS), np.float32)
-        rounded = TrellisGrid(coding, 32).round(weights, evenly)
-        errors = np.pad((weights - rounded.floats) / rounded.codes.scales[0].floats(), ((0, 0), (0, TAPS)))
-        count = INPUTS // GROUP * trellis.sections
-        chosen = SIGNS[bitstream.unpack(rounded.codes.stream, 4, count)]
-        near = errors[:, np.array([trellis.start(section) for section in range(count)])[:, None] + np.arange(TAPS)]
-        moves = near.transpose(1, 2, 0) @ chosen.swapaxes(0, 1) * (PATTERNS / rows)
-        momentum = 0.9 * momentum + moves.reshape(-1, *taps.shape).mean(axis=0)
-        taps = taps + min(1, 2.5 * (1 - step / steps)) * momentum
-        taps *= 100 / abs(taps).max()
-    return taps
-
-
-def train(bits, starts=6):
-    """The best of several random starts, trained further."""
-    random = np.random.default_rng(0)
-    period = max((bits / 4).as_integer_ratio()[0], 2)
-    shapes = (random.standard_normal((period, TAPS, PATTERNS)) for _ in range(starts))
-    tried = [trained(bits, 30 * taps * 0.6 ** np.arange(TAPS)[:, None], random, 300, 32) for taps in shapes]
-    best = max(tried, key=lambda taps: decibels(TrellisGrid(in_bytes(bits, taps), 32)))
-    return in_bytes(bits, trained(bits, best, random, 600, 64))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--train", type=float)
-    if bits := parser.parse_args().train:
-        coding = train(bits)
-        print(f"{bits:g}: {coding.trellis.taps.tolist()},  # {decibels(TrellisGrid(coding, 64)):.2f} dB")
-        return
-    rows = [
-        {
-            "Bits": f"{coding.trellis.bits:g}",
-            "Levels, dB": f"{decibels(Encoding(int(bits), 128)):.1f}" if (bits := coding.trellis.bits) % 1 == 0 else "",
-            **{f"{count} survivors, dB": f"{decibels(TrellisGrid(coding, count)):.2f}" for count in (8, 16, 32, 64)},
+def errors():
+    for coding in TRELLISES.values():
+        bits = coding.trellis.bits
+        yield {
+            "Bits": f"{bits:g}",
+            "Levels, dB": f"{decibels(Encoding(int(bits), 128)):.1f}" if bits % 1 == 0 else "",
+            **{f"{count} survivors, dB": f"{decibels(TrellisGrid(coding, count)):.1f}" for count in (8, 32)},
             "Bound, dB": f"{20 * math.log10(2) * bits:.1f}",
         }
-        for coding in TRELLISES.values()
-    ]
-    print(report.table(rows))
+
+
+def layers_of(grids, turn):
+    """The experts take the grids in turn."""
+
+    def experts(outputs, inputs, turn):
+        hessian = Hessian(Moments(np.eye(inputs, dtype=np.float32), np.inf), turn)
+        rows = [round_to(grid, rng.standard_normal((32, inputs), np.float32), hessian).codes for grid in grids]
+        return [rows[expert % len(rows)].take(rng.integers(0, 32, outputs)) for expert in range(EXPERTS)]
+
+    first = experts(INTERMEDIATE, HIDDEN, NO_TURN)
+    down = experts(HIDDEN, INTERMEDIATE, turn)
+    with arena.together():
+        return [bitmill.MoE(gate=first, up=first, down=down) for _ in range(LAYERS)]
+
+
+def run_all(layers, x):
+    for layer in layers:
+        layer(x, *bitmill.route(rng.standard_normal((len(x), EXPERTS), np.float32), k=TOP))
+
+
+def speed():
+    """Between two widths, half of the experts have levels of each. Those have no Hadamard transform."""
+    for coding in TRELLISES.values():
+        bits = coding.trellis.bits
+        widths = sorted({max(math.floor(bits), 2), math.ceil(bits)})
+        both = {
+            "levels": layers_of([Encoding(width, 128) for width in widths], NO_TURN),
+            "trellis": layers_of([TrellisGrid(coding)], turn_for(INTERMEDIATE)),
+        }
+        row = {"Bits": f"{bits:g}", "Levels of": " and ".join(map(str, widths))}
+        for (name, tokens, count), threads in itertools.product((("Decode", 1, LAYERS), ("Prefill", 256, 1)), (1, 2)):
+            bitmill.set_num_threads(threads)
+            x = rng.standard_normal((tokens, HIDDEN), np.float32)
+            seconds = interleave({kind: partial(run_all, own[:count], x) for kind, own in both.items()}, ROUNDS)
+            row[f"{name}, {threads} thread{'s' * (threads > 1)}"] = f"{seconds['levels'] / seconds['trellis']:.2f}x"
+        yield row
 
 
 if __name__ == "__main__":
-    main()
+    report.run(__doc__, "trellis", [errors, speed], "llvmlite")

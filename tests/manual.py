@@ -3,10 +3,20 @@
 import re
 from pathlib import Path
 
+ROOT = Path(__file__).parent.parent
+PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
 
-def examples(page):
-    text = (Path(__file__).parent.parent / page).read_text(encoding="utf-8")
-    return re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+
+def text_of(page):
+    return (ROOT / page).read_text(encoding="utf-8")
+
+
+def examples(page, language="python", model=None):
+    """A tiny `model` may stand in for the one that would be downloaded."""
+    blocks = re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
+    return [
+        block.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(str(model))) if model else block for block in blocks
+    ]
 
 
 def run(*blocks):

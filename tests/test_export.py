@@ -16,7 +16,7 @@ from tiny_model import llama_logits, random_tensors, write_model
 
 import bitmill
 from bitmill.calibration import menus
-from bitmill.calibration.rounding import uniform
+from bitmill.calibration.hessian import uniform
 from bitmill.formats.gguf.types import BLOCK_TYPES
 
 pytestmark = pytest.mark.filterwarnings("ignore:No rotation", "ignore:Round-to-nearest")

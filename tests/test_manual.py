@@ -1,29 +1,48 @@
+import re
+import shlex
+from pathlib import Path
+
 import manual
 import numpy as np
 import onnx
+import pytest
+import summary
+import typer
 from calibrating import write_text
 from ort_oracle import nbits_case, one_node
 from serving import serving
+from starlette.testclient import TestClient
 from support import error
 from tiny_model import write_model
+from typer.testing import CliRunner
 
 import bitmill
+from bitmill.cli import prompts
+from bitmill.cli.app import app
+from bitmill.server import hosting
 
 
-def test_the_readme():
-    assert manual.run(*manual.examples("README.md"))["y"].shape == (8, 4096)
+@pytest.fixture
+def onnx_case(tmp_path, monkeypatch):
+    inputs, attributes, expected = nbits_case(np.random.default_rng(0), 2, 8, 32, 32, 3)
+    monkeypatch.chdir(tmp_path)
+    onnx.save(one_node("MatMulNBits", inputs, ["A"], **attributes), "model.onnx")
+    return {"A": inputs["A"]}, expected
+
+
+def test_the_readme(tmp_path, onnx_case):
+    names = manual.run(*manual.examples("README.md", model=write_model(tmp_path / "tiny")))
+    assert names["y"].shape == (8, 4096)
+    assert error(names["session"].run(None, onnx_case[0])[0], onnx_case[1]) < 2e-6
 
 
 def test_the_api_page():
     assert "moe" in manual.run(*manual.examples("docs/api.md"))
 
 
-def test_the_onnx_page(tmp_path, monkeypatch):
-    inputs, attributes, expected = nbits_case(np.random.default_rng(0), 2, 8, 32, 32, 3)
-    monkeypatch.chdir(tmp_path)
-    onnx.save(one_node("MatMulNBits", inputs, ["A"], **attributes), "model.onnx")
+def test_the_onnx_page(onnx_case):
     names = manual.run(*(block for block in manual.examples("docs/onnx.md") if "genai" not in block))
-    assert error(names["session"].run(None, {"A": inputs["A"]})[0], expected) < 2e-6
+    assert error(names["session"].run(None, onnx_case[0])[0], onnx_case[1]) < 2e-6
 
 
 def test_the_quantizing_page(tmp_path, monkeypatch, one_thread):
@@ -34,12 +53,7 @@ def test_the_quantizing_page(tmp_path, monkeypatch, one_thread):
 
 
 def test_the_answers_page(tmp_path):
-    model = str(write_model(tmp_path))
-    blocks = (
-        block.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(model))
-        for block in manual.examples("docs/answers.md")
-    )
-    names = manual.run(*blocks)
+    names = manual.run(*manual.examples("docs/answers.md", model=write_model(tmp_path)))
     assert names["verdict"] in ("Yes", "No") and names["call"].arguments["city"] in ("Oslo", "Rome")
 
 
@@ -47,3 +61,47 @@ def test_the_serving_page(tmp_path):
     with serving({"HuggingFaceTB/SmolLM2-135M-Instruct": bitmill.load(write_model(tmp_path))}) as clients:
         names = manual.run(manual.examples("docs/serving.md")[0].replace("http://127.0.0.1:8080", clients.url))
     assert names["answer"].usage.completion_tokens == 20
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/quantizing.md", "docs/serving.md"])
+def test_the_commands(page, tmp_path, monkeypatch, one_thread):
+    """With a tiny model for each that is named. A chat gets one message, and a server one request."""
+
+    def serve(application, listener):
+        assert TestClient(application, base_url="http://127.0.0.1").get("/v1/models").json()["data"]
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(hosting, "run", serve)
+    monkeypatch.setattr(prompts, "given_prompt", lambda argument, _: argument or "Hi")
+    monkeypatch.setenv("OLLAMA_MODELS", "none")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", "none")
+    write_model(tmp_path / "MODEL", max_position_embeddings=96)
+    write_text(tmp_path / "text.txt")
+    commands = re.findall(r"(?:^|[&|] )bitmill (.*)", "".join(manual.examples(page, "sh")), re.MULTILINE)
+    assert commands
+    for command in commands:
+        words = shlex.split(re.sub(r"[\w-]+/[\w.-]+", "MODEL", command), comments=True)
+        words += {"serve": ["--port", "0"], "quantize": ["--overwrite"]}.get(words[0], [])
+        assert CliRunner().invoke(app, words, catch_exceptions=False).exit_code == 0, command
+
+
+@pytest.mark.parametrize("page", manual.PAGES)
+def test_links_flags_and_files_exist(page):
+    text = manual.text_of(page)
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", text):
+        path = (manual.ROOT / page).parent / (target or Path(page).name)
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+    group = typer.main.get_command(app)
+    parameters = [parameter for command in (group, *group.commands.values()) for parameter in command.params]
+    flags = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)} | {"--help", "--write"}
+    assert set(re.findall(r"`(--[a-z-]+)", text)) <= flags
+    for file in re.findall(r"`([\w/]+/\w+\.py)`", text):
+        assert (manual.ROOT / file).exists() or (manual.ROOT / "src/bitmill" / file).exists(), file
+
+
+@pytest.mark.parametrize("page", summary.TABLES)
+def test_the_tables_are_those_of_the_results(page):
+    assert summary.filled(page) == manual.text_of(page)

@@ -17,8 +17,8 @@ from bitmill.quant.quantized import Quantized
 _SIDE = 2048  # Of the matrices that are timed.
 _STREAMED = 128  # So many of them are larger than a cache.
 _PROMPT_ROWS = 128
-# The share of a whole model's time that its matrices take, from that of a small model to that of a large one.
-_SHARES = (0.55, 0.95)
+# A whole model's speed, over that of those matrices alone. It has other work too, but no calls from Python.
+_SHARES = (0.6, 1.2)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,159 @@
+"""Writes the manual's tables and the README's chart, from the files in `results`.
+
+python benchmarks/summary.py
+"""
+
+import re
+from pathlib import Path
+
+import report
+
+ROOT = Path(__file__).parent.parent
+CPUS = {"znver3": "Zen 3", "znver4": "Zen 4", "icelake-server": "Ice Lake"}
+PEERS = {"ik": "ik_llama.cpp"}
+MODELS = {"smol": "SmolLM2-135M", "granite": "Granite 1B"}
+TWO = {"Threads": "2"}
+
+
+def latest(name, wanted=None):
+    """The rows with these values, from the run that has the newest of them."""
+    rows = [row for row in report.read(name) if row.items() >= (wanted or {}).items()]
+    newest = max(rows, key=lambda row: row["Date"])
+    return [row | {"CPU": CPUS.get(row["CPU"], row["CPU"])} for row in rows if row["CPU"] == newest["CPU"]]
+
+
+def table(rows, columns=None):
+    columns = columns or list(rows[0])
+    lines = [columns, ["---"] * len(columns), *([row[column] for column in columns] for row in rows)]
+    return "\n".join("| " + " | ".join(line) + " |" for line in lines)
+
+
+def spelt(file):
+    model, _, kind = file.partition("-")
+    return f"{MODELS[model]}, {kind}" if model in MODELS else file
+
+
+def speed_ups():
+    def row(work, source, peer, decode, prefill):
+        return {
+            "Work": work,
+            "CPU": source["CPU"],
+            "Beside": peer,
+            "Decode speed-up": decode,
+            "Prefill speed-up": prefill,
+        }
+
+    def whole_model(work, name, file):
+        (found,) = latest(name, TWO | {"File": file})
+        peers = {re.search(r"\((.*)\)", found[f"{phase}, tokens/s"])[1] for phase in ("Decode", "Prefill")}
+        peer = " or ".join(sorted(PEERS.get(each, each) for each in peers))
+        return row(work, found, peer, found["Decode speed-up"], found["Prefill speed-up"])
+
+    def layer(work, name, wanted, batch):
+        (decode,), (prefill,) = (latest(name, TWO | wanted | {batch: rows}) for rows in ("1", "128"))
+        return row(work, decode, "ONNX Runtime", decode["Speed-up"], prefill["Speed-up"])
+
+    (many,) = latest("engine batches", {"Model": "granite-Q4_0", "Requests": "16"})
+    (genai,) = latest("onnx model", {"Model": "SmolLM2, 4 bits"})
+    (encoder,) = latest("embed", {"Engine": "ONNX Runtime, int8"})
+    square = {"N x K": "4096 x 4096"}
+    return [
+        *(whole_model(spelt(file), "model", file) for file in ("smol-Q4_0", "granite-Q4_0", "granite-Q4_K_M")),
+        whole_model("Qwen3.5-0.8B's shapes, Q4_0", "families", "Qwen3.5-0.8B"),
+        row(
+            "Granite 1B, 16 requests at once", many, "ik_llama.cpp", re.search(r"\((.*)\)", many["ik_llama.cpp"])[1], ""
+        ),
+        row(
+            "SmolLM2-135M in onnxruntime-genai",
+            genai,
+            "ONNX Runtime",
+            genai["Decode speed-up"],
+            genai["Prefill speed-up"],
+        ),
+        row("all-MiniLM-L6-v2, 8 bits", encoder, "ONNX Runtime", "", encoder["bitmill's speed-up"]),
+        layer("A 4096 x 4096 layer, 2 bits", "matmul headline", square | {"Weights": "2 bits, block 64"}, "M"),
+        layer("A 4096 x 4096 layer, 4 bits", "matmul headline", square | {"Weights": "4 bits, block 32"}, "M"),
+        layer(
+            "Granite's experts, 4 bits",
+            "moe beside qmoe",
+            {"Shape": "Granite 1B", "Weights": "4 bits, block 32"},
+            "Tokens",
+        ),
+    ]
+
+
+def models():
+    rows = [*latest("model", TWO), *latest("grid types"), *latest("families", TWO)]
+    columns = [
+        "File",
+        "CPU",
+        "Decode, tokens/s",
+        "Decode speed-up",
+        "Of read limit",
+        "Prefill, tokens/s",
+        "Prefill speed-up",
+    ]
+    return table([row | {"File": spelt(row["File"])} for row in rows], columns)
+
+
+def selection(name, *columns, **wanted):
+    rows = [row | {key: spelt(row[key]) for key in ("File", "Model") if key in row} for row in latest(name, wanted)]
+    return table(rows, [*columns, "CPU"])
+
+
+def sizes(model):
+    rows = sorted(latest("sizes", {"Model": model}), key=lambda row: float(row["MB"]))
+    return table(rows, ["MB", "Quantizer", "Setting", "WikiText-2", "Python source", "German"])
+
+
+TABLES = {
+    "README.md": {"speed-ups": lambda: table(speed_ups())},
+    "docs/benchmarks.md": {
+        "models": models,
+        "start": lambda: selection(
+            "start", "File", "No cache, s", "Warm, s", "llama.cpp, s", "Peak memory when warm, MB"
+        ),
+        "batches": lambda: selection("engine batches", "Model", "Requests", "Tokens/s", "llama.cpp", "ik_llama.cpp"),
+        "genai": lambda: selection("onnx model", "Model", "Decode speed-up", "Prefill speed-up", "Resident MB"),
+        "pytorch": lambda: selection("pytorch", "Model", "Tokens/s", "Floats", "torchao"),
+    },
+    "docs/quantizing.md": {
+        "granite": lambda: sizes("granite-3.1-1b-a400m-instruct"),
+        "smol": lambda: sizes("SmolLM2-135M-Instruct"),
+        "trellis": lambda: selection("trellis speed", "Bits", "Levels of", "Decode, 2 threads", "Prefill, 2 threads"),
+    },
+}
+
+
+def filled(page):
+    """Its text, with each table between the markers that name it."""
+    text = (ROOT / page).read_text(encoding="utf-8")
+    return re.sub(r"(?s)(<!-- (\S+) -->\n).*?(<!-- end -->)", lambda m: f"{m[1]}{TABLES[page][m[2]]()}\n{m[3]}", text)
+
+
+def draw_chart():
+    import matplotlib.pyplot as plt
+
+    rows = speed_ups()
+    plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "bitmill", "font.size": 9}
+    figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
+    for offset, phase, colour in ((-0.2, "Decode", "#2a6f97"), (0.2, "Prefill", "#e09f3e")):
+        bars = {
+            at + offset: float(row[f"{phase} speed-up"][:-1]) for at, row in enumerate(rows) if row[f"{phase} speed-up"]
+        }
+        axes.bar_label(axes.barh(list(bars), list(bars.values()), 0.38, color=colour, label=phase), fmt=" %.1fx")
+    axes.set_yticks(
+        range(len(rows)), [f"{row['Work']}\nbeside {row['Beside']}, on {row['CPU']}" for row in rows], size=8
+    )
+    axes.axvline(1, color="black", linewidth=1)
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel("Speed-up over the peer, on two cores")
+    axes.legend(frameon=False, loc="upper right")
+    figure.savefig(ROOT / "docs" / "speed.svg", metadata={"Date": None})
+
+
+if __name__ == "__main__":
+    for page in TABLES:
+        (ROOT / page).write_text(filled(page), encoding="utf-8")
+    draw_chart()
