@@ -99,6 +99,8 @@ def test_the_commands(chat, tmp_path):
         terminal.send("/clear\r")
         assert saved(terminal, tmp_path / "b.json") == expected[:1]
         assert "JSON list" in terminal.send(f"/load {taken}\r").replace("\n", "")
+        (empty := tmp_path / "empty.json").write_text('[{"role": "system", "content": null}]')
+        assert "Loaded 1" in terminal.send(f"/load {empty}\r")
         terminal.send(f"/load {tmp_path / 'a.json'}\r")
         terminal.send("More\r")
         assert saved(terminal, tmp_path / "a.json") == [*expected, ("user", "More"), ("assistant", "Later.")]

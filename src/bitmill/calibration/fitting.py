@@ -30,6 +30,7 @@ from bitmill.formats.lazy import Tensor
 from bitmill.graph.operations import Experts, Linear
 from bitmill.ops import linear
 from bitmill.quant.floats import Floats
+from bitmill.quant.quantized import Quantized
 
 Fitted = dict[Key, Tensor]
 Encodings = Mapping[Key, Grid]
@@ -152,7 +153,7 @@ class _BlockFit:
         key = matrix.key
         if key in self._encodings:
             self._fitted[key] = codes = inputs.rounded(matrix.weights, self._encodings[key])
-            return linear.Linear(codes, matrix.bias)(x)
+            return _product(codes, matrix.bias, x)
         if recipe.fewest_bits(key.name) is not None:  # It is rounded to nearest, at a width that loses little.
             return matrix(x)
         self._fitted[key] = halves = inputs.fitted(matrix.weights).astype(np.float16)
@@ -171,7 +172,7 @@ class _BlockFit:
 
             def output(matrix: Matrix, inputs: Inputs, x: Floats) -> Floats:
                 fitted[matrix.key] = codes = inputs.rounded(matrix.weights, self._encodings[matrix.key])
-                return linear.Linear(codes, matrix.bias)(x)
+                return _product(codes, matrix.bias, x)
 
             rows = share.rows
             own_x = x[rows]
@@ -194,6 +195,11 @@ class _BlockFit:
             y[share.rows] += change
             self._fitted |= fitted
         return y
+
+
+def _product(codes: Quantized, bias: Floats | None, x: Floats) -> Floats:
+    """Beside 8-bit weights, rounded activations would be half of the error, and later fits would chase that noise."""
+    return linear.Linear(codes, bias, kernel="float" if codes.bits == 8 else "auto")(x)
 
 
 def _gathered(own: Tensors, fitted: Fitted) -> Shard:

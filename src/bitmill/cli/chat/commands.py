@@ -129,11 +129,13 @@ class Chat:
         try:
             messages = json.loads(content)
             plain = plain_messages(messages, conversation.model._decoder.graph.context) if messages != [] else []
-        except (TypeError, json.JSONDecodeError, RecursionError):
+        except json.JSONDecodeError as error:
+            raise ValueError(f"{path} must hold a JSON list of messages, and is not valid JSON: {error}") from None
+        except (TypeError, RecursionError):
             raise ValueError(f'{path} must hold a JSON list of {{"role": ..., "content": ...}} messages.') from None
         if not conversation.is_chat:
             raise ValueError("Each text is continued by itself here, with no chat template, so no chat can be loaded.")
-        system = plain.pop(0)["content"] if plain and plain[0]["role"] == "system" else None
+        system = plain.pop(0).get("content") if plain and plain[0]["role"] == "system" else None
         self._change(replace(conversation, system=system, turns=plain))
         self._own_files = {path}
         terminal.note(f"Loaded {len(messages)} messages.")
