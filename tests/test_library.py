@@ -164,3 +164,23 @@ def test_info_counts_the_weights_that_a_token_uses(tmp_path):
     assert 0 < found["answer_speed"][0] < found["answer_speed"][1]
     write_model(folder, tensors, model_type="novel")
     assert re.search("embed_tokens.*Does not run.*'novel'", command("info", folder).stdout, re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("run owner/tiny Hi --kv-bits 4", "kv_bits"),
+        ("run owner/tiny Hi --top-p 0", "top_p"),
+        ("serve owner/tiny --port 0 --kv-gb 0", "kv_gb"),
+        ("serve owner/tiny --port 0 --kernel fast", "kernel"),
+        ("quantize owner/tiny -o out --effort high", "effort"),
+        ("quantize owner/tiny -o out --calibration missing.txt", "missing.txt"),
+        ("quantize owner/tiny -o taken", "taken exists"),
+    ],
+)
+def test_a_bad_flag_is_refused_before_a_download(hub, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "taken").touch()
+    with pytest.raises((ValueError, OSError), match=message):
+        command(*arguments.split())
+    assert hub.requests == 0

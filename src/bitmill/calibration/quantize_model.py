@@ -1,6 +1,5 @@
 """From a float model to a quantized one on disk."""
 
-import os
 import tempfile
 import warnings
 from dataclasses import replace
@@ -9,15 +8,14 @@ from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
-from bitmill import checks
 from bitmill.calibration import scores, windows
 from bitmill.calibration.budget import Inventory
-from bitmill.calibration.destinations import destination
+from bitmill.calibration.choices import Choices, PathLike
 from bitmill.calibration.effort import EFFORTS
 from bitmill.calibration.fitting import fit
 from bitmill.calibration.hessian import uniform
 from bitmill.calibration.journal import Journal
-from bitmill.calibration.menus import OWN, WIDTHS
+from bitmill.calibration.menus import OWN
 from bitmill.calibration.report import Report, with_scores
 from bitmill.calibration.rotation import Rotated
 from bitmill.calibration.sensitivity import measure_sensitivity
@@ -30,10 +28,6 @@ from bitmill.runtime.memory import require_memory
 from bitmill.runtime.pool import get_num_threads
 from bitmill.runtime.progress import Progress, silently
 from bitmill.text.conventions import Conventions
-
-DEFAULT_BUDGET = 4.5
-
-PathLike = str | os.PathLike[str]
 
 
 def quantize_model(
@@ -60,15 +54,13 @@ def quantize_model(
     `effort` is "quick" or "thorough". Without `trellis`, a folder has only evenly spaced levels.
     `progress(what, done, total)` is called along the way.
     """
-    if effort not in list(EFFORTS):
-        raise ValueError(f"effort must be {' or '.join(map(repr, EFFORTS))}, not {effort!r}.")
+    choices = Choices(bits, bits_per_weight, calibration, calibrate, mix, effort, trellis, seed)
+    calibrated = choices.is_calibrated
     work = EFFORTS[effort]
-    calibrated = calibrate or calibration is not None or bits_per_weight is not None or effort != "quick"
-    _check_choices(bits, bits_per_weight, calibration, calibrate, calibrated, mix)
-    seed = checks.integer("seed", seed, 0, 2**64)
+    seed = int(seed)
     output = Path(output).expanduser()
     progress = progress or silently
-    target = destination(output, recipe.table_bits(bits, bits_per_weight), overwrite=overwrite)
+    target = choices.destination(output, overwrite=overwrite)
     source = find_checkpoint(hub_name_or_path)
     if source.is_quantized:
         raise ValueError(f"{hub_name_or_path} is quantized already. Run it as it is, or start from the float model.")
@@ -93,19 +85,18 @@ def quantize_model(
     graph = model.graph
     mix = mix and source.predicts and _can_write(source, hub_name_or_path, must=calibration is None)
     given = []
-    if calibration is not None:
-        given = windows.from_file(Path(calibration).expanduser(), tokenizer, graph, work.windows - work.mixed_in * mix)
+    if choices.text:
+        given = windows.from_file(choices.text, tokenizer, graph, work.windows - work.mixed_in * mix)
     menu = OWN.with_trellises(work.survivors) if trellis and target.menu is OWN else target.menu
     inventory = Inventory.of(source, graph, menu)
-    budget = DEFAULT_BUDGET if bits_per_weight is None else bits_per_weight
     if bits is None:
-        inventory.spare_bytes(budget)
+        inventory.spare_bytes(choices.budget)
     require_memory(
         f"Calibrating {hub_name_or_path}", inventory.working_bytes(graph, work.windows), "Do not calibrate it"
     )
     origin = (source.config.entries, source.text.tokenizer, conventions.template.source)
-    choices = (mix, bits, budget, effort, trellis, seed)
-    journal = Journal(graph, source.stored.files, origin, str(output.resolve()), given, choices)
+    settings = (mix, bits, choices.budget, effort, trellis, seed)
+    journal = Journal(graph, source.stored.files, origin, str(output.resolve()), given, settings)
     count = work.mixed_in if given else work.windows
     written = journal.once("text", partial(write_mix, source, conventions, count, seed, progress)) if mix else []
     text = windows.Windows.of(given + written, tokenizer, graph)
@@ -119,7 +110,7 @@ def quantize_model(
         if bits is None:
             advance = stages.advancing("Measuring sensitivity")
             sensitivity = measure_sensitivity(model, text, inventory, work, journal, advance)
-            encodings = inventory.allocate(budget, sensitivity.costs)
+            encodings = inventory.allocate(choices.budget, sensitivity.costs)
             table = sensitivity.table
         else:
             encodings = inventory.at_width(int(bits))
@@ -143,24 +134,3 @@ def _can_write(source: Checkpoint, name: PathLike, *, must: bool) -> bool:
         warnings.warn(f"{problem}, so it is calibrated on your text alone.", stacklevel=3)
         return False
     return True
-
-
-def _check_choices(
-    bits: int | str | None,
-    bits_per_weight: float | None,
-    calibration: PathLike | None,
-    calibrate: bool,
-    calibrated: bool,
-    mix: bool,
-) -> None:
-    recipe.check_bits(bits)
-    if bits is not None and bits_per_weight is not None:
-        raise ValueError("Give bits for one width, or bits per weight for a budget, but not both.")
-    if calibrate and calibration is not None:
-        raise ValueError("Give a calibration text, or let the model write one with calibrate, but not both.")
-    if calibrated and bits is not None and bits not in WIDTHS:
-        raise ValueError(f"Calibration takes bits from {WIDTHS[0]} to {WIDTHS[-1]}, not {bits!r}.")
-    if bits_per_weight is not None and not 0 < checks.number("bits_per_weight", bits_per_weight) <= 16:
-        raise ValueError(f"bits_per_weight must be above 0 and at most 16, not {bits_per_weight}.")
-    if not mix and calibration is None:
-        raise ValueError("Leaving out the mix needs a text of your own. Give one with --calibration.")

@@ -7,7 +7,6 @@ import typer
 import bitmill
 from bitmill.cli import fetching, terminal
 from bitmill.engine import loading, model
-from bitmill.ops.choice import check_kernel
 
 
 def _names_at_hand(incomplete: str) -> list[str]:
@@ -44,7 +43,7 @@ def fetch_draft(text: str) -> str | None:
 
 
 def load_model(name: str, bits: str | None, kernel: str, kv_bits: int, draft: str = "auto") -> model.Model:
-    check_kernel(kernel)
+    loading.check_options(parse_bits(bits), kernel, kv_bits, None, draft)
     fetching.fetch(name, parse_bits(bits), will_run=True)
     guesses = fetch_draft(draft)
     with terminal.progress_callback() as progress:

@@ -37,23 +37,14 @@ def quantize(
     as_json: options.Json = False,
 ) -> None:
     """Save a float model, quantized, as a self-contained folder, or for llama.cpp or ONNX Runtime."""
+    from bitmill.calibration.choices import Choices  # Here, so that the other commands start sooner.
+
     options.use_threads(threads)
-    fetching.fetch(model, options.parse_bits(bits))
+    choices = Choices(options.parse_bits(bits), bits_per_weight, calibration, calibrate, mix, effort, trellis, seed)
+    choices.destination(output.expanduser(), overwrite=overwrite)  # Refuses a bad one before any download.
+    fetching.fetch(model, choices.bits)
     with terminal.progress_callback() as progress:
-        report = bitmill.quantize_model(
-            model,
-            output,
-            bits=options.parse_bits(bits),
-            bits_per_weight=bits_per_weight,
-            calibration=calibration,
-            calibrate=calibrate,
-            mix=mix,
-            effort=effort,
-            trellis=trellis,
-            seed=seed,
-            overwrite=overwrite,
-            progress=progress,
-        )
+        report = bitmill.quantize_model(model, output, **asdict(choices), overwrite=overwrite, progress=progress)
     terminal.note(f"Wrote {output}: {report.nbytes / 1e6:.1f} MB, at {report.bits_per_weight:.2f} bits per weight.")
     if as_json:
         terminal.print_json(asdict(report))

@@ -11,7 +11,8 @@ import typer
 from bitmill.cli import options, prompts, terminal
 from bitmill.cli.chat.conversation import Conversation
 from bitmill.engine.results import Completion
-from bitmill.engine.settings import USUAL_TOKENS, Settings
+from bitmill.engine.settings import USUAL_TOKENS, Settings, sampling_of
+from bitmill.text.generation import Generation
 from bitmill.formats.settings import Settings as Json
 
 _OWN = "the model's own"
@@ -83,6 +84,7 @@ def run(
     if logit_bias:
         settings["logit_bias"] = cast(dict[int, float], _pairs("--logit-bias", logit_bias))
     settings["template_args"] = arguments | ({} if think is None else {"enable_thinking": think}) or None
+    sampling_of(settings, Generation())  # Refuses a bad setting before any download.
     conversation = Conversation(options.load_model(model, bits, kernel, kv_bits, draft), settings, system, markdown)
     if prompt is None:
         from bitmill.cli.chat.commands import Chat  # prompt_toolkit is slow to import.

@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from bitmill.cli import fetching, options, terminal
+from bitmill.engine import loading
 
 
 def serve(
@@ -35,6 +36,7 @@ def serve(
     from bitmill.server import app, guard, hosting, service, shelf
 
     options.use_threads(threads)
+    loading.check_options(options.parse_bits(bits), kernel, kv_bits, kv_gb, draft)
     rules = guard.Guard(api_key, allow_host or (), allow_origin or ())
     wishes: shelf.LoadOptions = {"bits": options.parse_bits(bits), "kernel": kernel, "kv_bits": kv_bits, "kv_gb": kv_gb}
     with hosting.listen(host, port) as listener:

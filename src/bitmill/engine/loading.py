@@ -70,14 +70,7 @@ def load_with_progress(
     kv_gb: float | None = None,
     draft: str | os.PathLike[str] | None = "auto",
 ) -> Model:
-    if kv_gb is not None and checks.number("kv_gb", kv_gb) <= 0:
-        raise ValueError(f"kv_gb must be above 0, not {kv_gb}.")
-    if not isinstance(draft, str | os.PathLike | None):
-        raise TypeError(f'draft must be "auto", "mtp", None or the name of a smaller model, not {draft!r}.')
-    check_kernel(kernel)
-    recipe.check_bits(bits)
-    if not hasattr(kv_bits, "__index__") or kv_bits not in KV_BITS:
-        raise ValueError(f"kv_bits must be 16 or 8, not {kv_bits!r}.")
+    check_options(bits, kernel, kv_bits, kv_gb, draft)
     source = find_checkpoint(name, revision)
     if not source.is_causal:
         raise ValueError(f"{name} is an encoder, and writes no text. Use bitmill.load_encoder, or `bitmill embed`.")
@@ -89,6 +82,17 @@ def load_with_progress(
         drafting = Draft(_smaller_model(str(draft), conventions, progress))
     budget = _usual_budget([decoder]) if kv_gb is None else int(kv_gb * 1e9)
     return Model(conventions, decoder, Options(budget, guesses=draft is not None, draft=drafting))
+
+
+def check_options(bits: int | str | None, kernel: str, kv_bits: int, kv_gb: float | None, draft: object) -> None:
+    recipe.check_bits(bits)
+    check_kernel(kernel)
+    if not hasattr(kv_bits, "__index__") or kv_bits not in KV_BITS:
+        raise ValueError(f"kv_bits must be 16 or 8, not {kv_bits!r}.")
+    if kv_gb is not None and checks.number("kv_gb", kv_gb) <= 0:
+        raise ValueError(f"kv_gb must be above 0, not {kv_gb}.")
+    if not isinstance(draft, str | os.PathLike | None):
+        raise TypeError(f'draft must be "auto", "mtp", None or the name of a smaller model, not {draft!r}.')
 
 
 def share_memory(models: list[Model]) -> None:

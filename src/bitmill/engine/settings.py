@@ -63,7 +63,7 @@ def make_request(
 ) -> Request:
     if unknown := sorted(settings.keys() - Settings.__annotations__.keys()):
         raise TypeError(f"There is no setting {unknown[0]!r}. The settings are {', '.join(Settings.__annotations__)}.")
-    generation = conventions.generation.overridden(**{name: settings.get(name) for name in _SAMPLING})
+    generation = sampling_of(settings, conventions.generation)
     checked_ids([token for token, _ in generation.logit_bias], graph)
     wanted = settings.get("max_tokens", USUAL_TOKENS)
     most_tokens = graph.context if wanted is None else checks.integer("max_tokens", wanted, 0, 2**31)
@@ -90,6 +90,10 @@ def make_request(
         alternatives=alternatives if settings.get("logprobs") or alternatives else None,
         rated_from=rated_from,
     )
+
+
+def sampling_of(settings: Settings, own: Generation) -> Generation:
+    return own.overridden(**{name: settings.get(name) for name in _SAMPLING})
 
 
 def tools_of(settings: Settings) -> Tools | None:
