@@ -142,7 +142,7 @@ def test_one_requests_error_harms_no_other(model, fault):
     model._scheduler.submit(good := model._request([1, 2], LONG))
     with pytest.raises(MemoryError if fault == "step" else ValueError):
         model.complete([9, 9], **LONG)
-    model._scheduler.run_until(good.has_ended)
+    model._scheduler.finish(good)
     assert Completion.of(good) == expected
 
 
@@ -160,7 +160,7 @@ def test_ctrl_c_in_one_requests_thread_harms_no_other(tmp_path):
     with pytest.raises(KeyboardInterrupt):
         model.complete([3])
     del model._decoder.forward
-    model._scheduler.run_until(good.has_ended)
+    model._scheduler.finish(good)
     assert Completion.of(good) == expected
 
 

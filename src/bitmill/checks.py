@@ -2,6 +2,7 @@
 
 import numbers
 import operator
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,12 @@ def number(name: str, value: Any) -> float:
     if not abs(float(value)) <= float(np.finfo(np.float32).max):
         raise ValueError(f"{name} must be finite in float32, not {value}.")
     return float(value)
+
+
+def listed(name: str, items: Iterable[Any], item: str = "one") -> list[Any]:
+    if isinstance(items, str | bytes | dict) or not isinstance(items, Iterable):
+        raise TypeError(f"{name} must be a list, not {type(items).__name__}. Put a single {item} in a list.")
+    return list(items)
 
 
 def floats(name: str, value: Any) -> NDArray[Any]:

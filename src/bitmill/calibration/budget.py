@@ -132,7 +132,7 @@ class Inventory:
         while changes:
             _, index, new = heapq.heappop(changes)
             if (cost := groups[index].sizes[new] - groups[index].sizes[chosen[index]]) <= spare:
-                spare = spare - cost
+                spare -= cost
                 chosen[index] = new
             for change in best_change(index):
                 heapq.heappush(changes, change)

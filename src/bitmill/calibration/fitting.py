@@ -184,7 +184,7 @@ class _BlockFit:
             inner = expert.activated(np.hstack([output(matrix, inputs, own_x) for matrix in expert.first]))
             # The least that adds up to what is owed.
             own_part = None if owed is None else owed[rows] * (share.gains / all_gains[rows])[:, None]
-            inputs = Inputs(exact_inner, inner, emphasis, self._model.turn_of_neurons(inner.shape[1]), own_part)
+            inputs = Inputs(exact_inner, inner, emphasis, self._model.turn_of_width(inner.shape[1]), own_part)
             change = output(expert.last, inputs, inner)
             change *= share.gains[:, None]
             return fitted, change

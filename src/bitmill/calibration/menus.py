@@ -24,8 +24,7 @@ class Menu:
         return replace(self, grids=[*(TrellisGrid(coding, survivors) for coding in TRELLISES.values()), *self.grids])
 
 
-LEVELS = [Encoding(bits, block) for bits in WIDTHS for block in (128, 64, 32)]
-OWN = Menu(LEVELS, lambda key: key, router_bytes=2)
+OWN = Menu([Encoding(bits, block) for bits in WIDTHS for block in (128, 64, 32)], lambda key: key, router_bytes=2)
 
 GGUF = Menu(
     [

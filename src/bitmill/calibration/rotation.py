@@ -88,10 +88,10 @@ class Rotated:
         """For matrices that read these rows. Those that a rotation has evened out need none."""
         maker = self.structure.makers[rows]
         is_even = isinstance(maker, Attention) or (isinstance(maker, RmsNorm) and maker.inputs[0] in self._streams)
-        return NO_TURN if is_even else self.turn_of_neurons(columns)
+        return NO_TURN if is_even else self.turn_of_width(columns)
 
-    def turn_of_neurons(self, neurons: int) -> Turn:
-        return NO_TURN if self.must_fold else turn_for(neurons)
+    def turn_of_width(self, columns: int) -> Turn:
+        return NO_TURN if self.must_fold else turn_for(columns)
 
     def _sums(self) -> list[Add]:
         return [block.last_sum for layer in self.structure.layers for block in layer if block.last_sum]

@@ -119,7 +119,7 @@ class _Walk:
             hessian = Hessian.of(x[self.probed :], emphasis[self.probed :], turn)
             if isinstance(first, Experts):
                 inners = interpreter.inners[first]
-                inner_turn = model.turn_of_neurons(inners[0].shape[1])
+                inner_turn = model.turn_of_width(inners[0].shape[1])
                 experts = ExpertTrials(
                     interpreter.mixtures[first], x, inners, matters, self.probed, hessian, inner_turn
                 )

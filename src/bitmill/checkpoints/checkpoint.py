@@ -19,7 +19,7 @@ from bitmill.formats.tables import Table
 from bitmill.graph.recording import Graph
 from bitmill.models import read_config
 from bitmill.models.edits import rows_of
-from bitmill.quant.quantized import Quantized
+from bitmill.quant.quantized import Quantized, gate_and_up_rows
 from bitmill.text.files import TextFiles
 from bitmill.text.sentences import SentenceSettings
 
@@ -154,7 +154,6 @@ def _split_gate_up(source: Path, name: str, read: Callable[[], Tensor], interlea
             raise FormatError(
                 f"{source}: the tensor for {name} cannot hold gate and up rows in shape {list(both.shape)}."
             )
-        count = both.shape[1] // 2
-        return rows_of(both, np.s_[:, which::2] if interleaved else np.s_[:, which * count : (which + 1) * count])
+        return rows_of(both, gate_and_up_rows(both.shape[1], interleaved=interleaved)[which])
 
     return {name.replace("gate_up", part): partial(half, which) for which, part in enumerate(("gate", "up"))}

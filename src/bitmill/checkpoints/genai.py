@@ -20,6 +20,7 @@ from bitmill.graph.operations import Operation, Rope, Routing, Rows
 from bitmill.graph.recording import Graph
 from bitmill.kernels.rowwise.activation import Activation
 from bitmill.models.edits import rows_of
+from bitmill.quant.quantized import gate_and_up_rows
 from bitmill.regions.operations import Angles, Gather, GroupQuery, Mixture, Turn
 from bitmill.regions.partition import Partition
 from bitmill.regions.region import Region
@@ -177,8 +178,7 @@ class _Translation:
             )
             if half is None:
                 return whole
-            count = whole.shape[1] // 2
-            return rows_of(whole, np.s_[:, half::2] if fusion == 1 else np.s_[:, half * count : (half + 1) * count])
+            return rows_of(whole, gate_and_up_rows(whole.shape[1], interleaved=fusion == 1)[half])
 
         stem = f"experts {len(self.tensors)}"
         for part, fc, half in (("gate", "fc1", 0), ("up", "fc1", 1), ("down", "fc2", None)):

@@ -96,7 +96,7 @@ def by_layer(checkpoint: Checkpoint, progress: Progress) -> Iterator[Shard]:
             shard = {}
             for name, tensor in zip(names, pool.map(lambda name: tensors[name](), names), strict=True):
                 shard[name] = tensor
-                done = done + 1
+                done += 1
                 progress("Quantizing", done, len(tensors))
             yield shard
 

@@ -12,8 +12,8 @@ from bitmill.cli import options, prompts, terminal
 from bitmill.cli.chat.conversation import Conversation
 from bitmill.engine.results import Completion
 from bitmill.engine.settings import USUAL_TOKENS, Settings, sampling_of
-from bitmill.text.generation import Generation
 from bitmill.formats.settings import Settings as Json
+from bitmill.text.generation import Generation
 
 _OWN = "the model's own"
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from bitmill import checks
 from bitmill.engine.batch import Feed
 from bitmill.engine.decoder import Decoder
 from bitmill.quant.floats import Floats
@@ -134,9 +135,7 @@ def batches_of(texts: list[str]) -> Iterator[range]:
 
 
 def _strings(name: str, texts: Iterable[str]) -> list[str]:
-    if isinstance(texts, str | bytes) or not isinstance(texts, Iterable):
-        raise TypeError(f"{name} must be a list of strings, not {type(texts).__name__}. Put a single text in a list.")
-    listed = list(texts)
+    listed = checks.listed(name, texts, "text")
     if wrong := [index for index, text in enumerate(listed) if not isinstance(text, str)]:
         raise TypeError(f"{name}[{wrong[0]}] must be a string, not {type(listed[wrong[0]]).__name__}.")
     return listed

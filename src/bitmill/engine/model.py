@@ -5,6 +5,7 @@ from typing import Any, Unpack
 
 from numpy.typing import ArrayLike
 
+from bitmill import checks
 from bitmill.engine.batch import Feed
 from bitmill.engine.decoder import Decoder
 from bitmill.engine.prefixes import as_tokens, common_length
@@ -54,14 +55,14 @@ class Model:
 
     def complete_many(self, prompts: Iterable[Prompt], **settings: Unpack[Settings]) -> list[Completion]:
         """In order. They are decoded together, and each is what `complete` gives alone."""
-        requests = [self._request(prompt, settings) for prompt in _listed("prompts", prompts)]
+        requests = [self._request(prompt, settings) for prompt in checks.listed("prompts", prompts)]
         return list(map(Completion.of, self._finished(requests)))
 
     def score(self, prompt: Prompt, continuations: Iterable[str | Sequence[int]], *, raw: bool = False) -> list[Score]:
         """How likely each continuation is after the prompt. What they share is computed once."""
         start, opening = encode_prompt(self._conventions, self._decoder.graph, prompt, {"raw": raw})
         text = prompt if isinstance(prompt, str) and not opening else None
-        return self._score([self._joined(start, text, each) for each in _listed("continuations", continuations)])
+        return self._score([self._joined(start, text, each) for each in checks.listed("continuations", continuations)])
 
     def encode(self, text: str) -> list[int]:
         """Token ids, with the first token that the model expects, if any. No chat template is applied."""
@@ -104,7 +105,7 @@ class Model:
             for request in requests:
                 self._scheduler.submit(request)
             for request in requests:
-                self._scheduler.run_until(request.has_ended)
+                self._scheduler.finish(request)
                 request.raise_any_error()
         finally:
             self._scheduler.cancel(*requests)
@@ -127,9 +128,3 @@ class Model:
             request.raise_any_error()
         finally:
             self._scheduler.cancel(request)
-
-
-def _listed(name: str, items: Iterable[Any]) -> list[Any]:
-    if isinstance(items, str | bytes | dict) or not isinstance(items, Iterable):
-        raise TypeError(f"{name} must be a list, not {type(items).__name__}. Put a single one in a list.")
-    return list(items)

@@ -101,9 +101,6 @@ class Request:
         elif self.answer_length >= self.most_tokens:
             self._finish("length")
 
-    def has_ended(self) -> bool:
-        return self.is_done
-
     def raise_any_error(self) -> None:
         if self.error:
             raise self.error

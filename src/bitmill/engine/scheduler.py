@@ -63,6 +63,9 @@ class Scheduler:
         if any(request.is_cancelled for request in requests):
             self._alone(self._retire, unless=lambda: self._is_taken)
 
+    def finish(self, request: Request) -> None:
+        self.run_until(lambda: request.is_done)
+
     def run_until(self, is_ready: Callable[[], bool]) -> None:
         while not is_ready():
             self._alone(self._step, unless=is_ready)

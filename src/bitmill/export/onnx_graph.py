@@ -55,10 +55,8 @@ def inexpressible(graph: Graph) -> str | None:
             case ops.Activate():
                 fits = operation.function == "tanh" and operation.gain is None
             case ops.Experts(routing=routing, is_gated=True, selection_bias=None, gains=None):
-                fits = routing == Routing(routing.k, routing.normalize) and operation.activation.name in (
-                    "silu",
-                    "swiglu",
-                )
+                is_swiglu = operation.activation.name in ("silu", "swiglu")
+                fits = is_swiglu and routing == Routing(routing.k, routing.normalize)
             case _:
                 fits = isinstance(operation, ops.Embed | ops.Linear | ops.Add | ops.Clip)
         if not fits:

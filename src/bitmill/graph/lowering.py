@@ -66,7 +66,7 @@ class Lowering:
 
     def stage(self, operations: Sequence[Operation], weights: Weights) -> list[Step]:
         """What passes between stages is in `hidden`, and the last stage writes `output`."""
-        places: dict[Rows, Place] = {**dict.fromkeys(self._streams, self._frame.stream), **self._passed_on}
+        places = self._between_stages()
         places |= {each.output: self.output for each in self.graph.stages[-1][-1:]}
         if head := self.graph.head:  # Whatever follows it works in place.
             places[head.output] = self.output
@@ -81,13 +81,16 @@ class Lowering:
         last = max(index for index, operation in enumerate(layer) if remembers(operation))
         if any(isinstance(each, ops.Recurrent | ops.Add) for each in layer[: last + 1]):
             return None
-        places: dict[Rows, Place] = {**dict.fromkeys(self._streams, self._frame.stream), **self._passed_on}
+        places = self._between_stages()
         steps: list[Step] = []
         for operation, own in lower(self._frame, layer, weights, places):
             steps += own
             if operation is layer[last]:
                 break
         return steps[:-1]  # The last attends.
+
+    def _between_stages(self) -> dict[Rows, Place]:
+        return {**dict.fromkeys(self._streams, self._frame.stream), **self._passed_on}
 
     def _give_memory(self, operation: Operation) -> None:
         frame = self._frame

@@ -56,11 +56,8 @@ def _floats_and_weights(
     weights = [t if isinstance(t, Quantized) else quantize(f) for t, f in zip(tensors, floats, strict=True)]
     if isinstance(tensors[0], Quantized):
         return floats, weights, None
-    return (
-        floats,
-        weights,
-        float(np.mean([relative_error(w.dequantize(), f) for w, f in zip(weights[:8], floats, strict=False)])),
-    )
+    errors = [relative_error(w.dequantize(), f) for w, f in zip(weights[:8], floats, strict=False)]
+    return floats, weights, float(np.mean(errors))
 
 
 def measure_linear(

@@ -14,7 +14,7 @@ from bitmill.ops import arrays
 from bitmill.ops.moe import check_activation, kernel_names, make_mixture
 from bitmill.ops.route import check_k
 from bitmill.quant.floats import Floats
-from bitmill.quant.quantized import Quantized
+from bitmill.quant.quantized import Quantized, gate_and_up_rows
 from bitmill.runtime.places import Argument, Buffer, Place
 from bitmill.runtime.plan import Plan, Step
 from bitmill.simd.types import I32
@@ -82,11 +82,7 @@ class QMoE:
         down = read("fc2")
         intermediate_size = down[0].shape[-1]
         if fusion:
-            halves = (
-                (np.s_[:, 0::2], np.s_[:, 1::2])
-                if fusion == 1
-                else (np.s_[:, :intermediate_size], np.s_[:, intermediate_size:])
-            )
+            halves = gate_and_up_rows(2 * intermediate_size, interleaved=fusion == 1)
             first = [(fc1.take(rows), None if bias is None else bias[rows]) for rows in halves]
         else:
             first = [(fc1, bias), *([read("fc3")] if has_fc3 else [])]

@@ -214,3 +214,8 @@ def unquantized(name: str, floats: NDArray[Any]) -> Quantized:
     else:
         floats = checks.finite_float32(name, floats)
     return Quantized(floats.shape, PLAIN_FLOATS[floats.dtype.name], np.ascontiguousarray(floats).view(np.uint8), (), 0)
+
+
+def gate_and_up_rows(rows: int, *, interleaved: bool) -> list[tuple[slice, slice]]:
+    """The two indices into experts that hold both: in turns, or one after the other."""
+    return [np.s_[:, 0::2], np.s_[:, 1::2]] if interleaved else [np.s_[:, : rows // 2], np.s_[:, rows // 2 :]]

@@ -82,7 +82,7 @@ class _Worker:
     def _row(self, request: Request | Exception) -> dict[str, Any]:
         if isinstance(request, Exception):
             return {"finish_reason": "error", "error": str(request)}
-        self._model._scheduler.run_until(request.has_ended)
+        self._model._scheduler.finish(request)
         if request.error:
             return self._row(request.error)
         done = Completion.of(request)

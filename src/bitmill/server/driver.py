@@ -30,7 +30,7 @@ class Run:
 
     @property
     def is_done(self) -> bool:
-        return all(map(Request.has_ended, self.requests)) or any(request.error for request in self.requests)
+        return all(each.is_done for each in self.requests) or any(each.error for each in self.requests)
 
     def is_due(self, is_end_of_turn: bool) -> bool:
         """The first token never waits for the end of a turn."""

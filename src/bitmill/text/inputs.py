@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from bitmill.text.tokenizer import Tokenizer
+from bitmill.text.tokenizer import TOKENS_PER_CUT, Tokenizer
 
 _LETTERS_PER_TOKEN = 16  # A first guess at how much of a long text is needed.
-_TOKENS_PER_CUT = 64  # More than cutting a text short can change.
 
 
 class Tokens(NamedTuple):
@@ -43,10 +42,10 @@ class Inputs:
 
     def _start_of(self, text: str) -> list[int]:
         """At least as many tokens as fit, without tokenizing much more."""
-        letters = _LETTERS_PER_TOKEN * (self.longest + _TOKENS_PER_CUT)
+        letters = _LETTERS_PER_TOKEN * (self.longest + TOKENS_PER_CUT)
         while True:
             part = text[:letters].lower() if self._lowercases else text[:letters]
             ids = self._tokenizer.encode(part, add_start=False, parse_specials=False)
-            if letters >= len(text) or len(ids) > self.longest + _TOKENS_PER_CUT:
+            if letters >= len(text) or len(ids) > self.longest + TOKENS_PER_CUT:
                 return ids
             letters *= 4

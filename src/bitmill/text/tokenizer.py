@@ -16,7 +16,7 @@ from bitmill.text import limits
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _SLICE = 1 << 16  # Characters that are counted at a time.
-_TOKENS_PER_CUT = 64  # More than cutting a text in two can add.
+TOKENS_PER_CUT = 64  # More than cutting a text can add or change.
 
 # How byte-level vocabularies spell each byte: as itself if it is visible, and otherwise from U+0100 on.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
@@ -66,7 +66,7 @@ class Tokenizer:
         limits.require_few_characters(len(text), context)
         count = 0
         for first in range(0, len(text) if len(text) > max(context, _SLICE) else 0, _SLICE):
-            count += len(self.encode(text[first : first + _SLICE], add_start=False)) - _TOKENS_PER_CUT
+            count += len(self.encode(text[first : first + _SLICE], add_start=False)) - TOKENS_PER_CUT
             if count > context:
                 raise limits.PromptTooLong(f"over {count:,} tokens", context)
 

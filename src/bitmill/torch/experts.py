@@ -14,6 +14,7 @@ from bitmill.kernels.experts.mixture import Mixture
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.rowwise.activation import Activation
 from bitmill.ops.moe import MoE
+from bitmill.quant.quantized import gate_and_up_rows
 from bitmill.torch.matrix import Matrix, floats_of, handle_for, like, needs_gradient, owner_of
 from bitmill.torch.state import HoldsPacked
 from bitmill.torch.threads import on_torch_threads
@@ -41,8 +42,7 @@ def projections(block: Any) -> Iterator[tuple[str, Tensor, Tensor | None]]:
         if name != "gate_up_proj":
             yield name.removesuffix("_proj"), weights, bias
             continue
-        half = weights.shape[1] // 2
-        rows = (np.s_[:, :half], np.s_[:, half:]) if block.is_concatenated else (np.s_[:, 0::2], np.s_[:, 1::2])
+        rows = gate_and_up_rows(weights.shape[1], interleaved=not block.is_concatenated)
         for part, own in zip(("gate", "up"), rows, strict=True):
             yield part, weights[own], None if bias is None else bias[own]
 

@@ -142,7 +142,7 @@ class _Cursor:
 
     def _take(self, count: int) -> bytes:
         start = self._at
-        self._at = self._at + count
+        self._at += count
         if self._at > self._end:
             raise self._damaged("it runs past the end")
         return self._content[start : self._at]

@@ -53,12 +53,8 @@ def fold_constants(view: View) -> None:
     left = []
     for node in view.nodes:
         is_known = not node.domain and node.operator in _OPERATORS and not node.attributes.keys() - {"allowzero"}
-        if (
-            is_known
-            and node.inputs
-            and view.constants.keys() >= set(node.inputs)
-            and not node.attributes.get("allowzero")
-        ):
+        is_constant = bool(node.inputs) and view.constants.keys() >= set(node.inputs)
+        if is_known and is_constant and not node.attributes.get("allowzero"):
             view.constants[node.outputs[0]] = functools.cache(functools.partial(compute, node))
             view.types[node.outputs[0]] = view.types[node.inputs[0]]
         else:

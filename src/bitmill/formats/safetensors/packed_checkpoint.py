@@ -81,15 +81,9 @@ class PackedCheckpoint(LazyWeights):
         elif method == "bitnet" and name.endswith("_proj.weight") and not self._is_exempt(layer):
             if self._config.get("quantization_mode") == "online":
                 self._join(layer, "BitNet", packed_layers.bitnet_in_training, beside("weight"))
-        elif (match := re.fullmatch(r"(.+)([._])blocks", name)) and (
-            scales := f"{match[1]}{match[2]}scales"
-        ) in self._raw:
-            self._join(
-                match[1].removesuffix("_weight"),
-                "MXFP4",
-                packed_layers.mxfp4_experts,
-                {"blocks": name, "scales": scales},
-            )
+        elif name.endswith((".blocks", "_blocks")) and (scales := f"{name.removesuffix('blocks')}scales") in self._raw:
+            experts = name[: -len(".blocks")].removesuffix("_weight")
+            self._join(experts, "MXFP4", packed_layers.mxfp4_experts, {"blocks": name, "scales": scales})
 
     def _recognize_scaled(self, name: str) -> None:
         """Fused experts have no `.weight` in their names."""

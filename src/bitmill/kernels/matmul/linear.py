@@ -70,13 +70,9 @@ def project(b: Builder) -> None:
     panels = tiles.value.ceil_div(panel_tiles(b))  # Columns are cut first, since each cut of rows unpacks them again.
     across = (call.rows >= _FEWEST_ROWS).select(across.max(wanted).min(panels).max(1), across)
     down = (wanted // across).min(call.rows // _FEWEST_ROWS).max(1)
-    with parallel(b, call, across * down, across, down, is_tapered, tiles.value, is_last=True) as (
-        b,
-        call,
-        index,
-        known,
-    ):
-        across, down, is_tapered, all_tiles = known
+    known = (across, down, is_tapered, tiles.value)
+    with parallel(b, call, across * down, *known, is_last=True) as (b, call, index, passed):
+        across, down, is_tapered, all_tiles = passed
         tapering = tapering_share(all_tiles, index, call.threads)
         first, stop = map(is_tapered.select, tapering, share_of_tiles(all_tiles, index % across, across, call.rows))
         _multiply(b, call, (first, stop), share(call.rows, index // across, down))

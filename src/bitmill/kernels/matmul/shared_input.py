@@ -54,12 +54,8 @@ def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
 
 def pack_x_rows(b: Builder, call: InputCall, shared: SharedInput) -> None:
     """From x to the start of its scratch memory."""
-    with parallel_rows(b, call, call.rows, Matrix(shared.matrices).inputs, shared.address) as (
-        b,
-        call,
-        row,
-        (address,),
-    ):
+    inputs = Matrix(shared.matrices).inputs
+    with parallel_rows(b, call, call.rows, inputs, shared.address) as (b, call, row, (address,)):
         shared = SharedInput(address)
         with b.loop(0, shared.form_count) as form:
             matrix = Matrix(shared.matrices, shared.forms[form])

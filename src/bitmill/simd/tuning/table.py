@@ -14,9 +14,8 @@ _ARM = Tuning(dot_tile=Tile(4, 4), panel_tile=Tile(4, 4), lut_rows=5, float_tile
 # What follows from an instruction set's registers and instruction counts.
 BY_TARGET = {
     "avx2": _YMM._replace(lut_widths=(1, 2)),
-    "avxvnni": _YMM._replace(
-        lut_widths=(1,)
-    ),  # For 128 two-bit weights and a row, `dot` takes 4 instructions, `lut` 6.
+    # For 128 two-bit weights and a row, `dot` takes 4 instructions, `lut` 6.
+    "avxvnni": _YMM._replace(lut_widths=(1,)),
     "avx512": _ZMM._replace(lut_widths=(1,)),
     "avx512 without VNNI": _ZMM._replace(lut_widths=(1, 2)),
     "neon": _ARM._replace(lut_widths=(1, 2)),  # For 32 two-bit weights and a row, `lut` takes 3 instructions, `dot` 4.
