@@ -1,5 +1,12 @@
 """Real models' constrained answers and scores, and the multi-token head, beside transformers."""
 
+import json
+import os
+import re
+import subprocess
+import sys
+
+import manual
 import numpy as np
 import pytest
 import torch
@@ -47,6 +54,22 @@ def test_the_harness_gets_what_its_own_adapter_gives():
     assert found == pytest.approx(expected, rel=1e-3)
     found, expected = ask("generate_until", (start, {"until": ["."], "max_gen_toks": 9, "do_sample": False}))
     assert found == expected
+
+
+def test_the_manuals_command_for_the_harness(tmp_path):
+    """With a task of two questions in place of the one that would be downloaded."""
+    rows = [{"q": f"The capital of {land} is", "a": index} for index, land in enumerate(("France", "Italy"))]
+    (tmp_path / "rows.json").write_text(json.dumps(rows))
+    data = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.json"}}, "test_split": "test"}
+    form = {"doc_to_text": "q", "doc_to_choice": ["Paris", "Rome"], "doc_to_target": "a"}
+    task = {"task": "capitals", "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
+    (tmp_path / "capitals.yaml").write_text(json.dumps(task | data | form))
+    command = manual.examples("docs/answers.md", "sh")[0].splitlines()[-1]
+    _, *words = command.replace("MODEL", SMOL).replace("hellaswag", "capitals.yaml").split()
+    environment = os.environ | {"HF_DATASETS_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
+    locate(SMOL)
+    printed = subprocess.check_output([sys.executable, *words], cwd=tmp_path, env=environment, text=True)
+    assert re.search(r"capitals.*acc.*\|\s*1(\.0*)?\|", printed)
 
 
 def test_a_multi_token_head_has_the_references_logits(tmp_path):
