@@ -15,6 +15,7 @@ from bitmill import jit
 from bitmill.kernels.attention.pages import PAGE, Heads, Paged, PageLayout
 from bitmill.kernels.attention.segment import Queries
 from bitmill.kernels.attention.softmax import Softmax
+from bitmill.kernels.attention.upcoming import STREAMS, Upcoming
 from bitmill.kernels.tokens import TokensCall
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import RowsOf, parallel, parallel_rows, share
@@ -179,14 +180,22 @@ def _attend_tile(
     oldest = _oldest_seen(job, queries.positions[0])
     is_whole = (taken[1] - taken[0]).eq(segments)
     stop = (queries.positions[count - 1] + 1).min((oldest // SEGMENT + taken[1]) * SEGMENT)
+
+    def upcoming(page: Value) -> Upcoming:
+        numbers = ((page + ahead).min((stop - 1) // PAGE) for ahead in range(STREAMS))
+        return Upcoming(layout, [job.head_page(layout, token, each, kv_head) for each in numbers])
+
+    first_page = ((oldest // SEGMENT + taken[0]) * SEGMENT).max(oldest) // PAGE
+    is_of_prompt = count.eq(Queries.most(b))  # Then other tiles keep its pages in the cache.
+    with b.when(((first_page + 1) * PAGE < stop) & ~is_of_prompt):
+        upcoming(first_page).catch_up()
     with b.loop(*taken) as segment:
         start = (oldest // SEGMENT + segment) * SEGMENT
         with b.loop(0, count) as query:
             Softmax(layout, in_segment, query).clear()
         with b.loop(start.max(oldest) // PAGE, stop.min(start + SEGMENT).ceil_div(PAGE)) as page:
-            following = (page + 1).min((stop - 1) // PAGE)
-            own, upcoming = (job.head_page(layout, token, each, kv_head) for each in (page, following))
-            queries.attend(own, upcoming, page * PAGE, job.window, partial(adjusted, page), in_segment)
+            own = job.head_page(layout, token, page, kv_head)
+            queries.attend(own, upcoming(page + 1), page * PAGE, job.window, partial(adjusted, page), in_segment)
         with b.loop(0, count) as query:
             with b.when(is_whole):
                 Softmax(layout, joined, query).join(Softmax(layout, in_segment, query))

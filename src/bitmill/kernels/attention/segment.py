@@ -5,14 +5,14 @@ from functools import partial
 
 from bitmill.kernels.attention.pages import PAGE, HeadPage, PageLayout, to_integers
 from bitmill.kernels.attention.softmax import Softmax
+from bitmill.kernels.attention.upcoming import LEVEL, STREAMS, Upcoming
 from bitmill.kernels.matmul.accumulators import strip_vectors
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE
-from bitmill.simd.types import F32, I16, I32, I64, U8
+from bitmill.simd.types import F32, I16, I32, I64
 from bitmill.simd.values import Value
 
 _UNROLL = 8  # Dimensions or positions.
-_STREAMS = 4
 
 
 class Queries:
@@ -39,13 +39,13 @@ class Queries:
     def attend(
         self,
         page: HeadPage,
-        upcoming: HeadPage,
+        upcoming: Upcoming,
         first_position: Value,
         window: Value,
         adjust: Callable[[Value, Value], Value],
         results: Value,
     ) -> None:
-        """Adds a page to each query's `Softmax` in `results`, and prefetches the upcoming one.
+        """Adds a page to each query's `Softmax` in `results`, and prefetches as much of the upcoming ones.
 
         `adjust(query, scores)` gives the page's scores as they are to count.
         """
@@ -53,19 +53,16 @@ class Queries:
         layout = self._layout
         stride = self._stride
         height = b.target.tuning.attention_tile.rows
-        level = b.target.tuning.deepest_prefetch
         products = b.stack(I32, height * stride)
         weights = b.stack(I16, height * stride)
         kept, totals = (b.stack(F32, height) for _ in range(2))
         multiply = _product_function(b, layout, stride)
 
         def each_row(rows: Value, first: Value, turn: int) -> Iterator[Value]:
-            """Keeps memory busy during the softmax, with the first lines of the upcoming values."""
+            """Keeps memory busy during the softmax."""
             with b.loop(0, rows) as row:
                 with b.when(first.eq(0)):
-                    lines = upcoming.values.view(U8) + (rows * turn + row) * CACHE_LINE
-                    for stream in range(_STREAMS):
-                        (lines + stream * (PAGE * layout.strip * layout.element.nbytes // _STREAMS)).prefetch(level)
+                    upcoming.prefetch(upcoming.during_values + (rows * turn + row) * CACHE_LINE)
                 yield row
 
         with b.loop(0, self._count, height) as first:
@@ -73,8 +70,9 @@ class Queries:
             filled = (self.positions[first + rows - 1] + 1 - first_position).min(PAGE)
             queries = self._integers + first * stride
             with b.loop(0, filled, layout.strip) as strip:
-                keys, ahead = (each.keys + strip * layout.padded_key for each in (page, upcoming))
-                multiply(rows, queries, keys, first.eq(0).select(ahead, keys), layout.padded_key, products + strip)
+                first_key = strip * layout.padded_key
+                streams = upcoming.streams(0, first_key)
+                multiply(rows, queries, page.keys + first_key, layout.padded_key, products + strip, *streams)
             # Each part is one long chain of results. In loops of their own, several rows' chains overlap.
             for row in each_row(rows, first, 0):
                 newest = self.positions[first + row] - first_position
@@ -88,24 +86,25 @@ class Queries:
             for row in each_row(rows, first, 2):
                 Softmax.round_weights(products + row * stride, totals[row], weights + row * stride)
             with b.loop(0, layout.padded_value, layout.strip) as strip:
-                values, ahead = (each.values + strip * PAGE for each in (page, upcoming))
-                multiply(rows, weights, values, first.eq(0).select(ahead, values), filled, products + strip)
-            for line in range(0, 2 * PAGE, CACHE_LINE // F32.nbytes):
-                (upcoming.key_steps + line).prefetch(level)
+                streams = upcoming.streams(upcoming.during_values, strip * PAGE)
+                multiply(rows, weights, page.values + strip * PAGE, filled, products + strip, *streams)
+            upcoming.prefetch_rest()
             with b.loop(0, rows) as row:
                 Softmax(layout, results, first + row).add_values(products + row * stride, kept[row], totals[row])
 
 
 def _product_function(outer: Builder, layout: PageLayout, stride: int) -> Value:
-    """f(rows, left, strip, ahead, count, out): out[r] = sum over i below count of left[r][i] * strip[i], exactly."""
+    """f(rows, left, strip, count, out, *streams): out[r] = sum over i below count of left[r][i] * strip[i], exactly.
+
+    Meanwhile it prefetches as many bytes as it reads, from the streams in turn.
+    """
     b, address = outer.function()
     rows = b.parameter(I64)
     left = b.parameter(I16.pointer)
     strip = b.parameter(layout.element.pointer)
-    ahead = b.parameter(layout.element.pointer)
     count = b.parameter(I64)
     out = b.parameter(I32.pointer)
-    streams = [ahead + count * (layout.strip // _STREAMS * stream) for stream in range(_STREAMS)]
+    streams = [b.parameter(layout.element.pointer) for _ in range(STREAMS)]
     target = b.target
     lanes = target.lanes
     tile = target.tuning.attention_tile
@@ -116,13 +115,12 @@ def _product_function(outer: Builder, layout: PageLayout, stride: int) -> Value:
             with b.loop(0, count, _UNROLL) as first:
                 corner = strip + (first * layout.strip + column * 2)
                 factors = left + first
-                # Several streams through the upcoming strip, as in `gemv`.
-                offset = (first * layout.strip + column * _UNROLL) // _STREAMS
-                lines = range(0, vectors * lanes * _UNROLL // _STREAMS, 8 * CACHE_LINE // layout.bits)
-                places = [(stream, line) for line in lines for stream in range(_STREAMS)]
+                offset = (first * layout.strip + column * _UNROLL) // STREAMS
+                lines = range(0, vectors * lanes * _UNROLL // STREAMS, 8 * CACHE_LINE // layout.bits)
+                places = [(stream, line) for line in lines for stream in range(STREAMS)]
                 for i in range(0, _UNROLL, 2):
                     for stream, element in places[len(places) * i // _UNROLL : len(places) * (i + 2) // _UNROLL]:
-                        (streams[stream] + offset + element).prefetch(target.tuning.deepest_prefetch)
+                        (streams[stream] + offset + element).prefetch(LEVEL)
                     line = [
                         (corner + (i * layout.strip + 2 * v * lanes)).load(2 * lanes).to(I16) for v in range(vectors)
                     ]
