@@ -15,6 +15,7 @@ from bitmill.checkpoints.opening import open_checkpoint
 from bitmill.cli import terminal
 from bitmill.cli.app import app
 from bitmill.formats.hub.sizes import most_sensible
+from bitmill.library import outlook
 from bitmill.library.outlook import Work
 
 GB = 10**9
@@ -154,7 +155,8 @@ def test_info_counts_the_weights_that_a_token_uses(tmp_path):
     folder = write_model(tmp_path / "m", tensors, model_type="mixtral", num_experts_per_tok=2)
     sizes = {name: tensor.size for name, tensor in tensors.items() if tensor.ndim == 2}
     total, experts = sum(sizes.values()), sum(size for name, size in sizes.items() if "experts" in name)
-    assert Work.of(open_checkpoint(folder)) == Work(total, total - experts // 2 - 258 * 96, 258 * 96)
+    work = Work.of(open_checkpoint(folder))
+    assert (work.total, work.layers, work.head) == (total, total - experts // 2 - 258 * 96, 258 * 96)
     found = json.loads(command("info", folder, "--json").stdout)
     assert (found["family"], found["commands"][0], len(found["tensors"])) == (
         "mixtral",
@@ -184,3 +186,10 @@ def test_a_bad_flag_is_refused_before_a_download(hub, tmp_path, monkeypatch, arg
     with pytest.raises((ValueError, OSError), match=message):
         command(*arguments.split())
     assert hub.requests == 0
+
+
+def test_info_times_a_quantized_model_on_its_own_codes(tmp_path, monkeypatch):
+    bitmill.quantize_model(write_model(tmp_path / "floats"), tmp_path / "saved", bits=8)
+    timed, rates = [], outlook._rates
+    monkeypatch.setattr(outlook, "_rates", lambda own: timed.append(own.bits) or rates(own))
+    assert json.loads(command("info", tmp_path / "saved", "--json").stdout)["prompt_speed"][0] > 0 and timed == [8]

@@ -1,6 +1,7 @@
 """What to expect of a model on this machine, without loading it."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,9 +9,10 @@ import numpy as np
 
 from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint, layer_of
+from bitmill.formats.lazy import Loaded
 from bitmill.graph.operations import Experts, HeadLinear, Linear
 from bitmill.kernels.matmul import arena
-from bitmill.measure.timing import Contenders, interleave
+from bitmill.measure.timing import interleave
 from bitmill.ops import linear
 from bitmill.quant.quantized import Quantized
 
@@ -18,7 +20,7 @@ _SIDE = 2048  # Of the matrices that are timed.
 _STREAMED = 128  # So many of them are larger than a cache.
 _PROMPT_ROWS = 128
 # A whole model's speed, over that of those matrices alone. It has other work too, but no calls from Python.
-_SHARES = (0.6, 1.2)
+_SHARES = (0.6, 1.3)
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class Work:
     total: int
     layers: int  # That one token passes through.
     head: int
+    busiest: str  # The tensor that a token takes the most weights from.
 
     @staticmethod
     def of(source: Checkpoint) -> "Work":
@@ -48,16 +51,17 @@ class Work:
 
         table = graph.vocabulary * graph.embedding.output.columns
         total = table * (1 if graph.is_tied or not graph.head else 2)
-        active = 0
+        active: Counter[str] = Counter()
         for operation in graph.operations:
             if isinstance(operation, Linear | HeadLinear) and operation is not graph.head:
                 total += (count := math.prod(shape_of(operation.weights, operation)))
-                active += count
+                active[operation.weights] += count
             elif isinstance(operation, Experts):
-                for experts, *shape in (shape_of(name, operation) for name in operation.projections):
+                for name in operation.projections:
+                    experts, *shape = shape_of(name, operation)
                     total += experts * math.prod(shape)
-                    active += operation.routing.k * math.prod(shape)
-        return Work(total, active, table if graph.head else 0)
+                    active[name] += operation.routing.k * math.prod(shape)
+        return Work(total, active.total(), table if graph.head else 0, active.most_common(1)[0][0])
 
 
 @dataclass(frozen=True)
@@ -75,20 +79,31 @@ class Outlook:
         work = Work.of(source)
         nbytes = recipe.estimated_bytes(source, None if source.predicts else recipe.ENCODER_BITS)
         active = work.layers + work.head
-        bytes_per_second, products_per_second = _rates()
+        bytes_per_second, products_per_second = _rates(_one_matrix(source.tensors[work.busiest]()))
         answer = bytes_per_second / (active * nbytes / work.total)
         prompt = products_per_second / work.layers
         (low, high) = _SHARES
         return Outlook(work.total, active, nbytes, (prompt * low, prompt * high), (answer * low, answer * high))
 
 
-def _rates() -> tuple[float, float]:
+def _one_matrix(tensor: Loaded) -> Quantized | None:
+    """None for floats, which will be rounded, and for listed experts, which differ."""
+    if not isinstance(tensor, Quantized):
+        return None
+    return tensor.take(0) if len(tensor.shape) == 3 else tensor
+
+
+def _rates(own: Quantized | None) -> tuple[float, float]:
+    """Bytes and products a second. Products are timed on the model's `own` codes, since their speeds differ."""
     random = np.random.default_rng(0)
     codes = random.integers(0, 16, (_SIDE, _SIDE), np.uint8)
     weights = Quantized.from_codes(codes, np.ones((_SIDE, _SIDE // 32), np.float16), bits=4, block_size=32)
     with arena.together():
         layers = [linear.Linear(weights) for _ in range(_STREAMED)]
-    x = random.standard_normal((_PROMPT_ROWS, _SIDE), np.float32)
-    runs: Contenders = {"answer": lambda: [layer(x[:1]) for layer in layers], "prompt": partial(layers[0], x)}
-    seconds = interleave(runs, rounds=5)
-    return sum(layer.nbytes for layer in layers) / seconds["answer"], _PROMPT_ROWS * _SIDE**2 / seconds["prompt"]
+    multiplied = own or weights
+    row = random.standard_normal((1, _SIDE), np.float32)
+    rows = random.standard_normal((_PROMPT_ROWS, multiplied.shape[1]), np.float32)
+    prompt = partial(linear.Linear(multiplied), rows)
+    seconds = interleave({"answer": lambda: [layer(row) for layer in layers], "prompt": prompt}, rounds=5)
+    products = _PROMPT_ROWS * math.prod(multiplied.shape)
+    return sum(layer.nbytes for layer in layers) / seconds["answer"], products / seconds["prompt"]
