@@ -2,9 +2,11 @@
 
 python benchmarks/model.py [--write] [--ik LLAMA_BENCH] [--depth N] MODEL=FILE.gguf ... FILE.gguf ...
 
-With MODEL=FILE, bitmill runs MODEL by its default recipe and the peers run FILE. Else all run FILE.
+With MODEL=FILE, bitmill runs MODEL, by its default recipe if it is in floats, and the peers run FILE.
+Else all run FILE.
 """
 
+import itertools
 import json
 import subprocess
 import time
@@ -16,6 +18,7 @@ import numpy as np
 import report
 
 import bitmill
+from bitmill.checkpoints.opening import find_checkpoint
 from bitmill.engine.batch import Feed
 from bitmill.engine.loading import load_decoder
 from bitmill.graph.operations import Experts, Linear
@@ -72,8 +75,8 @@ class Ik:
 
     name = "ik"
 
-    def __init__(self, program, file, threads, flash_attention):
-        settings = {"-m": file, "-t": threads, "-fa": int(flash_attention), "-rtr": 1, "-r": 1, "-o": "json"}
+    def __init__(self, program, file, threads, flash_attention, repacks):
+        settings = {"-m": file, "-t": threads, "-fa": flash_attention, "-rtr": repacks, "-r": 1, "-o": "json"}
         self._command = [program, *(str(word) for setting in settings.items() for word in setting)]
 
     def seconds_per_token(self, depth):
@@ -91,9 +94,11 @@ class Limit(InProcess):
     def __init__(self, decoder):
         graph = decoder.graph
         packed = decoder.weights
-        matrices = [packed.matrices[operation.weights] for operation in graph.all_of(Linear)]
-        stacks = [(s, each.routing.k) for each in graph.all_of(Experts) for s in packed.mixtures[each.stem].stacks]
-        used = [*((matrix, 1) for matrix in matrices), *stacks]
+        used = [(packed.matrices[operation.weights], 1) for operation in graph.all_of(Linear)]
+        for operation in graph.all_of(Experts):
+            mixture, k = packed.mixtures[operation.stem], operation.routing.k
+            for stacks in (mixture.gate, mixture.up, mixture.down):  # One of all the experts, or one for each.
+                used += [(stack, min(len(stack), k)) for stack in stacks[:k]]
         weights = sum(count * s.outputs * s.inputs for s, count in used if s.outputs != graph.vocabulary)
         self._read = limits.reader([array[:count] for s, count in used for array in (s.codes, *s.block_parameters)])
         self._multiply = limits.multiplier(PROMPT * weights)
@@ -110,15 +115,16 @@ def contenders(peers, depth):
 
 def compare(model, file, ik, depth, threads_tried):
     decoder = load_decoder(model or file)
+    own = f"{decoder.weights.bits_per_weight:.1f} bits" if model and find_checkpoint(model).is_quantized else "default"
     for threads in (2,) if model or depth else threads_tried:
         bitmill.set_num_threads(threads)
         peers = [LlamaCpp(file, threads, flash_attention, depth) for flash_attention in (False, True)]
-        peers += [Ik(ik, file, threads, flash_attention) for flash_attention in (False, True) if ik]
+        peers += [Ik(ik, file, threads, *switches) for switches in itertools.product((0, 1), repeat=2) if ik]
         peers = contenders(peers, depth)
         engines = [Ours(decoder, depth), Limit(decoder), *peers]
         samples = [[engine.seconds_per_token(depth) for engine in engines] for _ in range(ROUNDS)]
         ours, limit, *theirs = np.median(samples, axis=0)
-        row = {"File": Path(file).stem + (", beside our default" if model else ""), "Threads": threads}
+        row = {"File": Path(file).stem + (f", beside our {own}" if model else ""), "Threads": threads}
         for phase, (name, bound) in enumerate((("Prefill", "int8"), ("Decode", "read"))):
             mine = ours[phase]
             best, peer = min((times[phase], peer.name) for times, peer in zip(theirs, peers, strict=True))
