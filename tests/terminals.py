@@ -3,6 +3,7 @@
 import json
 import os
 import select
+import signal
 import subprocess
 import sys
 import time
@@ -20,6 +21,10 @@ class Terminal:
         import fcntl
         import termios
 
+        def let_ctrl_c_interrupt():
+            fcntl.ioctl(0, termios.TIOCSCTTY, 0)
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # Tests that run in a shell's background inherit it ignored.
+
         self._keyboard, own = os.openpty()
         termios.tcsetwinsize(own, (ROWS, COLUMNS))
         environment = {k: v for k, v in os.environ.items() if k not in ("COLUMNS", "LINES", "NO_COLOR")}
@@ -28,7 +33,7 @@ class Terminal:
             **dict.fromkeys(("stdin", "stdout", "stderr"), own),
             env=environment | {"TERM": "xterm-256color", "HF_HUB_OFFLINE": "1"},
             start_new_session=True,
-            preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0),  # So that Ctrl-C is a signal.
+            preexec_fn=let_ctrl_c_interrupt,
         )
         os.close(own)
         self.received = b""
