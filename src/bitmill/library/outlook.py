@@ -79,7 +79,8 @@ class Outlook:
         work = Work.of(source)
         nbytes = recipe.estimated_bytes(source, None if source.predicts else recipe.ENCODER_BITS)
         active = work.layers + work.head
-        bytes_per_second, products_per_second = _rates(_one_matrix(source.tensors[work.busiest]()))
+        own = _one_matrix(source.tensors[work.busiest]()) if source.is_quantized else None
+        bytes_per_second, products_per_second = _rates(own)
         answer = bytes_per_second / (active * nbytes / work.total)
         prompt = products_per_second / work.layers
         (low, high) = _SHARES
@@ -87,7 +88,7 @@ class Outlook:
 
 
 def _one_matrix(tensor: Loaded) -> Quantized | None:
-    """None for floats, which will be rounded, and for listed experts, which differ."""
+    """None for floats, and for listed experts, which differ."""
     if not isinstance(tensor, Quantized):
         return None
     return tensor.take(0) if len(tensor.shape) == 3 else tensor
@@ -100,10 +101,10 @@ def _rates(own: Quantized | None) -> tuple[float, float]:
     weights = Quantized.from_codes(codes, np.ones((_SIDE, _SIDE // 32), np.float16), bits=4, block_size=32)
     with arena.together():
         layers = [linear.Linear(weights) for _ in range(_STREAMED)]
-    multiplied = own or weights
+    outputs, inputs = (own or weights).shape
     row = random.standard_normal((1, _SIDE), np.float32)
-    rows = random.standard_normal((_PROMPT_ROWS, multiplied.shape[1]), np.float32)
-    prompt = partial(linear.Linear(multiplied), rows)
+    rows = random.standard_normal((_PROMPT_ROWS, inputs), np.float32)
+    prompt = partial(linear.Linear(own) if own else layers[0], rows)
     seconds = interleave({"answer": lambda: [layer(row) for layer in layers], "prompt": prompt}, rounds=5)
-    products = _PROMPT_ROWS * math.prod(multiplied.shape)
+    products = _PROMPT_ROWS * outputs * inputs
     return sum(layer.nbytes for layer in layers) / seconds["answer"], products / seconds["prompt"]
