@@ -35,19 +35,19 @@ class Choices:
             raise ValueError(f"effort must be {' or '.join(map(repr, EFFORTS))}, not {self.effort!r}.")
         if self.bits is not None and self.bits_per_weight is not None:
             raise ValueError("Give bits for one width, or bits per weight for a budget, but not both.")
-        if self.calibrate and self.text:
+        if self.calibrate and self.file:
             raise ValueError("Give a calibration text, or let the model write one with calibrate, but not both.")
         if self.is_calibrated and self.bits not in (None, *WIDTHS):
             raise ValueError(f"Calibration takes bits from {WIDTHS[0]} to {WIDTHS[-1]}, not {self.bits!r}.")
         if not 0 < checks.number("bits_per_weight", self.budget) <= 16:
             raise ValueError(f"bits_per_weight must be above 0 and at most 16, not {self.budget}.")
-        if not self.mix and not self.text:
+        if not self.mix and not self.file:
             raise ValueError("Leaving out the mix needs a text of your own. Give one with --calibration.")
-        if self.text:
-            self.text.stat()
+        if self.file:
+            self.file.stat()
 
     @property
-    def text(self) -> Path | None:
+    def file(self) -> Path | None:
         return None if self.calibration is None else Path(self.calibration).expanduser()
 
     @property
@@ -56,7 +56,7 @@ class Choices:
 
     @property
     def is_calibrated(self) -> bool:
-        return self.calibrate or bool(self.text) or self.bits_per_weight is not None or self.effort != "quick"
+        return self.calibrate or bool(self.file) or self.bits_per_weight is not None or self.effort != "quick"
 
     def destination(self, output: Path, *, overwrite: bool) -> Folder | Export:
         return destination(output, recipe.table_bits(self.bits, self.bits_per_weight), overwrite=overwrite)

@@ -85,8 +85,8 @@ def quantize_model(
     graph = model.graph
     mix = mix and source.predicts and _can_write(source, hub_name_or_path, must=calibration is None)
     given = []
-    if choices.text:
-        given = windows.from_file(choices.text, tokenizer, graph, work.windows - work.mixed_in * mix)
+    if choices.file:
+        given = windows.from_file(choices.file, tokenizer, graph, work.windows - work.mixed_in * mix)
     menu = OWN.with_trellises(work.survivors) if trellis and target.menu is OWN else target.menu
     inventory = Inventory.of(source, graph, menu)
     if bits is None:

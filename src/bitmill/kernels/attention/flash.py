@@ -15,7 +15,7 @@ from bitmill import jit
 from bitmill.kernels.attention.pages import PAGE, Heads, Paged, PageLayout
 from bitmill.kernels.attention.segment import Queries
 from bitmill.kernels.attention.softmax import Softmax
-from bitmill.kernels.attention.upcoming import STREAMS, Upcoming
+from bitmill.kernels.attention.upcoming import STREAMS, UpcomingPages
 from bitmill.kernels.tokens import TokensCall
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import RowsOf, parallel, parallel_rows, share
@@ -181,9 +181,9 @@ def _attend_tile(
     is_whole = (taken[1] - taken[0]).eq(segments)
     stop = (queries.positions[count - 1] + 1).min((oldest // SEGMENT + taken[1]) * SEGMENT)
 
-    def upcoming(page: Value) -> Upcoming:
+    def upcoming(page: Value) -> UpcomingPages:
         numbers = ((page + ahead).min((stop - 1) // PAGE) for ahead in range(STREAMS))
-        return Upcoming(layout, [job.head_page(layout, token, each, kv_head) for each in numbers])
+        return UpcomingPages(layout, [job.head_page(layout, token, each, kv_head) for each in numbers])
 
     first_page = ((oldest // SEGMENT + taken[0]) * SEGMENT).max(oldest) // PAGE
     is_of_prompt = count.eq(Queries.most(b))  # Then other tiles keep its pages in the cache.

@@ -5,7 +5,7 @@ from functools import partial
 
 from bitmill.kernels.attention.pages import PAGE, HeadPage, PageLayout, to_integers
 from bitmill.kernels.attention.softmax import Softmax
-from bitmill.kernels.attention.upcoming import LEVEL, STREAMS, Upcoming
+from bitmill.kernels.attention.upcoming import LEVEL, STREAMS, UpcomingPages
 from bitmill.kernels.matmul.accumulators import strip_vectors
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE
@@ -39,7 +39,7 @@ class Queries:
     def attend(
         self,
         page: HeadPage,
-        upcoming: Upcoming,
+        upcoming: UpcomingPages,
         first_position: Value,
         window: Value,
         adjust: Callable[[Value, Value], Value],

@@ -3,7 +3,7 @@
 While one page is computed, a quarter of each of the next four is fetched:
 
     page + 1   . . . x
-    page + 2   . . x        One page that is cut into four streams reads a third more slowly,
+    page + 2   . . x        On Zen 3, one page that is cut into four streams reads a third more slowly,
     page + 3   . x          because they are too short for the CPU's own prefetcher.
     page + 4   x
 """
@@ -17,7 +17,7 @@ STREAMS = 4
 LEVEL = 2  # Of the cache. The first could not hold so many pages.
 
 
-class Upcoming:
+class UpcomingPages:
     """Offsets are in bytes, within each stream's part."""
 
     def __init__(self, layout: PageLayout, pages: list[HeadPage]) -> None:
