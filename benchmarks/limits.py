@@ -5,7 +5,8 @@ from functools import partial
 import numpy as np
 
 from bitmill.runtime.calls import Call, parallel
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.records import Field, Record
 from bitmill.simd.types import BYTES, I32, U8, U32

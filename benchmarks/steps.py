@@ -12,6 +12,7 @@ import report
 
 import bitmill
 from bitmill.engine.batch import Batch, ScheduledTokens
+from bitmill.graph.fusion import fuse
 from bitmill.graph.lowering import Lowering
 from bitmill.runtime.calls import Call, Executor
 from bitmill.simd import jit
@@ -54,6 +55,7 @@ def timed(b):
         parallel_for=counting_for,
         context=context.address,
         threads=call.threads,
+        further_nodes=call.nodes - 1,
         prefetch_hint=Executor(call.executor).prefetch_hint,
     )
     same = {name: getattr(call, name) for name in Call.fields if name not in ("settings", "executor")}
@@ -67,15 +69,15 @@ def profile(decoder, rows, depth):
     lowering = Lowering(decoder.graph)
     stages = decoder.graph.stages if rows == 1 else decoder.graph.stages[:-1]
     lowered = [lowering.stage(stage, decoder.weights) for stage in stages]
-    steps = [step for stage in lowered for step in stage]
+    calls = [[step for stage in lowered for step in stage]] if rows == 1 else lowered  # As the decoder makes them.
+    calls = list(map(fuse, calls))
     names = {address: kernel.__name__ for (kernel, *_), address in jit._addresses.items()}
-    totals = {names[step.function]: np.zeros(len(TOTALS), np.int64) for step in steps}
+    totals = {names[step.function]: np.zeros(len(TOTALS), np.int64) for call in calls for step in call}
 
     def wrapped(step):
         settings = Timed.fill(function=step.function, settings=step.settings, totals=totals[names[step.function]])
         return replace(step, function=jit.native(timed), settings=settings)
 
-    calls = [steps] if rows == 1 else lowered  # As the decoder makes them.
     plans = [
         lowering.plan(list(map(wrapped, call)), lowering.hidden, lowering.output, scratch_budget=1 << 30)
         for call in calls

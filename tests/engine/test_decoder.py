@@ -53,7 +53,7 @@ def test_the_cache_gives_the_bits_of_one_full_pass(target, tmp_path, experts):
 
 def test_a_token_for_each_of_several_sequences_is_one_native_call(folder, monkeypatch):
     decoder, calls, executor = bitmill.load(folder)._decoder, [], plan.executor
-    monkeypatch.setattr(plan, "executor", lambda: calls.append(1) or executor())
+    monkeypatch.setattr(plan, "executor", lambda rows: calls.append(1) or executor(rows))
     decoder.step([ScheduledTokens(decoder.sequence(), [id]) for id in range(8)])
     assert len(calls) == 1
 

@@ -140,3 +140,22 @@ def test_what_is_not_finite_spoils_only_the_rows_that_see_it(operand, poison):
     arrays[operand][100, 3] = poison
     spoiled = np.isnan(attend(heads, *arrays, (), window=200)).any(axis=1)
     assert np.flatnonzero(spoiled).tolist() == list(range(100, 300 if operand else 101))
+
+
+@pytest.mark.parametrize("length", [700, 2300])
+def test_segments_that_do_not_all_fit_are_shared_in_rounds(length):
+    """With so many large heads, a few rows' results fill the room for them."""
+    heads = Heads(128, 1, 512)
+    rng = np.random.default_rng(0)
+    k, v = (gaussian(rng, length, 512) for _ in range(2))
+    q = gaussian(rng, 10, 128 * 512)
+    memory = [guarded_bytes(heads.layout(16).nbytes) for _ in range(0, length, PAGE)]
+    table = np.array([page.ctypes.data for page in memory])
+    rows = np.array([(0, position, table.ctypes.data, 0, position, 0) for position in range(length)])
+    tokens, keys, values = Argument(len(Token.fields), I64), Argument(512), Argument(512)
+    Plan([pages.append_step(heads, 16, 0, 1, tokens, keys, values)], tokens, keys, values)(length, rows, k, v)
+    outputs = np.zeros((2, *q.shape), np.float32)
+    for threads, y in zip((1, 7), outputs, strict=True):
+        bitmill.set_num_threads(threads)
+        plan_of(heads)(10, rows[-10:], q, k[-10:], v[-10:], y)
+    assert same_bits(*outputs) and np.isfinite(outputs).all()

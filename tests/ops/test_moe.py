@@ -121,7 +121,7 @@ def test_one_token_with_one_expert_makes_work_for_every_thread(rng, monkeypatch)
     moe = MoE(up=random_weights(rng, (2, 512, 1024), 4)[0], down=random_weights(rng, (2, 1024, 512), 4)[0])
     call = gaussian(rng, 1024), [1], [1.0]
     expected, executor = moe(*call), Executor.fill(parallel_for=function_address(parallel_for), threads=2)
-    monkeypatch.setattr(plan, "executor", lambda: executor.address)
+    monkeypatch.setattr(plan, "executor", lambda rows: executor.address)
     assert same_bits(moe(*call), expected)
     assert len(counts) == 2
     assert min(counts) >= 2

@@ -1,16 +1,14 @@
 """Threads, the compile cache and the environment."""
 
 import math
-import struct
 import time
 
 import numpy as np
 import pytest
-from support import gaussian, random_weights, run_python
+from support import gaussian, lay_out, random_weights, run_python
 
 import bitmill
 from bitmill.base.cgroups import cpu_quota, memory_limit
-from bitmill.runtime.cores import linux_cores, windows_cores
 
 ONE_LAYER = """
     import numpy as np, bitmill
@@ -102,13 +100,6 @@ def test_a_containers_cpu_quota_is_found(tmp_path, files, cores):
     assert cpu_quota(lay_out(tmp_path, files)) == cores
 
 
-def lay_out(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(text)
-    return root
-
-
 @pytest.mark.parametrize(
     ("membership", "files", "limit"),
     [
@@ -122,35 +113,6 @@ def lay_out(root, files):
 def test_the_memory_limit_is_that_of_the_processs_own_group(tmp_path, membership, files, limit):
     files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
     assert memory_limit(lay_out(tmp_path, files | {"proc/self/cgroup": membership})) == limit
-
-
-def per_cpu(name, values):
-    return {f"system/cpu/cpu{cpu}/{name}": f"{value}\n" for cpu, value in enumerate(values)}
-
-
-TWO_THREADS_A_CORE = per_cpu("topology/thread_siblings_list", ["0,4", "1,5", "2,6", "3,7"] * 2)
-HYBRID = per_cpu("topology/thread_siblings_list", ["0-1", "0-1", "2-3", "2-3", 4, 5, 6, 7]) | {"cpu_core/cpus": "0-3\n"}
-
-
-@pytest.mark.parametrize(
-    ("files", "allowed", "cores"),
-    [
-        ({}, range(8), 8),
-        (TWO_THREADS_A_CORE, range(8), 4),
-        (TWO_THREADS_A_CORE, [0, 1, 4], 2),
-        (HYBRID, range(8), 2),
-        (HYBRID, [5, 6, 7], 3),
-        (per_cpu("cpu_capacity", [325] * 4 + [828] * 3 + [1024]), range(8), 4),
-    ],
-)
-def test_only_fast_physical_cores_count(tmp_path, files, allowed, cores):
-    assert linux_cores(set(allowed), lay_out(tmp_path, files)) == cores
-
-
-def test_only_fast_physical_cores_count_on_windows():
-    cores = [(1, 0b11), (1, 0b1100), (0, 0b10000), (0, 0b100000), (0, 0b1000000)]
-    records = b"".join(struct.pack("<IIBB20xHQH6x", 0, 48, 0, speed, 1, threads, 0) for speed, threads in cores)
-    assert [windows_cores(records, affinity) for affinity in (0, 0b10001, 0b1110000)] == [2, 1, 3]
 
 
 def test_the_default_thread_count_follows_affinity_and_the_environment():

@@ -21,7 +21,7 @@ from bitmill.kernels.recurrent import convolution, scan
 from bitmill.kernels.rowwise import elementwise, embedding, grouped, halves, norm, position_embedding
 from bitmill.onnx.regions import run
 from bitmill.quant.coding import CODINGS
-from bitmill.runtime import plan, workers
+from bitmill.runtime import plan, rowwise, workers
 from bitmill.simd import host, jit, targets
 from bitmill.simd.jit import compiler, loader, selfcheck
 from bitmill.simd.target import Target
@@ -143,7 +143,8 @@ def test_no_system_needs_outside_symbols(name, system):
         *((function,) for function in (linear.project, plan.run_program, workers.work, workers.parallel_for)),
         *((function,) for function in (feedback.round_blocks, halves.from_bfloat16)),
         *((rope.rotate, True), (dense.attend, 80, True), (dense.append, 80), (rope_tables.look_up,), (run.compute,)),
-        *((attention.attend, pages.PageLayout(80, 64, 16), "mask"), (pages.append, pages.PageLayout(80, 64, 16))),
+        *((attention.attend, pages.PageLayout(80, 64, 16), "mask"), (rowwise.run_prologue,)),
+        *((function, pages.PageLayout(80, 64, 16)) for function in (pages.append_keys, pages.append_values)),
         *(
             (scan.scan, 32, True),
             (convolution.convolve, 4, 1, "silu"),

@@ -12,7 +12,7 @@ from bitmill.graph.lowering import Lowering
 from bitmill.graph.operations import Operation
 from bitmill.graph.weights import Weights
 from bitmill.quant.floats import Floats
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 
 
 class LayerwiseDecoder:

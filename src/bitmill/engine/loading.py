@@ -17,10 +17,12 @@ from bitmill.engine.decoder import Decoder
 from bitmill.engine.load_options import LoadOptions
 from bitmill.engine.loaded_encoder import LoadedEncoder
 from bitmill.engine.loaded_model import LoadedModel
+from bitmill.engine.placement import place_on_nodes
 from bitmill.engine.speculative.draft_model import DraftModel
 from bitmill.graph.tensors import LazyTensors
 from bitmill.graph.weights import Weights
 from bitmill.models import read_config
+from bitmill.runtime import pool
 from bitmill.text.processor import TextProcessor
 from bitmill.text.sentences import SentenceSettings
 from bitmill.text.tokenizers.encoder_inputs import EncoderInputs
@@ -88,6 +90,8 @@ class Loader:
                 source, "own" if source.is_quantized else bits or recipe.DEFAULT_BITS, kernel
             )
             if cached := entry.read():
+                if nodes := pool.machine().nodes:
+                    place_on_nodes(cached[1], nodes)
                 decoder = Decoder(*cached, kv_bits)
                 return building.result(), decoder
             text = building.result()  # Any refusal comes before the rounding.

@@ -4,6 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 from bitmill.graph import operations as ops
+from bitmill.graph.fusion import fuse
 from bitmill.graph.operations import Operation, Rows
 from bitmill.graph.recording import Graph
 from bitmill.graph.steps import Frame, lower
@@ -11,7 +12,8 @@ from bitmill.graph.weights import Weights
 from bitmill.kernels.recurrent import convolution
 from bitmill.kernels.tokens import Token
 from bitmill.runtime.places import Argument, Place, split
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 from bitmill.simd.types import I64
 
 
@@ -59,11 +61,11 @@ class Lowering:
 
     def plan(self, steps: Sequence[Step], *arguments: Argument, scratch_budget: int = 0) -> Plan:
         arguments = (self._frame.tokens, self._given, *arguments)
-        return Plan(steps, *arguments, uncut=not self.graph.is_causal, scratch_budget=scratch_budget)
+        return Plan(fuse(steps), *arguments, uncut=not self.graph.is_causal, scratch_budget=scratch_budget)
 
     def output_plan(self, steps: Sequence[Step]) -> Plan:
         """Returns the plan from `hidden` to `output`, which needs no tokens."""
-        return Plan(steps, self.hidden, self.output)
+        return Plan(fuse(steps), self.hidden, self.output)
 
     def stage(self, operations: Sequence[Operation], weights: Weights) -> list[Step]:
         """What passes between stages is in `hidden`, and the last stage writes `output`."""

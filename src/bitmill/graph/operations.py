@@ -13,7 +13,7 @@ from bitmill.kernels.rowwise.activation import Activation
 
 if TYPE_CHECKING:
     from bitmill.graph.recording import Graph
-    from bitmill.runtime.plan import Step
+    from bitmill.runtime.step import Step
 
 
 class Width:

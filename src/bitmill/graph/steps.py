@@ -21,7 +21,7 @@ from bitmill.kernels.recurrent import convolution, scan
 from bitmill.kernels.rowwise import elementwise, embedding, grouped, norm, position_embedding
 from bitmill.quant.floats import Floats
 from bitmill.runtime.places import Argument, Buffer, Columns, Place, as_columns, overlap, split
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 from bitmill.simd.types import F32, I32, I64, Type
 
 _IN_PLACE = (

@@ -19,6 +19,13 @@ def each_vector(b: Builder, count: Value, lanes: int = LANES) -> Iterator[tuple[
         yield index, 1
 
 
+def each_column(b: Builder, columns: tuple[Value, Value]) -> Iterator[tuple[Value, int]]:
+    """Loops as `each_vector` does, over a range."""
+    first, stop = columns
+    for index, lanes in each_vector(b, stop - first):
+        yield first + index, lanes
+
+
 def row_sum(b: Builder, count: Value, add: Callable[[Value, Value, int], Value]) -> Value:
     """`add(total, index, lanes)` returns the total with one more vector of terms."""
     totals = {lanes: b.variable(b.constant(F32[lanes], 0)) for lanes in (LANES, 1)}

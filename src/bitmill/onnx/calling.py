@@ -20,7 +20,7 @@ class Context:
     def executor(self, threads: Value) -> Executor:
         parallel_for = self._api[SLOTS["KernelContext_ParallelFor"]]
         return Executor.on_stack(
-            self._b, parallel_for=parallel_for, context=self._context, threads=threads, prefetch_hint=0
+            self._b, parallel_for=parallel_for, context=self._context, threads=threads, further_nodes=0, prefetch_hint=0
         )
 
     def input(self, index: Operand, misshapen: Value) -> tuple[Value, Value, Value]:

@@ -9,7 +9,7 @@ from bitmill.kernels.matmul import linear
 from bitmill.onnx.tensors.nbits import read_nbits
 from bitmill.ops.linear import Linear
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 
 INT8_LEVEL = 4
 

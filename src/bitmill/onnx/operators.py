@@ -10,7 +10,7 @@ from bitmill.onnx.qmoe import QMoE, check_attributes
 from bitmill.onnx.tensors import nbits, qmoe
 from bitmill.onnx.tensors.qmoe import coding_of, scales_of
 from bitmill.quant.coding import coding_for
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 
 OperatorArguments = dict[str, Any]
 

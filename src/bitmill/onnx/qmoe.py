@@ -16,7 +16,8 @@ from bitmill.ops.route import check_k
 from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized, gate_and_up_rows
 from bitmill.runtime.places import Argument, Buffer, Place
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 from bitmill.simd.types import I32
 
 _ACTIVATIONS = ("relu", "relu2", "gelu", "silu", "identity", "swiglu", "geglu")

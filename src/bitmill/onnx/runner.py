@@ -4,8 +4,7 @@ import ctypes
 
 from bitmill.onnx.c_api import message
 from bitmill.onnx.calling import Context
-from bitmill.runtime import plan
-from bitmill.runtime.cores import usable_cores
+from bitmill.runtime import plan, topology
 from bitmill.runtime.plan import Invocation, Plan
 from bitmill.runtime.pool import function_address
 from bitmill.simd import jit
@@ -33,7 +32,7 @@ class Runner(Record):
             rows_at_once=steps.rows_at_once,
             scratch_per_row=steps.scratch_per_row,
             fixed_scratch=steps.fixed_scratch,
-            threads=usable_cores(),
+            threads=topology.host().prefill_threads,
             allocate=function_address(ctypes.pythonapi.PyMem_RawMalloc),
             free=function_address(ctypes.pythonapi.PyMem_RawFree),
             out_of_memory=message(label, "out of memory."),

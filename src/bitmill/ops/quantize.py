@@ -18,7 +18,8 @@ from bitmill.quant.fp4 import quantize_fp4
 from bitmill.quant.quantized import Quantized, from_stream
 from bitmill.runtime.calls import Call
 from bitmill.runtime.places import Argument, Buffer, Place
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.records import Memory
 from bitmill.simd.types import F32, U16

@@ -26,6 +26,8 @@ class Executor(Record):
     parallel_for = Field(BYTES)
     context = Field(BYTES)
     threads = Field()
+    # Its threads may form equal groups, one on each NUMA node. Each group starts on its own run of a job's tasks.
+    further_nodes = Field()
     prefetch_hint = Field(BYTES)  # Where it takes an `PrefetchHint` for its next job, or null.
 
 
@@ -81,12 +83,20 @@ class Call(Record):
     scratch = Field(BYTES)
     rows = Field()
     operands = Field(BYTES)  # An array of `Strided`.
+    prologue = Field(BYTES)  # A `rowwise.Chain`,
+    epilogues = Field(BYTES)  # and an array of them.
     prefetch_hint = Field(BYTES)  # The weights that a later step will stream,
     prefetch_bytes = Field()  # and their size, or 0.
+    next_lines = Field(BYTES.pointer)  # The cache lines of the next step's records.
+    next_line_count = Field()
 
     @property
     def threads(self) -> Value:
         return Executor(self.executor).threads
+
+    @property
+    def nodes(self) -> Value:
+        return Executor(self.executor).further_nodes + 1
 
     @classmethod
     def bind(cls, **places: Place) -> list[Place]:
@@ -117,7 +127,10 @@ def parallel(b: Builder, call: AnyCall, count: Value, *shared: Value, is_last: b
     given = inner.parameter(I64.pointer)
     index = inner.parameter(I64)
     address, *copies = ((given + slot).view(value.type).load() for slot, value in enumerate(captured))
-    yield inner, type(call)(address), index, copies
+    own = type(call)(address)
+    if is_last:
+        _prefetch_next_records(inner, own, index)
+    yield inner, own, index, copies
 
     executor = Executor(call.executor)
     alone = (count <= 1) | executor.threads.eq(1)
@@ -129,8 +142,16 @@ def parallel(b: Builder, call: AnyCall, count: Value, *shared: Value, is_last: b
             prefetch_hint.first = call.prefetch_hint
             nbytes = call.prefetch_bytes
             first_round = tapers(nbytes, executor.threads).select(nbytes * TAPER[0] // sum(TAPER), nbytes)
-            prefetch_hint.share = first_round // executor.threads if is_last else 0
+            prefetch_hint.share = (
+                executor.further_nodes.eq(0).select(first_round // executor.threads, 0) if is_last else 0
+            )
         executor.parallel_for(executor.context, task, count, 0, closure)
+
+
+def _prefetch_next_records(b: Builder, call: Call, task: Value) -> None:
+    """Weights flush records out of the caches. Each thread would then miss them one after another."""
+    with b.when(task < call.threads), b.loop(0, call.next_line_count) as index:
+        call.next_lines[index].prefetch(level=2)
 
 
 def share(total: Value, index: Value, parts: Value) -> tuple[Value, Value]:
@@ -157,13 +178,22 @@ def tapering_share(total: Value, index: Value, threads: Value) -> tuple[Value, V
 
 
 @contextmanager
+def parallel_runs(
+    b: Builder, call: AnyCall, rows: Value, floats_per_row: Operand, *shared: Value, is_last: bool = False
+) -> Iterator[tuple[Builder, AnyCall, tuple[Value, Value], list[Value]]]:
+    """Runs its body as `parallel` does, for runs of `rows`, on only as many threads as the work is worth."""
+    parts = (rows * floats_per_row // _SMALLEST_SHARE).min(call.threads * 4).min(rows).max(1)
+    with parallel(b, call, parts, rows, parts, *shared, is_last=is_last) as (b, call, index, (rows, parts, *copies)):
+        yield b, call, share(rows, index, parts), copies
+
+
+@contextmanager
 def parallel_rows(
     b: Builder, call: AnyCall, rows: Value, floats_per_row: Operand, *shared: Value, is_last: bool = False
 ) -> Iterator[Task[AnyCall]]:
-    """Runs its body as `parallel` does, for each of `rows`, on only as many threads as the work is worth."""
-    parts = (rows * floats_per_row // _SMALLEST_SHARE).min(call.threads * 4).min(rows).max(1)
-    with parallel(b, call, parts, rows, parts, *shared, is_last=is_last) as (b, call, index, (rows, parts, *copies)):
-        with b.loop(*share(rows, index, parts)) as row:
+    """Runs its body for each row of `parallel_runs`."""
+    with parallel_runs(b, call, rows, floats_per_row, *shared, is_last=is_last) as (b, call, run, copies):
+        with b.loop(*run) as row:
             yield b, call, row, copies
 
 

@@ -37,7 +37,12 @@ def run(b: Builder, host: Executor, run_program: Value, invocation: Invocation, 
     known = {"run_program": run_program, "invocation": invocation.address, "yield_core": yield_core}
     nested_pool = _NestedPool.on_stack(b, tickets=0, arrivals=0, **known)
     executor = Executor.on_stack(
-        b, parallel_for=_parallel_for(b), context=nested_pool.address, threads=host.threads, prefetch_hint=0
+        b,
+        parallel_for=_parallel_for(b),
+        context=nested_pool.address,
+        threads=host.threads,
+        further_nodes=0,
+        prefetch_hint=0,
     )
     invocation.executor = executor.address
     host.parallel_for(host.context, _member(b), host.threads, 0, nested_pool.address)

@@ -3,22 +3,24 @@
 import ctypes
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.runtime.calls import Call, Strided
 from bitmill.runtime.places import Argument, Buffer, Place, WholeRows, as_columns
 from bitmill.runtime.pool import executor, get_num_threads
+from bitmill.runtime.rowwise import Chain, chains_of
+from bitmill.runtime.step import Step
 from bitmill.simd import jit, targets
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, FieldValue, Memory, Record, aligned_bytes
 from bitmill.simd.types import BYTES, I64
 from bitmill.simd.values import Value
 
-MAX_OPERANDS = 8
+MAX_OPERANDS = 64  # Of a step, with all that is fused into it.
 MAX_ARGUMENTS = 64
 STREAMING_ROWS = 4  # With so few, a step waits for memory.
 MAX_ROWS = 512
@@ -26,23 +28,11 @@ _ALL_ROWS = 1 << 40
 _SCRATCH_BUDGET = 32 << 20
 _SECONDS_PER_CALL = 0.5  # Then the call returns, so that Python has a chance to see Ctrl-C.
 _MIN_ROWS_PER_THREAD = 16
+_SMALL_BYTES = 1 << 10
 
 
 def whole_lines(nbytes: int) -> int:
     return -(-nbytes // CACHE_LINE) * CACHE_LINE
-
-
-@dataclass(frozen=True)
-class Step:
-    """A compiled function of a `Call`, with its settings, its operands and its needs."""
-
-    function: int
-    settings: Memory | None = None
-    operands: Sequence[Place] = ()  # From `Call.bind`.
-    scratch_per_row: int = 0
-    fixed_scratch: int = 0
-    work_per_row: int = 0  # In int8 products, or what takes as long.
-    streamed: tuple[int, int] | None = None  # The address and size of weights that it is sure to read. Only a hint.
 
 
 class _Program(Record):
@@ -58,6 +48,9 @@ class _Step(Record):
     settings = Field(BYTES)
     places = Field(BYTES)
     place_count = Field()
+    chains = Field(BYTES)
+    next_lines = Field(BYTES)
+    next_line_count = Field()
     prefetch_hint = Field(BYTES)
     prefetch_bytes = Field()
 
@@ -114,6 +107,7 @@ def _run_rows(b: Builder, invocation: Invocation, arguments: Value) -> None:
         call = Call.on_stack(b, executor=invocation.executor, scratch=scratch, rows=rows, operands=operands)
         with b.loop(0, program.step_count) as step_index:
             step = _Step(program.steps, step_index)
+            _Step(step.address, 2).address.prefetch()
             with b.loop(0, step.place_count) as index:
                 place = _Place(step.places, index)
                 in_argument = arguments[place.argument.max(0)] + first * place.row_bytes
@@ -122,9 +116,25 @@ def _run_rows(b: Builder, invocation: Invocation, arguments: Value) -> None:
                 operand.first = (place.argument < 0).select(in_buffer, in_argument) + place.offset
                 operand.row_bytes = place.row_bytes
             call.settings = step.settings
+            call.prologue = step.chains
+            call.epilogues = Chain(step.chains, 1).address
             call.prefetch_hint = step.prefetch_hint
             call.prefetch_bytes = (rows <= STREAMING_ROWS).select(step.prefetch_bytes, 0)
+            call.next_lines = step.next_lines
+            call.next_line_count = (rows <= STREAMING_ROWS).select(step.next_line_count, 0)
             step.function(call.address)
+
+
+def _lines_ahead(records: list[list[Memory | None]]) -> list[NDArray[np.int64]]:
+    """Returns, for each step, the cache lines of the next one's small records, and of that one's own such list."""
+    lines = [np.zeros(0, np.int64)]
+    for own in reversed(records[1:]):
+        arrays = [lines[-1], *(array for record in own if record for array in record.reachable())]
+        extents = {(array.ctypes.data, array.nbytes) for array in arrays if array.nbytes <= _SMALL_BYTES}
+        lines.append(
+            np.array([at for start, size in extents for at in range(start, start + size, CACHE_LINE)], np.int64)
+        )
+    return lines[::-1]
 
 
 def _prefetch_hint(steps: Sequence[Step]) -> list[tuple[int, int]]:
@@ -147,10 +157,11 @@ class Plan:
         Each step gets as many rows at once as fit in the scratch budget, which is 32 MB at least.
         If `uncut`, it gets all.
         """
-        assert len(arguments) <= MAX_ARGUMENTS and all(len(step.operands) <= MAX_OPERANDS for step in steps)
+        places = [step.places for step in steps]
+        assert len(arguments) <= MAX_ARGUMENTS and all(len(each) <= MAX_OPERANDS for each in places)
         starts: dict[WholeRows, int] = {}
         buffer_bytes = 0
-        for region in (as_columns(place).region for step in steps for place in step.operands):
+        for region in (as_columns(place).region for own in places for place in own):
             if isinstance(region, Buffer) and region not in starts:
                 starts[region] = buffer_bytes
                 buffer_bytes += whole_lines(region.row_bytes)
@@ -169,16 +180,23 @@ class Plan:
         self.rows_at_once = max(1, min(MAX_ROWS, max(scratch_budget, _SCRATCH_BUDGET) // max(self.scratch_per_row, 1)))
         if uncut:
             self.rows_at_once = _ALL_ROWS
+        described = [_Place.fill_array(map(describe, own)) for own in places]
+        chains = list(map(chains_of, steps))
+        lines = _lines_ahead([[described[index], chains[index], step.settings] for index, step in enumerate(steps)])
+        hints = _prefetch_hint(steps)
         records = _Step.fill_array(
             {
                 "function": step.function,
                 "settings": step.settings,
-                "places": _Place.fill_array(map(describe, step.operands)),
-                "place_count": len(step.operands),
-                "prefetch_hint": address,
-                "prefetch_bytes": nbytes,
+                "places": described[index],
+                "place_count": len(places[index]),
+                "chains": chains[index],
+                "next_lines": lines[index],
+                "next_line_count": len(lines[index]),
+                "prefetch_hint": hints[index][0],
+                "prefetch_bytes": hints[index][1],
             }
-            for step, (address, nbytes) in zip(steps, _prefetch_hint(steps), strict=True)
+            for index, step in enumerate(steps)
         )
         self.program = _Program.fill(
             steps=records,
@@ -211,7 +229,7 @@ class Plan:
             stop = first + -(-(rows - first) // calls)
             calls -= 1
             self._entry(
-                self._invocation.pack(self.program.address, executor(), scratch[1], first, stop, *map(id, arrays))
+                self._invocation.pack(self.program.address, executor(rows), scratch[1], first, stop, *map(id, arrays))
             )
             first = stop
         _spare_scratch.append(scratch)

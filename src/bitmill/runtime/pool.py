@@ -13,12 +13,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from bitmill.runtime import workers
+from bitmill.runtime import topology, workers
 from bitmill.runtime.calls import Executor
-from bitmill.runtime.cores import usable_cores
-from bitmill.runtime.workers import MAX_THREADS, Pool, Worker
+from bitmill.runtime.workers import MAX_THREADS, Counter, Pool, Team, Worker
 from bitmill.simd import jit
 from bitmill.simd.records import Memory, Record
+
+MAX_DECODE_ROWS = 8  # With more, arithmetic and not memory sets the pace.
 
 
 def _python_function(name: str, result: Any, *arguments: Any) -> Any:
@@ -56,34 +57,45 @@ def _write(memory: Memory, record: type[Record], index: int = 0, /, **values: in
 
 class _Threads:
     def __init__(self) -> None:
+        self.topology = topology.host()
         self._workers = Memory(bytes(Worker.size() * MAX_THREADS), [])
         self._pool = Pool.fill(
             workers=self._workers,
+            counters=Memory(bytes(Counter.size() * topology.MAX_NODES), []),
             caller_lock=_held_lock(),
             acquire=function_address(_acquire),
             release=function_address(_release),
             yield_core=yield_core(),
         )
-        self._parallel_for = jit.native(workers.parallel_for)
-        self._work = jit.native(workers.work)
         self._executors: dict[int, Memory] = {}
         self._started = 0
         keep_forever(self)  # Workers outlive the interpreter's clean-up.
 
     def executor(self, threads: int) -> int:
-        for index in range(self._started, threads - 1):
-            _write(self._workers, Worker, index, pool=self._pool.address, index=index, lock=_held_lock())
-            if _start_thread(self._work, self._workers.address + index * Worker.size()) == -1:
-                raise OSError(f"The system refused to start {threads} threads. Set fewer.")
-            self._started += 1
-        _write(self._pool, Pool, helpers=threads - 1)
-        # A call in flight keeps the executor that it began with.
         if threads not in self._executors:
-            prefetch_hint = self._pool.address + Pool.fields["prefetch_hint"].offset
+            while self._started < threads - 1:
+                if not self._start_worker():
+                    raise OSError(f"The system refused to start {threads} threads. Set fewer.")
+            nodes = len(self.topology.nodes)
+            nodes = nodes if nodes and threads % nodes == 0 else 1
             self._executors[threads] = Executor.fill(
-                parallel_for=self._parallel_for, context=self._pool, threads=threads, prefetch_hint=prefetch_hint
+                parallel_for=jit.native(workers.parallel_for),
+                context=Team.fill(pool=self._pool, threads=threads, nodes=nodes),
+                threads=threads,
+                further_nodes=nodes - 1,
+                prefetch_hint=self._pool.address + Pool.fields["prefetch_hint"].offset,
             )
         return self._executors[threads].address
+
+    def _start_worker(self) -> bool:
+        index = self._started
+        nodes = self.topology.nodes
+        work = jit.native(workers.work)
+        _write(self._workers, Worker, index, pool=self._pool.address, index=index, lock=_held_lock())
+        with topology.running_on(nodes[(index + 1) % len(nodes)] if nodes else ()):
+            has_started: bool = _start_thread(work, self._workers.address + index * Worker.size()) != -1
+        self._started += has_started
+        return has_started
 
 
 class _Own(threading.local):
@@ -92,31 +104,44 @@ class _Own(threading.local):
 
 _own = _Own()
 _ALONE = Executor.fill(threads=1)
-_lock = threading.Lock()
-_count: int | None = None
+_lock = threading.RLock()
+_count: int | None = None  # If it was chosen.
 _threads: _Threads | None = None
-_executor = 0
+_executors = [0, 0]  # For decode, and for prefill.
 
 
 def set_num_threads(n: int) -> None:
-    """Sets how many threads a call may use, its own included. Results do not depend on it."""
-    global _count, _executor
+    """Sets how many threads every call uses, its own included. Results do not depend on it."""
+    global _count
     if isinstance(n, bool) or not hasattr(n, "__index__"):
         raise TypeError(f"The number of threads must be an integer, not {n!r}.")
     if not 1 <= n <= MAX_THREADS:
         raise ValueError(f"The number of threads must be from 1 to {MAX_THREADS}, not {n}.")
     with _lock:
         _count = operator.index(n)
-        _executor = 0
+        _executors[:] = [0, 0]
 
 
 def get_num_threads() -> int:
-    """What `set_num_threads` set; else BITMILL_NUM_THREADS; else the fast cores that this process may use."""
-    if _count is not None:
-        return _count
+    """What `set_num_threads` set; else BITMILL_NUM_THREADS; else the cores that this process may use."""
+    return _chosen_count() or min(machine().prefill_threads, MAX_THREADS)
+
+
+def decode_threads() -> list[int]:
+    """Returns the numbers of threads that may be the fastest for a few rows. Calls take the first unless told."""
+    chosen = _chosen_count()
+    return [chosen] if chosen else [min(count, MAX_THREADS) for count in machine().decode_threads]
+
+
+def machine() -> topology.Topology:
+    """The topology, as it was when the workers started."""
+    return _threads.topology if _threads else topology.host()
+
+
+def _chosen_count() -> int | None:
     text = os.environ.get("BITMILL_NUM_THREADS", "").strip()
-    if not text:
-        return min(usable_cores(), MAX_THREADS)
+    if _count is not None or not text:
+        return _count
     if not (text.isdecimal() and 1 <= int(text) <= MAX_THREADS):
         raise ValueError(f"BITMILL_NUM_THREADS is {text!r}. Set a whole number from 1 to {MAX_THREADS}, or unset it.")
     return int(text)
@@ -133,7 +158,7 @@ def alone() -> Iterator[None]:
 
 
 def call_on(executor: int, layer: Callable[..., Any], *arrays: Any) -> Any:
-    """Makes a call with a host's `Executor` in place of the pool."""
+    """Makes a call with this `Executor`, such as a host's, in place of the usual one."""
     _own.executor = executor
     try:
         return layer(*arrays)
@@ -141,23 +166,29 @@ def call_on(executor: int, layer: Callable[..., Any], *arrays: Any) -> Any:
         _own.executor = 0
 
 
-def executor() -> int:
-    """The address of the pool's `Executor`. Workers start on first use."""
-    global _count, _threads, _executor
-    if address := _own.executor or _executor:
+def executor(rows: int) -> int:
+    """The address of the `Executor` for a call on so many rows."""
+    is_prefill = rows > MAX_DECODE_ROWS
+    if address := _own.executor or _executors[is_prefill]:
         return address
     with _lock:
-        _count = get_num_threads()
+        _executors[is_prefill] = executor_of(get_num_threads() if is_prefill else decode_threads()[0])
+        return _executors[is_prefill]
+
+
+def executor_of(threads: int) -> int:
+    """The address of an `Executor` with so many of the pool's threads. Workers start on first use."""
+    global _threads
+    with _lock:
         _threads = _threads or _Threads()
-        _executor = _threads.executor(_count)
-        return _executor
+        return _threads.executor(threads)
 
 
 def _forget_parents_workers() -> None:
-    global _lock, _threads, _executor
-    _lock = threading.Lock()
+    global _lock, _threads
+    _lock = threading.RLock()
     _threads = None
-    _executor = 0
+    _executors[:] = [0, 0]
 
 
 if hasattr(os, "register_at_fork"):

@@ -3,8 +3,13 @@
 A job is announced in one word. Thread i starts on task i, which it claims in a cache line that no other worker writes,
 so more cores add no queue to the start of a job. Further tasks come from one counter. The caller works too, and then
 takes any first task that is unclaimed: it never waits for a worker to arrive. All spin briefly, and then sleep.
+Sleepers are woken as a tree, in which each thread wakes two more.
+
+On N NUMA nodes, thread i is on node i % N. Each node has its own run of the tasks and its own counter. A thread takes
+another node's tasks only when its own are gone.
 """
 
+from bitmill.runtime.calls import share
 from bitmill.simd.atomics import Atomic
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Record, Separate
@@ -29,10 +34,10 @@ class Pool(Record):
     count = Field()
     prefetch_hint = Field(BYTES)  # These two are an `PrefetchHint`.
     prefetch_share = Field()
-    next_task = Separate()
+    nodes = Field()
+    counters = Field(BYTES)  # A `Counter` for each node.
     taken = Separate()  # One caller at a time has the workers. Any others work alone.
     sleepers = Separate()
-    helpers = Field()  # How many of the workers may work.
     workers = Field(BYTES)
     caller_lock = Field(BYTES)
     # The operating system arrives as pointers.
@@ -42,6 +47,23 @@ class Pool(Record):
 
     def atomic(self, name: str) -> Atomic:
         return Atomic(self.address_of(name))
+
+
+class Team(Record):
+    """Some of the pool's threads: the context of an `Executor`."""
+
+    pool = Field(BYTES)
+    threads = Field()
+    nodes = Field()
+
+
+class Counter(Record):
+    next_task = Field()
+    gap = Separate()
+
+    @property
+    def next(self) -> Atomic:
+        return Atomic(self.address_of("next_task"))
 
 
 class Worker(Record):
@@ -85,7 +107,8 @@ class _Waiting:
 
 
 def parallel_for(b: Builder) -> None:
-    pool = Pool.parameter(b)
+    team = Team.parameter(b)
+    pool = Pool(team.pool)
     task = b.parameter()
     count = b.parameter(I64)
     _ = b.parameter(I64)
@@ -95,24 +118,24 @@ def parallel_for(b: Builder) -> None:
             task(data, index)
         b.finish()
 
-    helpers = pool.atomic("helpers").load().min(count - 1)
+    threads = team.threads.min(count)
+    helpers = threads - 1
+    nodes = (threads % team.nodes).eq(0).select(team.nodes, 1)
     job = _job_of(pool.announcement) + _NEXT_JOB
-    with b.when(count > helpers + 1):
-        pool.next_task = helpers + 1
+    with b.when(count > threads), b.loop(0, nodes) as node:
+        Counter(pool.counters, node).next_task = share(count, node, nodes)[0] + threads // nodes
+    pool.nodes = nodes
     pool.task = task
     pool.data = data
     pool.count = count
     pool.atomic("announcement").exchange(job + helpers)
-    with b.when(pool.atomic("sleepers").load() > 0), b.loop(0, helpers) as index:
-        worker = Worker(pool.workers, index)
-        with b.when(worker.asleep.load().ne(0)), b.when(worker.asleep.replace(1, 0)):
-            pool.release(worker.lock)
+    _wake_next(b, pool, b.constant(I64, 0), helpers)
     _run_tasks(b, pool, b.constant(I64, 0), helpers)
 
     with b.loop(0, helpers) as index:
         worker = Worker(pool.workers, index)
         with b.when(_claim(b, worker, job, _DONE)):
-            task(data, index + 1)
+            task(data, _first_task(pool, index + 1))
     waiting = _Waiting(b, pool)
     waiting.look_ahead(0)
     with b.loop(0, helpers) as index:
@@ -136,6 +159,7 @@ def work(b: Builder) -> None:
                 job = _job_of(announcement)
                 with b.when(index < announcement - job):
                     idle_rounds.value = 0
+                    _wake_next(b, pool, index + 1, announcement - job)
                     # The claim keeps this job open, so only then is it safe to read what the job is.
                     with b.when(_claim(b, worker, job, _RUNNING)):
                         waiting.look_ahead(index + 1)
@@ -164,15 +188,30 @@ def _claim(b: Builder, worker: Worker, job: Value, state: int) -> Value:
     return is_ours.value
 
 
-def _run_tasks(b: Builder, pool: Pool, first: Value, helpers: Value) -> None:
+def _wake_next(b: Builder, pool: Pool, thread: Value, helpers: Value) -> None:
+    with b.when(pool.atomic("sleepers").load() > 0), b.loop(thread * 2, (thread * 2 + 2).min(helpers)) as index:
+        worker = Worker(pool.workers, index)
+        with b.when(worker.asleep.load().ne(0)), b.when(worker.asleep.replace(1, 0)):
+            pool.release(worker.lock)
+
+
+def _first_task(pool: Pool, thread: Value) -> Value:
+    return share(pool.count, thread % pool.nodes, pool.nodes)[0] + thread // pool.nodes
+
+
+def _run_tasks(b: Builder, pool: Pool, thread: Value, helpers: Value) -> None:
     task = pool.task
     data = pool.data
     count = pool.count
-    task(data, first)
-    with b.when(count > helpers + 1), b.forever() as claiming:
-        index = pool.atomic("next_task").add(1)
-        claiming.leave_if(index >= count)
-        task(data, index)
+    nodes = pool.nodes
+    task(data, _first_task(pool, thread))
+    with b.when(count > helpers + 1), b.loop(thread, thread + nodes) as turn:
+        _, stop = share(count, turn % nodes, nodes)
+        counter = Counter(pool.counters, turn % nodes)
+        with b.forever() as claiming:
+            index = counter.next.add(1)
+            claiming.leave_if(index >= stop)
+            task(data, index)
 
 
 def _wait_for(b: Builder, pool: Pool, worker: Worker, job: Value, waiting: _Waiting) -> None:

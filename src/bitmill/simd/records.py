@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
@@ -33,12 +33,23 @@ class Memory:
         self.bytes = aligned_bytes(len(data))
         self.bytes[:] = np.frombuffer(data, np.uint8)
         self.address = self.bytes.ctypes.data
-        self._referents = referents
+        self.referents = referents
+
+    def reachable(self) -> Iterator[NDArray[Any]]:
+        """Yields its own bytes, and all the arrays and records that they lead to."""
+        yield self.bytes
+        for referent in self.referents:
+            if isinstance(referent, Memory):
+                yield from referent.reachable()
+            elif isinstance(referent, np.ndarray):
+                yield referent
 
     @staticmethod
     def join(parts: Iterable[Memory]) -> Memory:
         listed = list(parts)
-        return Memory(b"".join(part.bytes.tobytes() for part in listed), [*listed])
+        return Memory(
+            b"".join(part.bytes.tobytes() for part in listed), [each for part in listed for each in part.referents]
+        )
 
 
 class Field:
@@ -111,7 +122,7 @@ class Record:
         first = cls.fill(**values)
         words = np.tile(first.bytes.view(np.int64), (len(numbers), 1))
         words[:, cls.fields[name].offset // _SLOT] = numbers
-        return Memory(words.tobytes(), [first])
+        return Memory(words.tobytes(), first.referents)
 
     @classmethod
     def fill_array(cls, rows: Iterable[Mapping[str, FieldValue]]) -> Memory:

@@ -16,8 +16,9 @@ from bitmill.kernels.rowwise.activation import Activation
 from bitmill.kernels.rowwise.elementwise import activate_step, glu_step
 from bitmill.quant.floats import Floats
 from bitmill.runtime.places import Argument, Place, split
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
 from bitmill.runtime.pool import get_num_threads
+from bitmill.runtime.step import Step
 from bitmill.simd.types import I32
 
 Result = TypeVar("Result")

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from bitmill.quant.floats import Floats
 from bitmill.runtime.places import Argument
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 
 Tensors = dict[str, NDArray[Any]]
 

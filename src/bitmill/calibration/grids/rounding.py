@@ -15,7 +15,8 @@ from bitmill.quant.blockwise import block_count
 from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.places import Argument
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 
 

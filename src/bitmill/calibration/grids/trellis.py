@@ -15,7 +15,8 @@ from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized
 from bitmill.quant.trellis import GROUP, PATTERNS, TAPS, Trellis, fits
 from bitmill.runtime.places import Argument
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.types import U8
 

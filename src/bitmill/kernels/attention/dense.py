@@ -13,7 +13,7 @@ from bitmill.kernels.rowwise.activation import ALL_FUNCTIONS
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import Call, RowsOf, each_row, parallel
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 from bitmill.simd import jit, numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Record

@@ -20,10 +20,10 @@ from bitmill.kernels.tokens import Token, TokensCall
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import RowsOf, parallel, parallel_rows, share
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import Field
+from bitmill.simd.records import Field, Record
 from bitmill.simd.types import BOOL, F32, FLOATS, I64
 from bitmill.simd.values import Value
 
@@ -31,6 +31,7 @@ SEGMENT = 4 * PAGE
 _NO_WINDOW = 1 << 30
 _TASKS_PER_THREAD = 8  # Where tiles are too few for that, threads share the segments of a query.
 _SHARED_BYTES = 16 << 20  # Room for those segments' results: some 200,000 positions of 32 heads of 128.
+_MIN_SLOTS = 4  # In it, for each query. With more queries than that allows, the tiles are enough.
 
 
 class _Call(TokensCall):
@@ -40,7 +41,7 @@ class _Call(TokensCall):
 
     @property
     def segment_results(self) -> Value:
-        """[row][head][segment]"""
+        """[row][head][slot]. Slot 0 has earlier rounds joined, and the others a round's segments."""
         return self.scratch.view(F32)
 
     @property
@@ -99,27 +100,50 @@ def step(
     )
 
 
+class _Round(Record):
+    """The segments that threads share at one time. They are counted from the first that a tile sees."""
+
+    tiles = Field()
+    parts = Field()
+    first = Field()
+    count = Field()
+    slots = Field()  # Of each query's results. 0 if a task takes all the segments.
+    is_last = Field()
+
+
 def attend(b: Builder, layout: PageLayout, adjustment: str | None) -> None:
     """A tile is some queries with a common context, numbered by row and then by head. A task takes one KV head."""
     call = _Call.parameter(b)
     job = _Attention(call.settings)
-    tiles, segments = _cut_into_tiles(b, call)
     queries = call.rows * job.kv_heads * job.group
-    has_room = queries * segments * (Softmax.floats(layout) * F32.nbytes) <= _SHARED_BYTES
-    wanted_parts = (call.threads * _TASKS_PER_THREAD).ceil_div(tiles * job.kv_heads)
-    parts = (has_room & (call.threads > 1)).select(wanted_parts.min(segments), 1)
-    shared = (tiles, parts, segments)
-    with parallel(b, call, tiles * job.kv_heads * parts, *shared, is_last=True) as (task, own, index, copies):
-        all_tiles, all_parts, all_segments = copies
-        kv_heads = _Attention(own.settings).kv_heads
-        tile = all_tiles - 1 - index % all_tiles  # The longest first.
-        taken = share(all_segments, index // (all_tiles * kv_heads), all_parts)
-        _attend_tile(task, own, layout, adjustment, tile, index // all_tiles % kv_heads, taken, all_segments)
-    with b.when(parts > 1):
-        _join_segments(b, call, layout, queries, segments)
+    tiles, segments = _cut_into_tiles(b, call, b.constant(I64, Queries.maximum(b)))
+    tile_count = b.variable(tiles)
+    with b.when(tiles * job.kv_heads * segments < call.threads):  # A short context has only its queries to share.
+        height = (queries * segments).ceil_div(call.threads).min(Queries.maximum(b))
+        tile_count.value, _ = _cut_into_tiles(b, call, height)
+    tasks_per_part = tile_count.value * job.kv_heads
+    room = b.constant(I64, _SHARED_BYTES // (Softmax.floats(layout) * F32.nbytes)) // queries
+    wanted_parts = (call.threads * _TASKS_PER_THREAD).ceil_div(tasks_per_part).min(segments)
+    is_shared = (call.threads > 1) & (wanted_parts > 1) & (room >= _MIN_SLOTS)
+    at_once = is_shared.select(segments.ceil_div(segments.ceil_div(room.max(_MIN_SLOTS) - 1)), segments)
+    with b.loop(0, segments, at_once) as first:
+        count = (segments - first).min(at_once)
+        shared = _Round.on_stack(
+            b,
+            tiles=tile_count.value,
+            parts=is_shared.select(wanted_parts.min(count), 1),
+            first=first,
+            count=count,
+            slots=is_shared.select(at_once + 1, 0),
+            is_last=(first + count).eq(segments).select(1, 0),
+        )
+        with parallel(b, call, tasks_per_part * shared.parts, shared.address, is_last=True) as (task, own, index, at):
+            _attend_tile(task, own, layout, adjustment, _Round(at[0]), index)
+        with b.when(is_shared):
+            _join_segments(b, call, layout, queries, shared)
 
 
-def _cut_into_tiles(b: Builder, call: _Call) -> tuple[Value, Value]:
+def _cut_into_tiles(b: Builder, call: _Call, height: Value) -> tuple[Value, Value]:
     """Fills `tile_starts`, and ends it. Returns how many tiles there are, and the most segments that one sees."""
     job = _Attention(call.settings)
     count = b.variable(0)
@@ -134,7 +158,7 @@ def _cut_into_tiles(b: Builder, call: _Call) -> tuple[Value, Value]:
         # A window may have let the common pages go.
         goes_on |= job.window.eq(_NO_WINDOW) & share_half(job, last, following)
         with b.when(stop_row.eq(call.rows) | ~goes_on):
-            with b.loop(first_row.value * job.group, stop_row * job.group, Queries.maximum(b)) as query:
+            with b.loop(first_row.value * job.group, stop_row * job.group, height) as query:
                 call.tile_starts[count.value] = query
                 count.value += 1
             first_row.value = stop_row
@@ -147,17 +171,13 @@ def _oldest_seen(job: _Attention, position: Value) -> Value:
 
 
 def _attend_tile(
-    b: Builder,
-    call: _Call,
-    layout: PageLayout,
-    adjustment: str | None,
-    tile: Value,
-    kv_head: Value,
-    taken: tuple[Value, Value],
-    segments: Value,
+    b: Builder, call: _Call, layout: PageLayout, adjustment: str | None, shared: _Round, task: Value
 ) -> None:
     """A tile that takes all the segments joins them and writes y. Otherwise it leaves the results of each."""
     job = _Attention(call.settings)
+    tile = shared.tiles - 1 - task % shared.tiles  # The longest first.
+    kv_head = task // shared.tiles % job.kv_heads
+    taken = [shared.first + bound for bound in share(shared.count, task // (shared.tiles * job.kv_heads), shared.parts)]
     first = call.tile_starts[tile]
     count = call.tile_starts[tile + 1] - first
     queries = Queries(b, layout)
@@ -182,7 +202,7 @@ def _attend_tile(
 
     sequences = TileSequences(b, count, Queries.maximum(b), lambda query: call.token(place(query)[0]))
     oldest = _oldest_seen(job, queries.positions[0])
-    is_whole = (taken[1] - taken[0]).eq(segments)
+    is_whole = shared.slots.eq(0)
     stop = (sequences.newest + 1).min((oldest // SEGMENT + taken[1]) * SEGMENT)
 
     def prefetcher(token: Token, page: Value) -> PagePrefetcher:
@@ -193,7 +213,7 @@ def _attend_tile(
     is_of_prompt = count.eq(Queries.maximum(b))  # Then other tiles keep its pages in the cache.
     with b.when(((first_page + 1) * PAGE < stop) & ~is_of_prompt):
         prefetcher(call.token(place(count - 1)[0]), first_page).catch_up()
-    with b.loop(*taken) as segment:
+    with b.loop(taken[0], taken[1]) as segment:
         start = (oldest // SEGMENT + segment) * SEGMENT
         with b.loop(0, count) as query:
             Softmax(layout, in_segment, query).clear()
@@ -208,21 +228,26 @@ def _attend_tile(
                 Softmax(layout, joined, query).join(Softmax(layout, in_segment, query))
             with b.when(~is_whole):
                 row, head = place(query)
-                index = (row * job.kv_heads * job.group + head) * segments + segment
+                index = (row * job.kv_heads * job.group + head) * shared.slots + 1 + segment - shared.first
                 Softmax(layout, call.segment_results, index).copy(Softmax(layout, in_segment, query))
     with b.when(is_whole), b.loop(0, count) as query:
         _write(call, layout, Softmax(layout, joined, query), *place(query))
 
 
-def _join_segments(b: Builder, call: _Call, layout: PageLayout, queries: Value, segments: Value) -> None:
-    with parallel_rows(b, call, queries, segments * Softmax.floats(layout), segments) as (b, call, query, (segments,)):
+def _join_segments(b: Builder, call: _Call, layout: PageLayout, queries: Value, shared: _Round) -> None:
+    work = shared.count * Softmax.floats(layout)
+    with parallel_rows(b, call, queries, work, shared.address) as (b, call, query, (address,)):
         job = _Attention(call.settings)
+        shared = _Round(address)
         heads = job.kv_heads * job.group
-        result = Softmax(layout, b.stack(F32, Softmax.floats(layout)))
-        result.clear()
-        with b.loop(query * segments, (query + 1) * segments) as index:
+        first_slot = query * shared.slots
+        result = Softmax(layout, call.segment_results, first_slot)
+        with b.when(shared.first.eq(0)):
+            result.clear()
+        with b.loop(first_slot + 1, first_slot + 1 + shared.count) as index:
             result.join(Softmax(layout, call.segment_results, index))
-        _write(call, layout, result, query // heads, query % heads)
+        with b.when(shared.is_last.ne(0)):
+            _write(call, layout, result, query // heads, query % heads)
 
 
 def _write(call: _Call, layout: PageLayout, result: Softmax, row: Value, head: Value) -> None:

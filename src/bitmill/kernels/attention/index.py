@@ -13,7 +13,7 @@ from bitmill.kernels.attention.pages import PAGE, Paged
 from bitmill.kernels.tokens import TokensCall
 from bitmill.runtime.calls import RowsOf, each_row, parallel_rows
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field

@@ -11,14 +11,17 @@ A strip is 64, or 32 if that pads the head less. Attention multiplies whole line
 """
 
 import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 
 from bitmill.kernels.tokens import Token, TokensCall
 from bitmill.kernels.vectors import LANES
-from bitmill.runtime.calls import RowsOf, each_row
+from bitmill.runtime.calls import RowsOf
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.rowwise import alone, row_function
+from bitmill.runtime.step import RowStep, Step
 from bitmill.simd import jit, numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
@@ -125,40 +128,49 @@ def _padded(b: Builder, floats: Value, count: int) -> Value:
 
 
 class _Call(TokensCall):
-    k = RowsOf(F32)
-    v = RowsOf(F32)
+    x = RowsOf(F32)
 
 
 def append_step(heads: Heads, bits: int, layer: int, layers: int, tokens: Place, k: Place, v: Place) -> Step:
     assert (k.width, v.width) == (heads.kv_heads * heads.size, heads.kv_heads * heads.value_size)
     settings = Paged.fill(kv_heads=heads.kv_heads, layer=layer, layers=layers)
-    return Step(jit.native(append, heads.layout(bits)), settings, _Call.bind(tokens=tokens, k=k, v=v))
+
+    def append(kernel: Callable[[Builder, PageLayout], None], x: Place) -> RowStep:
+        function = jit.native(kernel, heads.layout(bits))
+        operands = _Call.bind(tokens=tokens, x=x)
+        return RowStep(function, settings, operands, [], x.width * 4, [x], x.width // heads.kv_heads)
+
+    return alone(append(append_keys, k), append(append_values, v))
 
 
-def append(b: Builder, layout: PageLayout) -> None:
-    def append_row(b: Builder, call: _Call, row: Value) -> None:
-        job = Paged(call.settings)
-        strip = layout.strip
-        token = call.token(row)
-        within = token.position % PAGE
+def append_keys(b: Builder, layout: PageLayout) -> None:
+    strip = layout.strip
+    with _each_head(b, layout, layout.key_size) as (floats, page, within):
         key = b.stack(layout.element, layout.padded_key)
-        value = b.stack(layout.element, layout.padded_value)
-        with b.loop(0, job.kv_heads) as head:
-            page = job.head_page(layout, token, token.position // PAGE, head)
-            keys = page.keys + (within // strip * strip * layout.padded_key + within % strip * 2)
-            values = page.values + (within // 2 * 2 * strip + within % 2)
-            with b.loop(0, layout.padded_key, 2) as pair:  # Each has a line of its own, and stores miss one at a time.
-                (keys + pair * strip).prefetch()
-            k = call.k[row] + head * layout.key_size
-            v = call.v[row] + head * layout.value_size
-            page.key_scales[within] = to_integers(b, layout.key_size, k, layout.element, key)
-            page.value_scales[within] = to_integers(b, layout.value_size, v, layout.element, value)
-            with b.loop(0, layout.padded_key, 32) as first:
-                for i in range(0, 32, 2):
-                    (keys + first * strip)[i * strip] = (key + first + i).load(2)
-            with b.loop(0, layout.padded_value, strip) as first:
-                for i in range(strip):
-                    (values + first * PAGE)[2 * i] = (value + first)[i]
+        keys = page.keys + (within // strip * strip * layout.padded_key + within % strip * 2)
+        with b.loop(0, layout.padded_key, 2) as pair:  # Each has a line of its own, and stores miss one at a time.
+            (keys + pair * strip).prefetch()
+        page.key_scales[within] = to_integers(b, layout.key_size, floats, layout.element, key)
+        with b.loop(0, layout.padded_key, 32) as first:
+            for i in range(0, 32, 2):
+                (keys + first * strip)[i * strip] = (key + first + i).load(2)
 
-    call = _Call.parameter(b)
-    each_row(b, call, call.rows, Paged(call.settings).kv_heads * (layout.key_size * 8), append_row)
+
+def append_values(b: Builder, layout: PageLayout) -> None:
+    strip = layout.strip
+    with _each_head(b, layout, layout.value_size) as (floats, page, within):
+        value = b.stack(layout.element, layout.padded_value)
+        values = page.values + (within // 2 * 2 * strip + within % 2)
+        page.value_scales[within] = to_integers(b, layout.value_size, floats, layout.element, value)
+        with b.loop(0, layout.padded_value, strip) as first:
+            for i in range(strip):
+                (values + first * PAGE)[2 * i] = (value + first)[i]
+
+
+@contextmanager
+def _each_head(b: Builder, layout: PageLayout, size: int) -> Iterator[tuple[Value, HeadPage, Value]]:
+    """Yields a head's floats, its part of its token's page, and the token's position there."""
+    with row_function(b, _Call) as (call, row, columns), b.loop(*columns, size) as first:
+        token = call.token(row)
+        page = Paged(call.settings).head_page(layout, token, token.position // PAGE, first // size)
+        yield call.x[row] + first, page, token.position % PAGE

@@ -5,7 +5,7 @@ from bitmill.kernels.vectors import each_vector
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import RowsOf, each_row
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record

@@ -4,26 +4,35 @@
 
 A (token, slot) is a "pair". Pairs are sorted by expert, so that each expert's matrix is read once for
 all its tokens. Tasks are parts of matrices, so even one token with one expert keeps every thread busy.
+A task takes the same columns of gate and up, and goes on to activate them and pack them for down.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 
-from bitmill.kernels.matmul.linear import column_parts, share_of_tiles
+from bitmill.kernels.experts.offload import Exchange, Offload, each_wave
+from bitmill.kernels.matmul import shares
+from bitmill.kernels.matmul.layout import LARGEST_GROUP, TILE
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import MatrixRecord, Product
 from bitmill.kernels.matmul.shared_input import InputCall, SharedInput, pack_x_rows, shared_input
 from bitmill.kernels.rowwise.activation import Activation, Swiglu, activate
 from bitmill.kernels.vectors import each_vector
-from bitmill.runtime.calls import TAPER, RowsOf, each_row, parallel, tapering_share, tapers
+from bitmill.runtime.calls import RowsOf, each_row, parallel, parallel_rows
 from bitmill.runtime.places import Place, WholeRows
-from bitmill.runtime.plan import STREAMING_ROWS, Step, whole_lines
+from bitmill.runtime.plan import STREAMING_ROWS, whole_lines
+from bitmill.runtime.rowwise import Chain, Range
+from bitmill.runtime.step import Epilogue, Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Memory, Record
 from bitmill.simd.types import BYTES, F32, I32, I64
 from bitmill.simd.values import Value
+
+_TASKS_PER_THREAD = 4  # With many rows, at least.
+_SUMMED_AT_ONCE = 64  # Columns.
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +43,7 @@ class Mixture:
     up: Sequence[Packed]
     down: Sequence[Packed]
     activation: Activation
+    offload: Offload | None = None  # Without one, all are in memory.
 
     @cached_property
     def experts(self) -> int:
@@ -64,6 +74,8 @@ class Mixture:
             first=first,
             down=Memory.join(stack.matrices() for stack in self.down),
             activation=self.activation.record(),
+            packs_in_parts=all(stack.packed_span_bytes for stack in self.down),
+            **(self.offload._asdict() if self.offload else {}),
             **sizes,
         )
         return Step(
@@ -73,6 +85,8 @@ class Mixture:
             scratch_per_row=packed_x_bytes + k * (sum(sizes.values()) + 3 * I32.nbytes),
             fixed_scratch=(3 * self.experts + 1) * I32.nbytes,
             work_per_row=k * (projections + 1) * self.up[0].work_per_row,
+            prologue=(),
+            epilogues=[Epilogue([y])],
         )
 
 
@@ -91,6 +105,10 @@ class _Settings(Record):
     intermediate_bytes = Field()  # These three are per pair.
     packed_intermediate_bytes = Field()
     result_bytes = Field()
+    packs_in_parts = Field()  # Whether the task that computes some intermediate columns can also pack them.
+    exchange = Field(BYTES)  # These three are an `Offload`, or else null.
+    layer = Field()
+    displacements = Field(I64.pointer)
 
 
 class _Work:
@@ -114,28 +132,35 @@ class _Work:
     def intermediate(self, place: Value) -> Value:
         return (self._intermediate + place * self.job.intermediate_bytes).view(F32)
 
+    def packed(self, place: Value) -> Value:
+        return self.packed_intermediate + place * self.job.packed_intermediate_bytes
+
+    def places(self, expert: Value) -> Range:
+        return self.first_place[expert].to(I64), self.first_place[expert + 1].to(I64)
+
     def result(self, place: Value) -> Value:
         return (self._results + place * self.job.result_bytes).view(F32)
 
 
 def mix(b: Builder, activation: str, gated: bool) -> None:
-    def activate_pair(b: Builder, call: _Call, place: Value) -> None:
-        work = _Work(call)
-        down = MatrixRecord(work.job.down, work.expert_at[place].to(I64))
-        intermediate = work.intermediate(place)
-        gate, up = (intermediate, intermediate + down.inputs) if gated else (None, intermediate)
-        activate(b, activation, Swiglu(work.job.activation), gate, up, intermediate, down.inputs)
-        down.pack_x(down.address, intermediate, work.packed_intermediate + place * work.job.packed_intermediate_bytes)
-
     call = _Call.parameter(b)
     work = _Work(call)
-    down = MatrixRecord(work.job.down)
+    job = work.job
+    down = MatrixRecord(job.down)
+    pack_x_rows(b, call, work.first)  # Its prologue may be the routing.
     busy = _sort_pairs(b, work, call.experts[0])
-    pack_x_rows(b, call, work.first)
-    _project(b, call, busy, 2 if gated else 1, is_down=False)
-    each_row(b, call, work.pairs, down.inputs * 4, activate_pair)
-    _project(b, call, busy, 1, is_down=True)
-    each_row(b, call, call.rows, down.outputs * work.job.k // 2, _sum_experts)
+    with each_wave(b, Exchange(job.exchange), job.layer, work.busy_experts, busy, work.first_place) as wave:
+        rows = work.pairs.ceil_div(busy)
+        with _each_share(b, call, wave, rows, 1 + gated, is_down=False) as (task, own, expert, tiles):
+            with task.loop(0, 1 + gated) as projection:
+                _project_up(task, own, expert, projection, tiles)
+            with task.when(own.job.packs_in_parts.ne(0)), task.loop(*own.places(expert)) as place:
+                _activate(task, own, activation, gated, place, (tiles[0] * TILE, tiles[1] * TILE))
+        with b.when(job.packs_in_parts.eq(0)):
+            _activate_whole_rows(b, call, activation, gated, wave, rows)
+        with _each_share(b, call, wave, rows, 1, is_down=True) as (task, own, expert, tiles):
+            _project_down(task, own, expert, tiles)
+    each_row(b, call, call.rows, down.outputs * job.k // 2 + Chain(call.epilogues).cost, _sum_experts)
 
 
 def _sort_pairs(b: Builder, work: _Work, chosen: Value) -> Value:
@@ -163,61 +188,109 @@ def _sort_pairs(b: Builder, work: _Work, chosen: Value) -> Value:
     return busy.value
 
 
-def _project(b: Builder, call: _Call, busy: Value, projections: int, *, is_down: bool) -> None:
-    """Multiplies each busy expert's matrices by its rows. Tiles are counted through all those matrices."""
+@contextmanager
+def _each_share(
+    b: Builder, call: _Call, wave: tuple[Value, Value], rows: Value, projections: int, *, is_down: bool
+) -> Iterator[tuple[Builder, _Work, Value, Range]]:
+    """Runs its body in parallel, for ranges of tiles of each of the wave's experts, which have about so many rows.
+
+    Experts are in the order of their memory, so a NUMA node's part of them is mostly its own.
+    """
     work = _Work(call)
-    matrices = busy * projections
+    experts, count = wave
     typical = MatrixRecord(work.job.down if is_down else work.first.matrices)
-    nbytes = typical.tiles * typical.tile_bytes
-    rows = work.pairs.ceil_div(busy)
-    parts = column_parts(typical.tiles, nbytes, rows, ((call.threads - 1) * 4).ceil_div(matrices))
-    is_tapered = (call.rows <= STREAMING_ROWS) & tapers(matrices * nbytes, call.threads)
-    tasks = is_tapered.select(call.threads * len(TAPER), matrices * parts)
-    shared = (typical.tiles, matrices, parts, is_tapered)
-    with parallel(b, call, tasks, *shared, is_last=is_down) as (b, call, index, (tiles, matrices, parts, is_tapered)):
-        even = (index // parts * tiles + tile for tile in share_of_tiles(tiles, index % parts, parts, call.rows))
-        first, stop = map(is_tapered.select, tapering_share(matrices * tiles, index, call.threads), even)
-        with b.when(first < stop), b.loop(first // tiles, stop.ceil_div(tiles)) as matrix:
-            own = ((first - matrix * tiles).max(0), (stop - matrix * tiles).min(tiles))
-            _multiply(b, _Work(call), matrix // projections, matrix % projections, own, is_down)
+    unit = shares.whole_panels(call, b.constant(I64, 1 if is_down else LARGEST_GROUP // TILE))
+    units = typical.tiles.ceil_div(unit)
+    nbytes = typical.tiles * typical.tile_bytes * projections
+    tasks_per_thread = (call.rows <= STREAMING_ROWS).select(1, _TASKS_PER_THREAD)
+    wanted_parts = (call.threads > 1).select(call.threads * tasks_per_thread, 1).ceil_div(count)
+    even_tasks = count * shares.column_parts(units, nbytes, rows, wanted_parts)
+    is_tapered = shares.is_tapered(call, count * nbytes)
+    tasks = is_tapered.select(shares.tapered_tasks(call), even_tasks.ceil_div(call.nodes))
+    known = (experts, count * units, units, unit, typical.tiles, tasks, is_tapered)
+    with parallel(b, call, tasks * call.nodes, *known, is_last=is_down) as (b, call, task, copies):
+        experts, total, units, unit, tiles, tasks, is_tapered = copies
+        bounds = shares.share_of_node(call, total, task % tasks, tasks, is_tapered)
+        first, stop = ((task // tasks * total + bound) // call.nodes for bound in bounds)
+        with b.when(first < stop), b.loop(first // units, stop.ceil_div(units)) as index:
+            own = ((first - index * units).max(0) * unit, ((stop - index * units) * unit).min(tiles))
+            yield b, _Work(call), experts[index].to(I64), own
 
 
-def _multiply(
-    b: Builder, work: _Work, busy: Value, projection: Value, tiles: tuple[Value, Value], is_down: bool
-) -> None:
+def _project_up(b: Builder, work: _Work, expert: Value, projection: Value, tiles: Range) -> None:
+    """Multiplies by the expert's gate or up."""
     job = work.job
-    expert = work.busy_experts[busy].to(I64)
-    place = work.first_place[expert].to(I64)
-    product = Product.on_stack(b, rows=work.first_place[expert + 1].to(I64) - place)
-    if is_down:
-        matrix = MatrixRecord(job.down, expert)
-        product.packed_x = work.packed_intermediate + place * job.packed_intermediate_bytes
-        product.packed_x_stride = job.packed_intermediate_bytes
-        product.row_list = 0
-        product.output = work.result(place)
-        product.output_stride = job.result_bytes // 4
-    else:
-        matrix = MatrixRecord(work.first.matrices, projection * job.experts + expert)
-        product.packed_x = work.packed_x + matrix.packed_x_offset
-        product.packed_x_stride = work.first.packed_x_bytes
-        product.row_list = work.token_at + place
-        product.output = work.intermediate(place) + projection * matrix.outputs
-        product.output_stride = job.intermediate_bytes // 4
-    product.matrix = matrix.address
+    matrix = MatrixRecord(work.first.matrices, projection * job.experts + expert)
+    place, _ = work.places(expert)
+    product = Product.on_stack(
+        b,
+        packed_x=work.packed_x + matrix.packed_x_offset,
+        packed_x_stride=work.first.packed_x_bytes,
+        row_list=work.token_at + place,
+        output=work.intermediate(place) + projection * matrix.outputs,
+        output_stride=job.intermediate_bytes // F32.nbytes,
+    )
+    _multiply(b, work, matrix, expert, tiles, product)
+
+
+def _project_down(b: Builder, work: _Work, expert: Value, tiles: Range) -> None:
+    job = work.job
+    place, _ = work.places(expert)
+    product = Product.on_stack(
+        b,
+        packed_x=work.packed(place),
+        packed_x_stride=job.packed_intermediate_bytes,
+        row_list=0,
+        output=work.result(place),
+        output_stride=job.result_bytes // F32.nbytes,
+    )
+    _multiply(b, work, MatrixRecord(job.down, expert), expert, tiles, product)
+
+
+def _multiply(b: Builder, work: _Work, matrix: MatrixRecord, expert: Value, tiles: Range, product: Product) -> None:
+    first, stop = work.places(expert)
+    product.rows = stop - first
     product.first_tile, product.stop_tile = tiles
+    product.matrix = matrix.address
+    with b.when(work.job.displacements.ne(0)):
+        product.matrix = matrix.changed(b, displacement=work.job.displacements[expert]).address
     matrix.multiply(product.address)
 
 
+def _activate(b: Builder, work: _Work, activation: str, gated: bool, place: Value, columns: Range) -> None:
+    """Activates some of a pair's intermediate columns, and packs them for down."""
+    down = MatrixRecord(work.job.down, work.expert_at[place].to(I64))
+    first, stop = columns
+    count = stop.min(down.inputs) - first
+    intermediate = work.intermediate(place) + first
+    gate, up = (intermediate, intermediate + down.inputs) if gated else (None, intermediate)
+    activate(b, activation, Swiglu(work.job.activation), gate, up, intermediate, count)
+    part = down.changed(b, inputs=count, padded_inputs=(stop < down.inputs).select(stop, down.padded_inputs) - first)
+    down.pack_x(part.address, intermediate, work.packed(place) + first // LARGEST_GROUP * down.packed_span_bytes)
+
+
+def _activate_whole_rows(
+    b: Builder, call: _Call, activation: str, gated: bool, wave: tuple[Value, Value], rows: Value
+) -> None:
+    experts, count = wave
+    inputs = MatrixRecord(_Settings(call.settings).down).inputs
+    with parallel_rows(b, call, count, rows * inputs * 4, experts, inputs) as (b, call, index, (experts, inputs)):
+        work = _Work(call)
+        with b.loop(*work.places(experts[index].to(I64))) as place:
+            _activate(b, work, activation, gated, place, (b.constant(I64, 0), inputs))
+
+
 def _sum_experts(b: Builder, call: _Call, token: Value) -> None:
-    """Sums a token's experts in the order of its routing, whoever shares its batch."""
+    """Sums a token's experts in the order of its routing, whoever shares its batch. The epilogue follows."""
     work = _Work(call)
     k = work.job.k
-    hidden_size = MatrixRecord(work.job.down).outputs
+    weights = call.weights[token]
+    places = work.place_of + token * k
     y = call.y[token]
-    for i, lanes in each_vector(b, hidden_size):
-        y[i] = b.constant(F32[lanes], 0)
-    with b.loop(token * k, token * k + k) as pair:
-        result = work.result(work.place_of[pair].to(I64))
-        weight = call.weights[token][pair - token * k]
-        for i, lanes in each_vector(b, hidden_size):
-            y[i] = b.target.fma((result + i).load(lanes), weight, (y + i).load(lanes))
+    for i, lanes in each_vector(b, MatrixRecord(work.job.down).outputs, _SUMMED_AT_ONCE):
+        total = b.variable(b.constant(F32[lanes], 0))
+        with b.loop(0, k) as slot:
+            result = work.result(places[slot].to(I64))
+            total.value = b.target.fma((result + i).load(lanes), weights[slot], total.value)
+        y[i] = total.value
+    Chain(call.epilogues).run(b, call, (token, token + 1))

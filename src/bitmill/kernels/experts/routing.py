@@ -6,13 +6,15 @@ given        as sigmoid, with the weights supplied by the caller
 sparsemixer  each choice's softmax among the remaining logits that are close to its own
 """
 
+import functools
 import math
 from dataclasses import dataclass
 
 from bitmill.quant.floats import Floats
-from bitmill.runtime.calls import Call, RowsOf, each_row
-from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.calls import Call, RowsOf
+from bitmill.runtime.places import Buffer, Place
+from bitmill.runtime.rowwise import alone, row_function
+from bitmill.runtime.step import RowStep, Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.numerics import exp, sigmoid
@@ -23,7 +25,6 @@ from bitmill.simd.values import Value
 _MIXER_CLOSENESS = 2 * 0.01  # Twice Phi-MoE's jitter.
 _EXCLUDED = -(2**63)
 _ABOVE_ALL = 2**63 - 1
-_SCRATCH_PER_EXPERT = 16  # A rank for each expert, and one for each group.
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +41,8 @@ class Router:
     ties_to_lower: bool = False
 
     def step(self, logits: Place, experts: Place, weights: Place, given_weights: Place | None = None) -> Step:
-        operands = _Call.bind(logits=logits, experts=experts, weights=weights, given_weights=given_weights or logits)
+        outputs = {"experts": experts, "weights": weights, "ranks": _ranks(self.experts)}
+        operands = _Call.bind(logits=logits, given_weights=given_weights or logits, **outputs)
         settings = _Routing.fill(
             experts=self.experts,
             k=self.k,
@@ -54,9 +56,13 @@ class Router:
         function = jit.native(
             route, self.scoring, self.normalize, self.bias is not None, is_grouped, self.ties_to_lower
         )
-        return Step(
-            function, settings, operands, _SCRATCH_PER_EXPERT * self.experts, work_per_row=16 * self.experts * self.k
-        )
+        return alone(RowStep(function, settings, operands, list(outputs.values()), self.experts * self.k))
+
+
+@functools.cache
+def _ranks(experts: int) -> Buffer:
+    """Returns room for a rank for each expert, and one for each group. All of a plan's routers share it."""
+    return Buffer(2 * experts, I64)
 
 
 class _Call(Call):
@@ -64,6 +70,7 @@ class _Call(Call):
     experts = RowsOf(I32)
     weights = RowsOf(F32)
     given_weights = RowsOf(F32)
+    ranks = RowsOf(I64)
 
 
 class _Routing(Record):
@@ -82,14 +89,14 @@ def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool
     def index_of(rank: Value) -> Value:
         return rank & 0xFFFFFFFF ^ flip
 
-    def route_token(b: Builder, call: _Call, token: Value) -> None:
+    with row_function(b, _Call) as (call, token, _):
         job = _Routing(call.settings)
         count = job.experts
         k = job.k
         logits = call.logits[token]
         chosen = call.experts[token]
         weights = call.weights[token]
-        ranks = (call.scratch + token * count * _SCRATCH_PER_EXPERT).view(I64)
+        ranks = call.ranks[token]
 
         maximum = b.variable(logits[0])
         poison = b.variable(b.constant(F32, 0))
@@ -154,10 +161,6 @@ def route(b: Builder, scoring: str, normalize: bool, biased: bool, grouped: bool
             weights[slot] = weight * job.scale + poison.value
             with b.when(job.gains.ne(0)):
                 weights[slot] *= job.gains[chosen[slot]]
-
-    call = _Call.parameter(b)
-    job = _Routing(call.settings)
-    each_row(b, call, call.rows, job.experts * job.k, route_token)
 
 
 def _rank(merit: Value, index: Value) -> Value:

@@ -24,7 +24,7 @@ def store(
     """Writes a tile's real columns. Any output scale and then any bias come last, here and in `panels`."""
     matrix = MatrixRecord(product.matrix)
     first_column = tile * TILE
-    in_stack = matrix.earlier_tiles * TILE + first_column
+    in_stack = matrix.first_column(tile)
     scales = matrix.output_scales
     bias = matrix.bias
     with b.when(scales.ne(0)):  # The next tile needs its own from its first input on.

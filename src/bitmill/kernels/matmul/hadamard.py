@@ -34,7 +34,7 @@ def pack_x(b: Builder, block: int, run: int, packed_x_bytes: int) -> None:
     row = b.parameter(FLOATS)
     packed_x = b.parameter()
     transformed = b.stack(F32, run)
-    piece = MatrixRecord.on_stack(b, **{name: getattr(matrix, name) for name in MatrixRecord.fields} | {"order": 0})
+    piece = matrix.changed(b, order=0)
     with b.loop(0, matrix.inputs, run) as first:
         count = (matrix.inputs - first).min(run)
         with b.when(matrix.order.ne(0)), b.loop(0, count) as k:

@@ -4,7 +4,7 @@ from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import MatrixRecord, Product
 from bitmill.runtime.calls import Call, RowsOf, parallel
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record

@@ -23,7 +23,7 @@ from bitmill.kernels.matmul import (
     trellis_tables,
     two_level,
 )
-from bitmill.kernels.matmul.layout import TILE, Layout, lines
+from bitmill.kernels.matmul.layout import LARGEST_GROUP, TILE, Layout, lines
 from bitmill.kernels.matmul.records import MatrixRecord, ParameterArray
 from bitmill.quant import bitstream
 from bitmill.quant.blockwise import Blockwise, block_count
@@ -31,7 +31,8 @@ from bitmill.quant.coding import TERNARY
 from bitmill.quant.floats import Floats
 from bitmill.quant.hadamard import Hadamard
 from bitmill.quant.quantized import Quantized
-from bitmill.runtime.plan import Plan, Step, whole_lines
+from bitmill.runtime.plan import Plan, whole_lines
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.records import CACHE_LINE, Memory
 from bitmill.simd.target import Target
@@ -53,7 +54,7 @@ class Packed:
     inputs: int
     padded_inputs: int
     zero: float
-    codes: NDArray[np.uint8]  # [matrix][tile][bytes]
+    codes: NDArray[np.uint8]  # [matrix][tile][bytes]. There may be gaps between matrices.
     block_parameters: tuple[NDArray[np.uint8], ...]  # Likewise.
     bias: Floats | None
     output_scales: Floats | None  # Two-level scales' powers of two, [matrix][padded output].
@@ -93,16 +94,20 @@ class Packed:
     def matrices(self, packed_x_offset: int = 0) -> Memory:
         """Returns each one's `MatrixRecord`, with kernels compiled for the current target."""
         _, tiles, tile_bytes = self.codes.shape
-        parameters = ({"values": array, "tile_bytes": array.shape[2]} for array in self.block_parameters)
+        parameters = (
+            {"values": array[0], "matrix_bytes": array.strides[0], "tile_bytes": array.shape[2]}
+            for array in self.block_parameters
+        )
         return MatrixRecord.fill_series(
-            "earlier_tiles",
-            [index * tiles for index in range(len(self))],
+            "index",
+            range(len(self)),
+            matrix_bytes=self.codes.strides[0],
             outputs=self.outputs,
             inputs=self.inputs,
             padded_inputs=self.padded_inputs,
             tiles=tiles,
             tile_bytes=tile_bytes,
-            codes=self.codes,
+            codes=self.codes[0],
             block_parameters=ParameterArray.fill_array(parameters),
             bias=self.bias,
             output_scales=self.output_scales,
@@ -111,8 +116,17 @@ class Packed:
             top=self.layout.coding.top,
             **self._packing_of_x(),
             packed_x_offset=packed_x_offset,
+            packed_span_bytes=self.packed_span_bytes,
             multiply=_multiply(self.layout),
         )
+
+    @property
+    def packed_span_bytes(self) -> int:
+        """See `MatrixRecord`."""
+        layout = self.layout
+        if self.order is not None or self.hadamard or layout.coding.trellis:
+            return 0
+        return int(LARGEST_GROUP // layout.group * module_of(layout).packed_x_bytes(layout.group))
 
     def _packing_of_x(self) -> dict[str, Any]:
         layout = self.layout

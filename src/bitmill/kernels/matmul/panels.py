@@ -112,7 +112,7 @@ class _Loops:
         span_codes = b.constant(I64, panels.layout.code_bytes(panels.layout.span))
         self._panel.prefetch_bytes = span_codes.ceil_div(rows.ceil_div(self._tallest))
         with b.loop(product.first_tile, product.stop_tile, panels.tiles) as tile:
-            in_stack = (matrix.earlier_tiles + tile) * TILE
+            in_stack = matrix.first_column(tile)
             self._panel.output_scales = matrix.output_scales.ne(0).select(matrix.output_scales + in_stack, 0)
             self._panel.bias = matrix.bias.ne(0).select(matrix.bias + in_stack, 0)
             # With no inputs, there is still a bias to write.

@@ -38,13 +38,14 @@ class MatrixPointers:
 
     def __init__(self, layout: Layout, matrix: MatrixRecord) -> None:
         self.layout = layout
-        self.codes = matrix.codes + matrix.earlier_tiles * matrix.tile_bytes
+        self.codes = matrix.codes + (matrix.index * matrix.matrix_bytes + matrix.displacement)
         self.tile_bytes = matrix.tile_bytes
         self.zero = matrix.zero
-        self.output_scales = matrix.output_scales + matrix.earlier_tiles * TILE
+        self.output_scales = matrix.output_scales + matrix.first_column(0)
         arrays = (ParameterArray(matrix.block_parameters, parameter.index) for parameter in layout.block_parameters)
         self.block_parameters = [
-            (array.values + matrix.earlier_tiles * array.tile_bytes, array.tile_bytes) for array in arrays
+            (array.values + (matrix.index * array.matrix_bytes + matrix.displacement), array.tile_bytes)
+            for array in arrays
         ]
 
 

@@ -1,9 +1,10 @@
 """What the matrix kernels are told at run time."""
 
+from bitmill.kernels.matmul.layout import TILE
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
 from bitmill.simd.types import BYTES, F32, FLOATS, I32, I64
-from bitmill.simd.values import Value
+from bitmill.simd.values import Operand, Value
 
 
 class MatrixRecord(Record):
@@ -12,11 +13,13 @@ class MatrixRecord(Record):
     padded_inputs = Field()
     tiles = Field()
     tile_bytes = Field()
-    earlier_tiles = Field()  # Of the matrices before it in a stack, which shares the next four.
+    index = Field()  # In its stack, which shares the next five.
+    matrix_bytes = Field()  # From one matrix's codes to the next one's.
     codes = Field(BYTES)
     block_parameters = Field(BYTES)  # An array of `ParameterArray`.
     bias = Field(FLOATS)  # Padded to whole tiles, or null.
     output_scales = Field(FLOATS)  # Likewise. They multiply the sums before the bias is added.
+    displacement = Field()  # Of its codes and block parameters, if they were copied elsewhere.
     order = Field(I32.pointer)  # `Quantized.order` with padding, or null.
     zero = Field(F32)  # The zero point if all blocks share one, else 0.
     top = Field(F32)  # The largest code.
@@ -24,11 +27,21 @@ class MatrixRecord(Record):
     signs = Field(FLOATS)  # These two are for a `Hadamard`, or else null.
     pack_hadamard_x = Field(BYTES)
     packed_x_offset = Field()  # Where this form starts, in a row that is packed in several.
+    packed_span_bytes = Field()  # Of `LARGEST_GROUP` inputs. 0 if they cannot be packed apart from the others.
     multiply = Field(BYTES)  # multiply(product)
+
+    def changed(self, b: Builder, **values: Operand) -> "MatrixRecord":
+        """Returns a copy on the stack."""
+        return MatrixRecord.on_stack(b, **{name: getattr(self, name) for name in self.fields} | values)
+
+    def first_column(self, tile: Operand) -> Value:
+        """Returns where a tile starts in `bias` and in `output_scales`."""
+        return (self.index * self.tiles + tile) * TILE
 
 
 class ParameterArray(Record):
     values = Field(BYTES)
+    matrix_bytes = Field()
     tile_bytes = Field()
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from bitmill.kernels.matmul.packed import Packed
 from bitmill.kernels.matmul.records import MatrixRecord
 from bitmill.runtime.calls import Call, RowsOf, parallel_rows
+from bitmill.runtime.rowwise import Chain
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Memory, Record
 from bitmill.simd.types import BYTES, F32, I64
@@ -54,9 +55,10 @@ def shared_input(stacks: Sequence[Packed]) -> tuple[Memory, int]:
 
 
 def pack_x_rows(b: Builder, call: InputCall, shared: SharedInput) -> None:
-    """Packs the rows of x into the start of the call's scratch memory."""
-    inputs = MatrixRecord(shared.matrices).inputs
-    with parallel_rows(b, call, call.rows, inputs, shared.address) as (b, call, row, (address,)):
+    """Runs the prologue on each row, and packs that row of x into the start of the call's scratch memory."""
+    cost = MatrixRecord(shared.matrices).inputs + Chain(call.prologue).cost
+    with parallel_rows(b, call, call.rows, cost, shared.address) as (b, call, row, (address,)):
+        Chain(call.prologue).run(b, call, (row, row + 1))
         shared = SharedInput(address)
         with b.loop(0, shared.form_count) as form:
             matrix = MatrixRecord(shared.matrices, shared.forms[form])

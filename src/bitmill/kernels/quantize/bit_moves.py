@@ -14,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.runtime.calls import Call, each_row
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record

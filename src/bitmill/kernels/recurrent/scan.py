@@ -18,7 +18,8 @@ from bitmill.kernels.vectors import each_vector
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import RowsOf, each_row, parallel_rows
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step, whole_lines
+from bitmill.runtime.plan import whole_lines
+from bitmill.runtime.step import Step
 from bitmill.simd import jit, numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Record

@@ -1,23 +1,21 @@
 """Steps in which each output depends on the inputs in its own column. It may take the place of either."""
 
 from bitmill.kernels.rowwise.activation import ALL_FUNCTIONS, Activation, Swiglu, activate
-from bitmill.kernels.vectors import each_vector
-from bitmill.runtime.calls import Call, RowsOf, each_row
+from bitmill.kernels.vectors import each_column
+from bitmill.runtime.calls import Call, RowsOf
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.rowwise import alone, row_function
+from bitmill.runtime.step import RowStep, Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import Field, Record
-from bitmill.simd.types import BYTES, F32
-from bitmill.simd.values import Value
+from bitmill.simd.records import Field, Memory, Record
+from bitmill.simd.types import F32
 
 
 class _Row(Record):
-    length = Field()
     scale = Field(F32)
     slope = Field(F32)
     limit = Field(F32)
-    activation = Field(BYTES)
 
 
 class _Add(Call):
@@ -28,21 +26,17 @@ class _Add(Call):
 
 def add_step(scale: float, x: Place, change: Place, y: Place) -> Step:
     """y = x + scale * change"""
-    return Step(jit.native(add), _Row.fill(length=x.width, scale=scale), _Add.bind(x=x, change=change, y=y))
+    return _step(jit.native(add), _Row.fill(scale=scale), _Add.bind(x=x, change=change, y=y), y.width // 2)
 
 
 def add(b: Builder) -> None:
-    def add_row(b: Builder, call: _Add, row: Value) -> None:
-        job = _Row(call.settings)
+    with row_function(b, _Add) as (call, row, columns):
         x = call.x[row]
         change = call.change[row]
         y = call.y[row]
-        scale = job.scale
-        for i, lanes in each_vector(b, job.length):
+        scale = _Row(call.settings).scale
+        for i, lanes in each_column(b, columns):
             y[i] = b.target.fma((change + i).load(lanes), scale, (x + i).load(lanes))
-
-    call = _Add.parameter(b)
-    each_row(b, call, call.rows, _Row(call.settings).length // 2, add_row)
 
 
 class _Unary(Call):
@@ -52,41 +46,33 @@ class _Unary(Call):
 
 def clip_step(limit: float, x: Place, y: Place) -> Step:
     """y = x, kept from -limit to limit"""
-    return Step(jit.native(clip), _Row.fill(length=x.width, limit=limit), _Unary.bind(x=x, y=y))
+    return _step(jit.native(clip), _Row.fill(limit=limit), _Unary.bind(x=x, y=y), y.width // 2)
 
 
 def clip(b: Builder) -> None:
-    def clip_row(b: Builder, call: _Unary, row: Value) -> None:
-        job = _Row(call.settings)
+    with row_function(b, _Unary) as (call, row, columns):
         x = call.x[row]
         y = call.y[row]
-        limit = job.limit
-        for i, lanes in each_vector(b, job.length):
+        limit = _Row(call.settings).limit
+        for i, lanes in each_column(b, columns):
             y[i] = (x + i).load(lanes).min(limit).max(-limit)
-
-    call = _Unary.parameter(b)
-    each_row(b, call, call.rows, _Row(call.settings).length // 2, clip_row)
 
 
 def activate_step(function: str, slope: float, scale: float, x: Place, y: Place) -> Step:
     """y = scale * function(slope * x)"""
-    settings = _Row.fill(length=x.width, slope=slope, scale=scale)
-    return Step(jit.native(apply, function), settings, _Unary.bind(x=x, y=y))
+    cost = y.width // 2 if function == "identity" else y.width * 2
+    return _step(jit.native(apply, function), _Row.fill(slope=slope, scale=scale), _Unary.bind(x=x, y=y), cost)
 
 
 def apply(b: Builder, function: str) -> None:
-    def apply_to_row(b: Builder, call: _Unary, row: Value) -> None:
+    with row_function(b, _Unary) as (call, row, columns):
         job = _Row(call.settings)
         x = call.x[row]
         y = call.y[row]
         slope = job.slope
         scale = job.scale
-        for i, lanes in each_vector(b, job.length):
+        for i, lanes in each_column(b, columns):
             y[i] = ALL_FUNCTIONS[function]((x + i).load(lanes) * slope) * scale
-
-    call = _Unary.parameter(b)
-    length = _Row(call.settings).length
-    each_row(b, call, call.rows, length // 2 if function == "identity" else length * 2, apply_to_row)
 
 
 class _Glu(Call):
@@ -97,14 +83,15 @@ class _Glu(Call):
 
 def glu_step(activation: Activation, gate: Place, up: Place, y: Place) -> Step:
     """y = activation(gate) * up"""
-    settings = _Row.fill(length=up.width, activation=activation.record())
-    return Step(jit.native(glu, activation.name), settings, _Glu.bind(gate=gate, up=up, y=y))
+    return _step(jit.native(glu, activation.name), activation.record(), _Glu.bind(gate=gate, up=up, y=y), y.width * 2)
 
 
 def glu(b: Builder, activation: str) -> None:
-    def gate_row(b: Builder, call: _Glu, row: Value) -> None:
-        job = _Row(call.settings)
-        activate(b, activation, Swiglu(job.activation), call.gate[row], call.up[row], call.y[row], job.length)
+    with row_function(b, _Glu) as (call, row, (first, stop)):
+        gate, up, y = (each[row] + first for each in (call.gate, call.up, call.y))
+        activate(b, activation, Swiglu(call.settings), gate, up, y, stop - first)
 
-    call = _Glu.parameter(b)
-    each_row(b, call, call.rows, _Row(call.settings).length * 2, gate_row)
+
+def _step(function: int, settings: Memory, operands: list[Place], cost: int) -> Step:
+    """The last operand is the output."""
+    return alone(RowStep(function, settings, operands, operands[-1:], cost, by_column=operands))

@@ -10,7 +10,7 @@ from bitmill.kernels.rowwise import grouped
 from bitmill.kernels.tokens import TokensCall
 from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.runtime.places import Buffer, Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from bitmill.kernels.vectors import each_vector
 from bitmill.runtime.calls import Call, RowsOf, each_row
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.step import Step
 from bitmill.simd import jit, numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record

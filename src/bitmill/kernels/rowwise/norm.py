@@ -4,11 +4,12 @@ RMS norm:    y = weights * x / sqrt(mean of x * x + epsilon), for each group of 
 layer norm:  y = weights * d / sqrt(mean of d * d + epsilon) + bias, with d = x - mean of x
 """
 
-from bitmill.kernels.vectors import dot_product, each_vector, row_sum
+from bitmill.kernels.vectors import LANES, dot_product, each_vector, row_sum
 from bitmill.quant.floats import Floats
-from bitmill.runtime.calls import Call, RowsOf, each_row
+from bitmill.runtime.calls import Call, RowsOf
 from bitmill.runtime.places import Place
-from bitmill.runtime.plan import Step
+from bitmill.runtime.rowwise import alone, row_function
+from bitmill.runtime.step import RowStep, Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
@@ -22,7 +23,6 @@ class _Call(Call):
 
 
 class _Norm(Record):
-    length = Field()
     group = Field()
     weights = Field(FLOATS)
     weights_step = Field()  # 1 if each group has weights of its own, and 0 if they share.
@@ -32,52 +32,46 @@ class _Norm(Record):
 
 def step(weights: Floats, group: int, epsilon: float, x: Place, y: Place) -> Step:
     assert x.width % group == 0 and len(weights) in (group, x.width)
-    own_weights = len(weights) > group
-    settings = _Norm.fill(length=x.width, group=group, weights=weights, weights_step=own_weights, epsilon=epsilon)
-    return Step(jit.native(rms_norm), settings, _Call.bind(x=x, y=y))
+    settings = _Norm.fill(group=group, weights=weights, weights_step=len(weights) > group, epsilon=epsilon)
+    by_column = [x, y]
+    return alone(RowStep(jit.native(rms_norm), settings, _Call.bind(x=x, y=y), [y], x.width // 2, by_column, group))
 
 
 def rms_norm(b: Builder) -> None:
-    call = _Call.parameter(b)
-    each_row(b, call, call.rows, _Norm(call.settings).length // 2, _normalize_row)
-
-
-def _normalize_row(b: Builder, call: _Call, row: Value) -> None:
-    job = _Norm(call.settings)
-    group = job.group
-    with b.loop(0, job.length, group) as first:
-        x = call.x[row] + first
-        y = call.y[row] + first
-        weights = job.weights + first * job.weights_step
-        factor = _inverse_rms(b, x, group, job.epsilon)
-        for i, lanes in each_vector(b, group):
-            y[i] = (x + i).load(lanes) * factor * (weights + i).load(lanes)
+    with row_function(b, _Call) as (call, row, columns):
+        job = _Norm(call.settings)
+        group = job.group
+        with b.loop(*columns, group) as first:
+            x = call.x[row] + first
+            y = call.y[row] + first
+            weights = job.weights + first * job.weights_step
+            with b.loop(0, group, LANES) as i:  # In decode they come from memory, while the squares are summed.
+                (weights + i).prefetch()
+            factor = _inverse_rms(b, x, group, job.epsilon)
+            for i, lanes in each_vector(b, group):
+                y[i] = (x + i).load(lanes) * factor * (weights + i).load(lanes)
 
 
 def layer_norm_step(weights: Floats, bias: Floats, epsilon: float, x: Place, y: Place) -> Step:
     assert x.width == len(weights) == len(bias)
-    settings = _Norm.fill(length=x.width, weights=weights, bias=bias, epsilon=epsilon)
-    return Step(jit.native(layer_norm), settings, _Call.bind(x=x, y=y))
+    settings = _Norm.fill(group=x.width, weights=weights, bias=bias, epsilon=epsilon)
+    return alone(RowStep(jit.native(layer_norm), settings, _Call.bind(x=x, y=y), [y], x.width))
 
 
 def layer_norm(b: Builder) -> None:
-    call = _Call.parameter(b)
-    each_row(b, call, call.rows, _Norm(call.settings).length, _standardize_row)
-
-
-def _standardize_row(b: Builder, call: _Call, row: Value) -> None:
-    job = _Norm(call.settings)
-    length = job.length
-    weights = job.weights
-    bias = job.bias
-    x = call.x[row]
-    y = call.y[row]
-    mean = row_sum(b, length, lambda total, i, lanes: total + (x + i).load(lanes)) / length.to(F32)
-    for i, lanes in each_vector(b, length):
-        y[i] = (x + i).load(lanes) - mean
-    factor = _inverse_rms(b, y, length, job.epsilon)
-    for i, lanes in each_vector(b, length):
-        y[i] = b.target.fma((y + i).load(lanes) * factor, (weights + i).load(lanes), (bias + i).load(lanes))
+    with row_function(b, _Call) as (call, row, _):
+        job = _Norm(call.settings)
+        length = job.group
+        weights = job.weights
+        bias = job.bias
+        x = call.x[row]
+        y = call.y[row]
+        mean = row_sum(b, length, lambda total, i, lanes: total + (x + i).load(lanes)) / length.to(F32)
+        for i, lanes in each_vector(b, length):
+            y[i] = (x + i).load(lanes) - mean
+        factor = _inverse_rms(b, y, length, job.epsilon)
+        for i, lanes in each_vector(b, length):
+            y[i] = b.target.fma((y + i).load(lanes) * factor, (weights + i).load(lanes), (bias + i).load(lanes))
 
 
 def _inverse_rms(b: Builder, x: Value, count: Value, epsilon: Value) -> Value:

@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 
 from bitmill.graph import operations as ops
+from bitmill.graph.fusion import fuse
 from bitmill.graph.operations import Operation, Rows
 from bitmill.graph.steps import Frame, lower
 from bitmill.graph.weights import Weights
@@ -22,7 +23,8 @@ from bitmill.ops import arrays
 from bitmill.ops.choice import choose_kernel
 from bitmill.quant.quantized import Quantized
 from bitmill.runtime.places import Argument, Buffer, Place
-from bitmill.runtime.plan import Plan, Step
+from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 from bitmill.simd.types import I32, I64
 
 _NO_TABLE = 1 << 30
@@ -60,7 +62,7 @@ class RegionPlan:
         frame = Frame(region.graph, 16, self._spots, {}, Buffer(1))
         lowered = lower(frame, [self._ours(each, results) for each in operations], self._weights, places)
         steps = [step for _, own in lowered for step in own]
-        self.plan = Plan([*self._first_steps, *steps, *copies], self._spots, self._origin, *outputs)
+        self.plan = Plan(fuse([*self._first_steps, *steps, *copies]), self._spots, self._origin, *outputs)
 
     def _read(self, name: str) -> Quantized:
         return arrays.weights("B", self._region.matrices[name].read())
