@@ -1,13 +1,10 @@
-"""Many requests, speculative decoding, the prefix cache and sampling.
+"""Many requests, the prefix cache and sampling.
 
 python benchmarks/engine.py [--write] [--peer LLAMA_BATCHED_BENCH ...] SECTION MODEL=FILE.gguf ...
 """
 
-import argparse
-import inspect
 import json
 import subprocess
-import textwrap
 import time
 from dataclasses import replace
 from functools import partial
@@ -28,24 +25,11 @@ THREADS = 2
 PROMPT = 64
 ANSWER = 48
 ROUNDS = 3
-CODE = inspect.getsource(textwrap.dedent).split('"""')[2].strip("\n")
-INDENTED = inspect.getsource(argparse.HelpFormatter.add_argument) + inspect.getsource(argparse.HelpFormatter._fill_text)
 PASSAGE = """The mill stood at the bend of the river, where the water ran fastest. Every autumn the farmers brought
 their grain down from the hills in carts, and waited for days under the elms while the stones turned. The miller kept no
 books. He remembered each sack, and each debt, and was never known to be wrong. When the railway came, the grain went
 to the city instead, and the wheel turned for a few more years with nothing to grind. His daughter sold the stones to a
 builder, who set them into the floor of the new station, where travellers still wipe their boots on them."""
-RENAME = "```python\n{}```\nRewrite this code with `{}` renamed to `{}`. Give only the code."
-TASKS = {
-    "Editing code": RENAME.format(f"def dedent(text):\n{CODE}\n", "margin", "edge"),
-    "Editing code, and indenting it anew": RENAME.format(INDENTED, "action", "option"),
-    "Quoting": [  # Left to itself, Granite puts the passage in its own words.
-        {"role": "user", "content": f"{PASSAGE}\n\nQuote this passage word for word."},
-        {"role": "assistant", "content": PASSAGE.partition(" Every")[0]},
-    ],
-    "A story": "Write a long story about a lighthouse keeper.",
-    "An explanation": "Explain at length why the seasons change.",
-}
 
 rng = np.random.default_rng(0)
 
@@ -118,25 +102,6 @@ def requests(model, file, arguments):
         }
 
 
-def speculative(model, file, arguments):
-    """The two answers are made alternately, a few tokens at a time, so that the machine's drift meets both."""
-    for task, prompt in TASKS.items():
-        seconds = np.zeros(2)
-        settings = {"temperature": 0, "stop": ["\n\n"] if task == "Quoting" else []}  # It would go on to comment.
-        for _ in range(ROUNDS):
-            models = [fresh(model, draft=draft) for draft in ("auto", None)]
-            requests = [request_for(each, prompt, settings) for each in models]
-            for stop in range(1, 290, 32):
-                for which, (each, request) in enumerate(zip(models, requests, strict=True)):
-                    each.engine.add_requests(each.loaded, [request]) if stop == 1 else None
-                    start = time.perf_counter()
-                    each.engine.run_until(lambda r=request, stop=stop: r.is_done or r.answer_length >= stop)
-                    seconds[which] += (time.perf_counter() - start) * (stop > 1)
-            assert requests[0].tokens == requests[1].tokens
-        ours, plain = ROUNDS * requests[0].answer_length / seconds
-        yield {"Answer": task, "Tokens/s": f"{ours:.0f}", "Without": f"{plain:.0f}", "Ratio": f"{ours / plain:.2f}x"}
-
-
 def prefixes(model, file, arguments):
     def first_token_seconds(model, prompt):
         start = time.perf_counter()
@@ -162,7 +127,7 @@ def sampling(model, file, arguments):
         logits = np.resize(real, size)
         seconds = interleave(
             {
-                name: partial(Sampler(SamplingParams(**NEUTRAL | kind), GenerationConfig(), 0, ()), logits)
+                name: partial(Sampler(SamplingParams(**NEUTRAL | kind), GenerationConfig(), 0, 0), logits, [])
                 for name, kind in kinds.items()
             },
             99,
@@ -171,7 +136,7 @@ def sampling(model, file, arguments):
 
 
 def main():
-    sections = {section.__name__: section for section in (batches, requests, speculative, prefixes, sampling)}
+    sections = {section.__name__: section for section in (batches, requests, prefixes, sampling)}
     parser = report.parser(__doc__)
     parser.add_argument("section", choices=sections)
     parser.add_argument("pairs", nargs="+")

@@ -1,5 +1,7 @@
 import gc
+import math
 import os
+import sys
 
 # Before NumPy loads. Else its idle threads spin on the core that another test needs.
 os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
@@ -43,6 +45,13 @@ def restore_threads():
     before = bitmill.get_num_threads()
     yield
     bitmill.set_num_threads(before)
+
+
+@pytest.fixture(autouse=True)
+def no_step_ahead(monkeypatch):
+    """Whether a step runs ahead depends on the clock, and tests count steps."""
+    if overlap := sys.modules.get("bitmill.engine.overlap"):
+        monkeypatch.setattr(overlap, "_MIN_SECONDS", math.inf)
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 from calibrating import write_text
+from drafters import write_assistant
+from families import read_golden, write_case
 from local_hub import only_gguf
 from tiny_model import random_tensors, write_model
 from typer.testing import CliRunner
@@ -223,3 +225,25 @@ def test_every_file_that_is_read_is_downloaded_and_renews_the_cache(hub, tmp_pat
         before = set((tmp_path / "models").iterdir())
         bitmill.load(folder)
         assert set((tmp_path / "models").iterdir()) - before
+
+
+def test_info_names_a_draft_that_is_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    tensors = random_tensors()
+    layers = {name.replace(".1.", f".{index}."): each for name, each in tensors.items() for index in range(1, 16)}
+    large = write_model(tmp_path / "large", layers, num_hidden_layers=16)
+    assert json.loads(command("info", large, "--json").stdout)["draft"] is None
+    for name in ("small", "other"):
+        bitmill.load(write_model(tmp_path / name))  # That lists it.
+    vocabulary = tmp_path / "other" / "tokenizer.json"
+    vocabulary.write_text(vocabulary.read_text().replace('"D"', '"?!"').replace('"Q"', '"D"').replace('"?!"', '"Q"'))
+    assert f"--draft {tmp_path / 'small'}" in command("info", large).stdout
+
+    gemma = write_case(tmp_path / "gemma", read_golden("gemma4"))
+    assistant = write_assistant(tmp_path / "gemma-assistant")
+    assert f"uses the drafter in {assistant}" in command("info", gemma).stdout
+
+
+def test_run_reports_its_draft_tokens(tmp_path):
+    done = command("run", write_model(tmp_path / "m"), "a", "--no-stdin", "--logit-bias", "97=99", "--max-tokens", 99)
+    assert re.search(r"Draft tokens: (\d\d) of \1 accepted\.", done.stderr)

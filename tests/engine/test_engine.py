@@ -117,8 +117,7 @@ def test_one_requests_error_harms_no_other(model, fault):
         if rows.any() and fault == "step":
             raise MemoryError
         hidden, logits = forward(chunks)
-        logits[rows] = np.nan
-        return hidden, logits
+        return hidden, np.where(rows[:, None], np.nan, logits)
 
     model._decoder.forward = faulty
     good = add(model, [1, 2], **LONG)

@@ -11,6 +11,7 @@ from tiny_model import write_model
 import bitmill
 from bitmill.base.config import Config
 from bitmill.engine.perplexity import perplexity
+from bitmill.engine.request import Request
 from bitmill.engine.sampling import Sampler
 from bitmill.text.generation_config import GenerationConfig
 from bitmill.text.sampling_params import SamplingParams
@@ -97,7 +98,14 @@ def test_seeds_repeat_even_from_several_threads(model):
 def sampler(own, seed=0, prompt=(), **settings):
     """`own` is the model's generation_config.json."""
     generation = GenerationConfig.read(Config("", own))
-    return Sampler(generation.with_own_sampling(SamplingParams(**settings)), generation, seed, prompt)
+    draw = Sampler(generation.with_own_sampling(SamplingParams(**settings)), generation, seed, len(prompt))
+    tokens = list(prompt)
+
+    def sample(logits):
+        tokens.append(draw(logits, tokens))
+        return tokens[-1]
+
+    return sample
 
 
 @pytest.mark.parametrize(
@@ -232,3 +240,34 @@ def test_a_raw_prompt_that_starts_with_bos_gets_no_second_one(tmp_path):
 
     model = with_template(tmp_path, "", tokenizer=with_bos)
     assert model.encode("<|im_start|>a") == model.encode("a") == [256, 97]
+
+
+def test_a_batch_is_sampled_in_the_models_own_call(model, monkeypatch):
+    settings = {"max_tokens": 20, "temperature": 1, "seed": 2, "top_p": 0.9, "repetition_penalty": 1.2}
+    prompts = [[token] * token for token in range(1, 9)]
+    with monkeypatch.context() as patch:
+        patch.setattr(Request, "is_sampled_freely", False)
+        expected = model.complete_many(prompts, **settings)
+    monkeypatch.setattr(Sampler, "__call__", None)
+    for threads in (1, 5):
+        bitmill.set_num_threads(threads)
+        assert model.complete_many(prompts, **settings) == expected
+
+
+def test_neighbouring_tokens_and_positions_get_independent_numbers():
+    """With equal logits, each pair of tokens in a row is as likely as any other. The bound is chi-square's at 0.1%."""
+    sample, logits = sampler({}, temperature=1, top_k=0), np.zeros(16, np.float32)
+    tokens = np.array([sample(logits) for _ in range(20_000)])
+    counts = np.bincount(tokens[::2] * 16 + tokens[1::2], minlength=256)
+    assert ((counts - counts.mean()) ** 2 / counts.mean()).sum() < 330.5
+
+
+def test_two_distributions_that_are_near_mostly_give_the_same_token():
+    """The race agrees at least (1 - d) / (1 + d) of the time, for a total variation d. No method passes 1 - d."""
+    rng = np.random.default_rng(0)
+    first = rng.normal(0, 1, 1000).astype(np.float32)
+    second = first + rng.normal(0, 0.4, 1000).astype(np.float32)
+    distance = abs(softmax(first) - softmax(second)).sum() / 2
+    samples = [sampler({}, temperature=1, top_k=0) for _ in range(2)]
+    agreed = np.mean([samples[0](first) == samples[1](second) for _ in range(5000)])
+    assert (1 - distance) / (1 + distance) < agreed < 1 - distance

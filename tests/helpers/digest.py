@@ -10,11 +10,14 @@ import bitmill
 from bitmill.base.config import Config
 from bitmill.engine.batch import ScheduledTokens
 from bitmill.engine.decoder import Decoder
+from bitmill.engine.sampling import Sampler
 from bitmill.kernels.matmul.layout import SHORT_DOT, WINOGRAD_DOT
 from bitmill.kernels.matmul.packed import pack
 from bitmill.models import read_config
 from bitmill.ops.linear import plan_of
 from bitmill.simd import targets
+from bitmill.text.generation_config import GenerationConfig
+from bitmill.text.sampling_params import SamplingParams
 
 ENCODINGS = {
     "lut": [(1, 32), (2, 64), (3, 16), (4, 32), ("ternary", None)],
@@ -81,9 +84,19 @@ def model_outputs(rng):
             yield decoder.step([ScheduledTokens(sequence, rng.integers(0, 70, count).tolist(), count)])
 
 
+def sampled_tokens(rng):
+    generation = GenerationConfig()
+    for settings in ({"top_p": 0.9}, {"top_k": 40, "repetition_penalty": 1.1, "frequency_penalty": 0.3}):
+        params = generation.with_own_sampling(SamplingParams(temperature=0.8, **settings))
+        sampler, tokens = Sampler(params, generation, 0, 0), []
+        for logits in floats(rng, 99, 1001):
+            tokens.append(sampler(logits, tokens))
+        yield np.array(tokens)
+
+
 def digest():
     rng = np.random.default_rng(0)
-    outputs = [*layer_outputs(rng), *model_outputs(rng)]
+    outputs = [*layer_outputs(rng), *model_outputs(rng), *sampled_tokens(rng)]
     assert all(np.isfinite(output).all() for output in outputs)
     return hashlib.sha256(b"".join(map(np.ndarray.tobytes, outputs))).hexdigest()
 

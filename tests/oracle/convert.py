@@ -1,4 +1,6 @@
-"""Runs llama.cpp's converter on checkpoints: python convert.py LLAMA_CPP FOLDER ...
+"""Runs llama.cpp's converter on checkpoints: python convert.py LLAMA_CPP MTP FOLDER ...
+
+MTP says what to write of a multi-token head: none, inside, or only.
 
 It gets a process of its own, because it needs the `gguf` package that comes with it. Each folder gains a model.gguf,
 or a refusal.txt. The converter knows only published tokenizers, so the tiny one is written for it.
@@ -52,7 +54,8 @@ def convert(folder):
     load = conversion.ModelBase.load_hparams
     conversion.ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(json.dumps(config)))
     kind = conversion.get_model_class(config["architectures"][0])
-    kind.no_mtp = True
+    kind.no_mtp = sys.argv[2] == "none"
+    kind.mtp_only = sys.argv[2] == "only"
     model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf")
     model = getattr(model, "impl", model)
     vocabulary = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))["model"]["type"]
@@ -66,7 +69,7 @@ def convert(folder):
 
 if __name__ == "__main__":
     logging.disable(logging.CRITICAL)
-    for folder in map(Path, sys.argv[2:]):
+    for folder in map(Path, sys.argv[3:]):
         try:
             convert(folder)
         except Exception as error:

@@ -35,9 +35,9 @@ def write(case, folder):
     return write_case(folder, golden)
 
 
-def convert(*folders):
+def convert(*folders, mtp="none"):
     script = Path(__file__).with_name("convert.py")
-    subprocess.run([sys.executable, script, os.environ["LLAMA_CPP"], *folders], check=True, capture_output=True)
+    subprocess.run([sys.executable, script, os.environ["LLAMA_CPP"], mtp, *folders], check=True, capture_output=True)
 
 
 @pytest.fixture(scope="module")

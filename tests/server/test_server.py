@@ -70,6 +70,8 @@ def test_32_clients_get_what_they_get_alone(model):
             wait_for(lambda: unfinished(model) == 32)
         found = list(answers)
         assert clients.metric("bitmill_generated_tokens_total") == sum(len(logprobs) for _, logprobs in found)
+        clients.post("completions", {"prompt": "a", "max_tokens": 60, "logit_bias": {"97": 99}})
+        assert clients.metric("bitmill_drafted_tokens_total") >= clients.metric("bitmill_accepted_tokens_total") > 30
     expected = [alone(model, chat, seed=seed, **settings) for seed, chat in enumerate(chats)]
     assert found == [(done.text, done.logprobs) for done in expected]
 

@@ -9,16 +9,25 @@ from digest import digest
 from support import random_trellis, random_weights
 
 import bitmill
-from bitmill.kernels import sampling
 from bitmill.kernels.attention import dense, index, pages, rope, rope_tables
 from bitmill.kernels.attention import flash as attention
 from bitmill.kernels.experts import mixture, routing
-from bitmill.kernels.matmul import hadamard, heads, linear, matrix_unit, packer, trellis_panels, trellis_tables
+from bitmill.kernels.matmul import (
+    hadamard,
+    heads,
+    linear,
+    matrix_unit,
+    packer,
+    shortlist,
+    trellis_panels,
+    trellis_tables,
+)
 from bitmill.kernels.matmul.layout import SHORT_DOT, WINOGRAD_DOT, Layout, lines
 from bitmill.kernels.matmul.packed import KERNELS, module_of
 from bitmill.kernels.quantize import beam, encode, feedback, search
 from bitmill.kernels.recurrent import convolution, scan
 from bitmill.kernels.rowwise import elementwise, embedding, grouped, halves, norm, position_embedding
+from bitmill.kernels.sampling import draw
 from bitmill.onnx.regions import run
 from bitmill.quant.coding import CODINGS
 from bitmill.runtime import plan, rowwise, workers
@@ -156,7 +165,7 @@ def test_no_system_needs_outside_symbols(name, system):
         *((encode.encode, CODINGS[3]), (packer.pack_parameters, 8, 4)),
         *((function,) for function in (norm.rms_norm, elementwise.add, elementwise.clip)),
         *((elementwise.glu, "gelu"), (halves.convert, True), (embedding.embed, layout("dot", 6, 32), 64)),
-        *((hadamard.pack_x, 64, 64, 96), (sampling.draw,), (sampling.total_odds,)),
+        *((hadamard.pack_x, 64, 64, 96), (draw.sample,), (draw.total_odds,), (shortlist.project_some,)),
     ]
     for kernel in kernels:
         if "darwin" in target.triple:

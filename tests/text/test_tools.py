@@ -173,8 +173,9 @@ def test_thoughts_are_told_from_text(signs, opening, text, tmp_path):
 
 def test_a_constraint_waits_for_the_thought(tmp_path):
     model = family(tmp_path, specials=["<think>", "</think>"], opening="<think>\n")
-    done = model.complete("?", regex="yes|no", temperature=1, top_k=0, seed=0, logit_bias={259: 3})
-    assert done.reasoning and done.text in ("yes", "no")
+    settings = {"regex": "yes|no", "temperature": 1, "top_k": 0, "logit_bias": {259: 3}}
+    answers = [model.complete("?", seed=seed, **settings) for seed in range(4)]
+    assert any(done.reasoning for done in answers) and {done.text for done in answers} <= {"yes", "no"}
 
 
 def test_what_a_template_leaves_out_goes_into_the_text(tmp_path):

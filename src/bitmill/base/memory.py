@@ -27,6 +27,11 @@ def room_for_weights() -> int:
     return usable_memory() * 4 // 5
 
 
+def available_memory() -> int:
+    """Returns the bytes that this process could take now, with no other program swapped out."""
+    return int(min(psutil.virtual_memory().available, cgroups.memory_limit()))
+
+
 def shortage() -> int:
     """Returns how many bytes this process should free, so that it and other programs keep a reserve."""
     process = psutil.Process()

@@ -34,13 +34,19 @@ class Checkpoint:
     text: TextFiles
     tensors: LazyTensors
     stored: TensorFile  # The files' own tensors,
-    loaded: list[TensorEntry]  # and those among them that running it brings into memory.
+    loaded: dict[str, TensorEntry]  # and those among them that running it brings into memory, by our names.
     is_quantized: bool
     predicts: bool = True  # Or else it is wanted for its embeddings.
 
     @property
     def float_weights(self) -> int:
-        return sum(math.prod(entry.shape or ()) for entry in self.loaded)
+        return sum(math.prod(entry.shape or ()) for entry in self.loaded.values())
+
+    @property
+    def expert_share(self) -> float:
+        """The share of its bytes that routed experts take."""
+        experts = sum(entry.nbytes for name, entry in self.loaded.items() if ".experts." in name)
+        return experts / max(sum(entry.nbytes for entry in self.loaded.values()), 1)
 
     @property
     def files(self) -> list[Path]:
@@ -116,8 +122,8 @@ def own_name(names: Mapping[str, str], layer: str | None, module: str, *, is_bia
     return None
 
 
-def loaded_entries(weights: TensorFile, own_names: Mapping[str, str]) -> list[TensorEntry]:
-    return [weights.entries[name] for name, own in own_names.items() if not is_table(own)]
+def loaded_entries(weights: TensorFile, own_names: Mapping[str, str]) -> dict[str, TensorEntry]:
+    return {own: weights.entries[name] for name, own in own_names.items() if not is_table(own)}
 
 
 def renamed(

@@ -6,6 +6,7 @@ from pathlib import Path
 from bitmill.base.config import Config
 from bitmill.base.errors import FormatError
 from bitmill.checkpoints.checkpoint import Checkpoint
+from bitmill.checkpoints.drafters import is_assistant
 from bitmill.checkpoints.genai import reader
 from bitmill.checkpoints.genai.onnx_file import OnnxFile
 from bitmill.checkpoints.gguf.file import Gguf
@@ -26,6 +27,10 @@ from bitmill.models import read_config
 def vet(settings: Config) -> object:
     """Refuses a model that no family runs."""
     return model_type_of(llama_cpp_keys(settings)) if "general.architecture" in settings else read_config(settings)
+
+
+def vet_draft(settings: Config) -> object:
+    return is_assistant(settings) or vet(settings)
 
 
 def find_checkpoint(name: str | os.PathLike[str], revision: str | None = None) -> Checkpoint:

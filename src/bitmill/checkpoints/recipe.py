@@ -1,5 +1,6 @@
 """Which tensors of a float checkpoint get how many bits."""
 
+import shlex
 import warnings
 from dataclasses import replace
 from functools import partial
@@ -10,7 +11,7 @@ import numpy as np
 from bitmill.base.errors import FormatError
 from bitmill.checkpoints.checkpoint import Checkpoint, is_table
 from bitmill.graph.roles import Role
-from bitmill.graph.tensors import LazyTensors, Tensor
+from bitmill.graph.tensors import LazyTensors, Loaded
 from bitmill.models import read_config
 from bitmill.ops.quantize import quantize
 from bitmill.quant.coding import coding_for
@@ -19,6 +20,7 @@ DEFAULT_BITS = 4
 ENCODER_BITS = 8
 UNQUANTIZED = 16
 RUINOUS_BELOW = 4
+_BUDGETS = (4, 3.5, 3, 2.5)  # In bits per weight, for calibration. Below those, a smaller model is better.
 
 
 class _Rule(NamedTuple):
@@ -85,9 +87,10 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
     """Each tensor is quantized when it is read. Tables stay as they are in their files."""
     is_wide = bits == ENCODER_BITS and not checkpoint.is_causal
 
-    def read(name: str, minimum: int, symmetric: bool) -> Tensor:
+    def read(name: str, minimum: int, symmetric: bool) -> Loaded:
         floats = checkpoint.tensors[name]()
-        assert isinstance(floats, np.ndarray)
+        if not isinstance(floats, np.ndarray):  # A drafter may be quantized in part.
+            return floats
         try:
             if is_wide:
                 return quantize(floats, bits=bits, block_size=_WIDE_BLOCK, symmetric=True)
@@ -95,10 +98,11 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
         except (ValueError, TypeError) as error:
             raise FormatError(f"{checkpoint.source}: the tensor {name} cannot be quantized: {error}") from None
 
-    def read_small(name: str) -> Tensor:
+    def read_small(name: str) -> Loaded:
         """Norms, biases and routers. As float32, they spare later starts the import of ml_dtypes."""
-        array = np.asarray(checkpoint.tensors[name]())
-        return array if array.dtype.kind == "i" else array.astype(np.float32, copy=False)
+        array = checkpoint.tensors[name]()
+        is_float = isinstance(array, np.ndarray) and array.dtype.kind != "i"
+        return np.asarray(array, np.float32) if is_float else array
 
     tensors: LazyTensors = {
         name: given if is_table(name) else partial(read_small, name) for name, given in checkpoint.tensors.items()
@@ -112,10 +116,23 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
 
 def estimated_bytes(checkpoint: Checkpoint, bits: int | str | None) -> int:
     if checkpoint.is_quantized or bits == UNQUANTIZED:
-        return sum(entry.nbytes for entry in checkpoint.loaded)
+        return sum(entry.nbytes for entry in checkpoint.loaded.values())
     return rounded_bytes(checkpoint.float_weights, bits)
 
 
 def rounded_bytes(weights: int, bits: int | str | None) -> int:
     width = UNQUANTIZED if bits == UNQUANTIZED else coding_for(bits or DEFAULT_BITS).width + 1  # Scales add under one.
     return weights * width // 8
+
+
+def width_that_fits(name: str, room: float, float_weights: int | None) -> str:
+    """Returns a sentence on what would fit in so many bytes. `float_weights` is None for a quantized model."""
+    if float_weights is None:
+        return f"A file of {max(room, 0) / 1e9:.3g} GB or less would."
+    if rounded_bytes(float_weights, None) <= room:
+        return f"The default, --bits {DEFAULT_BITS}, would."
+    for budget in _BUDGETS:
+        if float_weights * budget / 8 <= room:
+            command = f"bitmill quantize {shlex.quote(name)} -o DIR --bits-per-weight {budget} --calibration TEXT"
+            return f"At {budget} bits it would: {command}"
+    return "No width that is worth running would. Choose a smaller model."

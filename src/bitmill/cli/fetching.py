@@ -1,6 +1,5 @@
 """Gets a model onto the disk, and says beforehand what that will take."""
 
-import shlex
 from functools import partial
 from pathlib import Path
 
@@ -11,8 +10,6 @@ from bitmill.checkpoints import opening, recipe
 from bitmill.checkpoints.store.hub import locate
 from bitmill.checkpoints.store.hub.sizes import Planned
 from bitmill.cli import terminal
-
-_BUDGETS = (4, 3.5, 3, 2.5)  # In bits per weight. Below those, a smaller model is better.
 
 
 def fetch(name: str, bits: int | str | None = None, *, any_family: bool = False, will_run: bool = False) -> Path:
@@ -28,21 +25,17 @@ def fetch(name: str, bits: int | str | None = None, *, any_family: bool = False,
     return path
 
 
-def fit_in_memory(name: str, nbytes: int, float_weights: int | None) -> str:
-    """What follows a size, and with what to do if it is too large."""
+def fit_in_memory(name: str, nbytes: int, float_weights: int | None, is_mixture: bool | None = None) -> str:
+    """What follows a size, and with what to do if it is too large. Before a download, `is_mixture` is not known."""
     memory = f"the {terminal.size(usable_memory())} of memory here"
     if nbytes <= room_for_weights():
         return f"which fits {memory}."
     problem = f"which {'does not fit' if nbytes > usable_memory() else 'barely fits'} {memory}."
-    if float_weights is None:
-        return f"{problem} A file of {terminal.size(room_for_weights())} or less would."
-    if recipe.rounded_bytes(float_weights, None) <= room_for_weights():
-        return f"{problem} The default, --bits {recipe.DEFAULT_BITS}, would."
-    for budget in _BUDGETS:
-        if float_weights * budget / 8 <= room_for_weights():
-            command = f"bitmill quantize {shlex.quote(name)} -o DIR --bits-per-weight {budget} --calibration TEXT"
-            return f"{problem} At {budget} bits it would: {command}"
-    return f"{problem} No width that is worth running would. Choose a smaller model."
+    advice = recipe.width_that_fits(name, room_for_weights(), float_weights)
+    offload = "runs all the same, more slowly, and reads its experts from disk as they are needed."
+    if is_mixture is None:
+        return f"{problem} {advice}\nA mixture of experts {offload}"
+    return f"{problem} It {offload}" if is_mixture else f"{problem} {advice}"
 
 
 def _announce(name: str, bits: int | str | None, will_run: bool, planned: Planned) -> None:

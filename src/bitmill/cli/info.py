@@ -1,5 +1,6 @@
 """`bitmill info`."""
 
+import contextlib
 import math
 import shlex
 from dataclasses import asdict
@@ -8,15 +9,22 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import bitmill
+from bitmill.base.errors import FormatError
+from bitmill.base.memory import room_for_weights
+from bitmill.checkpoints import recipe
+from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.opening import find_checkpoint
-from bitmill.checkpoints.store import calibrations, model_cache
+from bitmill.checkpoints.store import calibrations, drafts, model_cache
 from bitmill.checkpoints.tensor_file import TensorFile
 from bitmill.checkpoints.weights import open_weights
 from bitmill.cli import fetching, options, terminal
 from bitmill.cli.bench.estimate import Estimate
+from bitmill.runtime import pool
 from bitmill.simd import host, targets
 from bitmill.simd.jit import cache
 from bitmill.simd.tuning import saved, table
+
+_MAX_DRAFT_SHARE = 0.2  # Of the weights that a token uses. A larger draft model costs what it saves.
 
 
 def info(
@@ -72,18 +80,32 @@ def _described(name: str) -> dict[str, Any]:
     if not source.is_meant_to_write:
         source = source.for_embedding()
     model = shlex.quote(name)
+    estimate = Estimate.of(source)
     return {
         "family": source.config.get("model_type", str),
         "context": source.graph().context,
         "is_quantized": source.is_quantized,
         "writes_text": source.predicts,
+        "is_mixture": source.expert_share > 0,
+        **_drafts(name, source, estimate),
         "commands": [
             f"bitmill run {model}" if source.predicts else f"bitmill embed {model} TEXT",
             f"bitmill serve {model}",
         ],
         "cpu": host.cpu_name(),
         "threads": bitmill.get_num_threads(),
-    } | asdict(Estimate.of(source))
+    } | asdict(estimate)
+
+
+def _drafts(name: str, source: Checkpoint, estimate: Estimate) -> dict[str, str | None]:
+    """Returns the file of a drafter that runs by default, or else a smaller model that could be given as the draft."""
+    spare = room_for_weights() - estimate.nbytes
+    with contextlib.suppress(FormatError):  # The model runs without it.
+        if source.predicts and (own := drafts.drafter_at_hand(name, source)):
+            fits = recipe.estimated_bytes(own.checkpoint, None) <= spare
+            return {"drafter": str(own.checkpoint.stored.path) if fits else None, "draft": None}
+    largest = estimate.active_weights * _MAX_DRAFT_SHARE
+    return {"drafter": None, "draft": drafts.smaller_model(source, largest, spare) if source.predicts else None}
 
 
 def _show_model(name: str, model: dict[str, Any]) -> None:
@@ -91,7 +113,9 @@ def _show_model(name: str, model: dict[str, Any]) -> None:
         terminal.print_facts({"Does not run": model["refusal"]})
         return
     prompt, answer = (" to ".join(map(terminal.rounded, model[each])) for each in ("prompt_speed", "answer_speed"))
-    fit = fetching.fit_in_memory(name, model["nbytes"], None if model["is_quantized"] else model["weights"])
+    fit = fetching.fit_in_memory(
+        name, model["nbytes"], None if model["is_quantized"] else model["weights"], model["is_mixture"]
+    )
     speeds = f"{prompt} tokens a second read" + f", and {answer} written" * model["writes_text"]
     facts = {
         "Model": f"{model['family']}, with a context of {model['context']:,} tokens",
@@ -99,6 +123,10 @@ def _show_model(name: str, model: dict[str, Any]) -> None:
         "Memory": f"about {terminal.size(model['nbytes'])}, {fit}",
         "Expect": f"{speeds}, in a short context on {model['threads']} threads",
     }
+    if model["drafter"]:
+        facts["Draft"] = f"speculative decoding uses the drafter in {model['drafter']}"
+    elif model["draft"]:
+        facts["Draft"] = f"it may answer faster, with the same tokens, given --draft {shlex.quote(model['draft'])}"
     terminal.print_facts(facts | dict(zip(("Run it", "Serve it"), model["commands"], strict=True)))
 
 
@@ -112,10 +140,16 @@ def _show_machine(as_json: bool) -> None:
     versions = {name: version(name) for name in ("bitmill", "llvmlite")}
     target = targets.current().name
     facts = {"CPU": host.cpu_name(), "Target": target, "Tuning": _tuning_source(), "Threads": bitmill.get_num_threads()}
+    facts |= {"NUMA nodes": len(pool.machine().nodes) or 1}
     if as_json:
         named = {name.lower().replace(" ", "_"): fact for name, fact in (facts | caches).items()}
-        terminal.print_json({"versions": versions, "targets": list(targets.available())} | named)
+        terminal.print_json(
+            {"versions": versions, "targets": list(targets.available()), "decode_threads": pool.decode_threads()}
+            | named
+        )
         return
+    if (for_decode := pool.decode_threads()) != [facts["Threads"]]:
+        facts["Threads"] = f"{facts['Threads']}, and in decode {' or '.join(map(str, for_decode))}"
     facts["Target"] = f"{target} (this CPU runs {', '.join(targets.available())})"
     sizes = {name: f"{c['path']} ({c['files']} files, {c['nbytes'] / 1e6:.1f} MB)" for name, c in caches.items()}
     terminal.print_facts({"Version": ", ".join(map(" ".join, versions.items()))} | facts | sizes)

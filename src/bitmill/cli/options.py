@@ -25,7 +25,9 @@ def model_argument(help: str) -> Any:
 
 
 ModelArgument = Annotated[str, model_argument("A Hugging Face name or address, ollama:NAME, a folder or a GGUF file.")]
-Threads = Annotated[int | None, typer.Option(help="Threads to use.", show_default="the fast cores")]
+Threads = Annotated[
+    int | None, typer.Option(help="Threads to use.", show_default="all cores, and in decode as many as prove fastest")
+]
 _BITS = options_of(LoadOptions)["bits"]
 Bits = Annotated[str | None, typer.Option(help=_BITS.help, show_default=_BITS.when_unset)]
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -35,7 +37,7 @@ def fetch_models(names: list[str], options: LoadOptions) -> None:
     for name in names:
         fetching.fetch(name, options.bits, will_run=True)
     if options.draft_model:
-        fetching.fetch(options.draft_model, will_run=True)
+        fetching.fetch(options.draft_model, any_family=True, will_run=True)
 
 
 def load_model(name: str, options: LoadOptions) -> Model:

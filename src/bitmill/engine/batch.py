@@ -9,6 +9,7 @@ from bitmill.engine.kv_cache.page_pool import PagePool
 from bitmill.engine.kv_cache.sequence import Sequence
 from bitmill.engine.limits import MAX_BATCHED_TOKENS
 from bitmill.engine.look_ups import look_up
+from bitmill.engine.sampling import Draws
 from bitmill.graph.lowering import Lowering
 from bitmill.graph.weights import Weights
 from bitmill.kernels.tokens import Token
@@ -26,15 +27,16 @@ class ScheduledTokens(NamedTuple):
     outputs: int = 1  # For so many of the last ones, results are wanted.
     second_text: int | None = None  # In a pair, the position at which it starts.
     input_hidden_states: Floats | None = None  # For a multi-token head, a hidden state for each token.
+    draws: Draws | None = None  # For each output, if the step is to sample it. They get the results.
 
 
 class ModelCache:
     """What the sequences of one model share."""
 
-    def __init__(self, lowering: Lowering, weights: Weights) -> None:
+    def __init__(self, lowering: Lowering, weights: Weights, pool: PagePool | None = None) -> None:
         self.lowering = lowering
         self.weights = weights
-        self.pool = PagePool()
+        self.pool = pool or PagePool()
         self.cos_sin = CosSinCache(lowering.ropes)
 
     def sequence(self) -> Sequence:
@@ -49,13 +51,17 @@ class Batch:
         self.wanted_rows: list[int] = []
         is_causal = cache.lowering.graph.is_causal
         tokens: list[tuple[int, ...]] = []
-        for sequence, ids, outputs, second_text, _ in chunks:
-            sequence.make_room(len(ids))
+        # A drafter that reads its target's pages writes none. Its one token stands at their last position.
+        self._grows = not cache.lowering.borrows_pages
+        for sequence, ids, outputs, second_text, *_ in chunks:
+            if self._grows:
+                sequence.make_room(len(ids))
+            first = len(sequence.ids) - (not self._grows)
             memory = (sequence.table_address, sequence.state)
-            last = len(sequence.ids) + len(ids) - 1
+            last = first + len(ids) - 1
             tokens += [
                 (id, position, *memory, position if is_causal else last, position >= (second_text or last + 1))
-                for position, id in enumerate(ids, len(sequence.ids))
+                for position, id in enumerate(ids, first)
             ]
             self.wanted_rows += range(len(tokens) - outputs, len(tokens))
         self.rows = len(tokens)
@@ -69,7 +75,7 @@ class Batch:
             self.given = np.hstack([self.given, np.concatenate([chunk.input_hidden_states for chunk in chunks])])
 
     def commit(self) -> None:
-        for chunk in self._chunks:
+        for chunk in self._chunks if self._grows else ():
             chunk.sequence.extend(chunk.ids)
 
 
@@ -87,7 +93,7 @@ def batches(cache: ModelCache, chunks: Iterable[ScheduledTokens]) -> Iterator[Ba
 def _cut(chunks: Iterable[ScheduledTokens]) -> Iterator[list[ScheduledTokens]]:
     pieces: list[ScheduledTokens] = []
     room = MAX_BATCHED_TOKENS
-    for sequence, ids, outputs, _, input_hidden_states in chunks:
+    for sequence, ids, outputs, _, input_hidden_states, _ in chunks:
         first = 0
         while first < len(ids):
             piece = ids[first : first + room]

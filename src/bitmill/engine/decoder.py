@@ -1,8 +1,7 @@
 """Runs a model's graph on tokens. Generation, perplexity and the benchmarks all go through here."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,32 +11,63 @@ from bitmill.base.progress import Progress, silently
 from bitmill.engine.batch import Batch, ModelCache, ScheduledTokens, batches
 from bitmill.engine.kv_cache.sequence import Sequence
 from bitmill.engine.limits import MAX_LOGIT_ROWS
+from bitmill.engine.offload.expert_cache import ExpertCache
+from bitmill.engine.sampling import DRAWS, Draws, no_draws
 from bitmill.graph.lowering import Lowering, remembers
-from bitmill.graph.operations import Operation
+from bitmill.graph.packing import Packing
 from bitmill.graph.recording import Graph
 from bitmill.graph.tensors import LazyTensors
 from bitmill.graph.weights import Weights
-from bitmill.kernels.matmul import arena
+from bitmill.kernels.sampling import draw
 from bitmill.quant.floats import Floats
-from bitmill.runtime.pool import get_num_threads
+from bitmill.runtime.plan import Plan
+from bitmill.simd.types import F32
 
-_MAX_LOADERS = 4  # Each holds a tensor in floats.
 _WEIGHTS_PER_SCRATCH = 8  # In bytes, at least. With too little scratch, a prompt reads the weights again and again.
+
+
+class PreparedStep:
+    """A step whose every row is wanted. Any thread may `run` it, which is one native call. Then `finish` it."""
+
+    def __init__(self, decoder: "Decoder", call: Callable[..., None], chunks: list[ScheduledTokens]) -> None:
+        lowering = decoder.cache.lowering
+        self._chunks = chunks
+        self._batch = batch = Batch(decoder.cache, chunks)
+        self._hidden = np.empty((batch.rows, lowering.hidden.width), np.float32)
+        self._logits = np.empty((batch.rows, lowering.output.width), np.float32)
+        self._draws = _joined_draws(chunks)
+        self.run = partial(call, batch.rows, batch.tokens, batch.given, self._hidden, self._logits, self._draws)
+
+    def finish(self) -> tuple[Floats, Floats]:
+        self._batch.commit()
+        _hand_out(self._draws, self._chunks)
+        return self._hidden, self._logits
 
 
 class Decoder:
     """A row's bits depend only on its sequence's tokens: not on the other rows, nor on how it was cut into steps."""
 
-    def __init__(self, graph: Graph, weights: Weights, kv_bits: int = 16) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        weights: Weights,
+        kv_bits: int = 16,
+        target: "Decoder | None" = None,
+        expert_cache: ExpertCache | None = None,
+    ) -> None:
+        """A drafter may run on the sequences of its `target`."""
         self.graph = graph
         self.weights = weights
-        self._kv_bits = kv_bits
-        lowering = Lowering(graph, kv_bits)
-        self.cache = ModelCache(lowering, weights)
+        self.expert_cache = expert_cache
+        self._pickled = (graph, weights, kv_bits, target)
+        lowering = Lowering(graph, kv_bits, target=target.cache.lowering if target else None)
+        pool = target.cache.pool if target and lowering.borrows_pages else None
+        self.cache: ModelCache = ModelCache(lowering, weights, pool)
         self._hidden_width = lowering.hidden.width
         self._output_width = lowering.output.width
         *stages, output = (lowering.stage(stage, weights) for stage in graph.stages)
-        plan = partial(lowering.plan, scratch_budget=weights.nbytes // _WEIGHTS_PER_SCRATCH)
+        output += [draw.step(lowering.output, DRAWS)] if graph.predicts else []
+        self._plan = plan = partial(lowering.plan, scratch_budget=weights.nbytes // _WEIGHTS_PER_SCRATCH)
         plans = [plan(stage, lowering.hidden) for stage in stages]
         # Past the last layer that later tokens depend on, only wanted rows need go.
         last = max((index for index, stage in enumerate(graph.stages) if any(map(remembers, stage))), default=0)
@@ -46,37 +76,28 @@ class Decoder:
         self._for_all_rows = plans[:first_wanted]
         self._for_other_rows = [] if caching is None else [plan(caching, lowering.hidden)]
         self._for_wanted_rows = plans[first_wanted:]
-        self._output = lowering.output_plan(output)
-        steps = [step for stage in (*stages, output) for step in stage]
-        self._whole = plan(steps, lowering.hidden, lowering.output)
+        self._output = lowering.output_plan(output, DRAWS)
+        self._layer_steps = [step for stage in stages for step in stage]
+        self._whole = plan([*self._layer_steps, *output], lowering.hidden, lowering.output, DRAWS)
 
     @staticmethod
     def load(
         graph: Graph, tensors: LazyTensors, kernel: str = "auto", progress: Progress = silently, kv_bits: int = 16
     ) -> "Decoder":
-        """A few layers are read at once, so that reading, rounding and compiling overlap."""
+        """Packs all the weights in memory, and caches nothing."""
+        return Decoder(graph, Packing(graph, tensors, kernel, progress, kv_bits).whole(), kv_bits)
 
-        def load_stage(stage: list[Operation], weights: Weights) -> Weights:
-            with arena.together():
-                weights.load(graph, stage, tensors, kernel)
-            Lowering(graph, kv_bits).stage(stage, weights)  # Compiles its kernels.
-            return weights
+    def __reduce__(self) -> tuple[Any, ...]:
+        if self.expert_cache:
+            raise TypeError("This model reads its experts from disk, so it cannot be pickled. Load it in each process.")
+        return Decoder, self._pickled
 
-        weights = Weights()
-        *stages, output = graph.stages
-        loaders = ThreadPoolExecutor(min(get_num_threads(), _MAX_LOADERS))
-        try:
-            for done, loaded in enumerate(loaders.map(lambda stage: load_stage(stage, Weights()), stages), 1):
-                weights.update(loaded)
-                progress("Loading", done, len(graph.stages))
-        finally:
-            loaders.shutdown(cancel_futures=True)
-        load_stage(output, weights)  # Last, because it may share the embedding.
-        progress("Loading", len(graph.stages), len(graph.stages))
-        return Decoder(graph, weights, kv_bits)
-
-    def __reduce__(self) -> tuple[type["Decoder"], tuple[Graph, Weights, int]]:
-        return Decoder, (self.graph, self.weights, self._kv_bits)
+    @property
+    def scratch_bytes(self) -> int:
+        """The most that a step takes, besides weights and pages."""
+        plans = [*self._for_all_rows, *self._for_wanted_rows]
+        layers = max(plan.fixed_scratch + plan.scratch_per_row * plan.rows_at_once for plan in plans)
+        return max(layers, self._whole.fixed_scratch) + MAX_LOGIT_ROWS * self._output_width * F32.nbytes
 
     def sequence(self) -> Sequence:
         return self.cache.sequence()
@@ -86,22 +107,33 @@ class Decoder:
         return self.forward(chunks)[1]
 
     def forward(self, chunks: list[ScheduledTokens]) -> tuple[Floats, Floats]:
-        """Runs a `step`, and returns those rows' last hidden states before their logits."""
-        rows = sum(len(chunk.ids) for chunk in chunks)
-        if not 0 < rows <= MAX_LOGIT_ROWS or any(chunk.outputs != len(chunk.ids) for chunk in chunks):
-            hidden = self.hidden_states(chunks)
-            return hidden, self.logits(hidden)
-        self._check(chunks)
-        batch = Batch(self.cache, chunks)
-        hidden = np.empty((rows, self._hidden_width), np.float32)
-        logits = np.empty((rows, self._output_width), np.float32)
-        self._whole(rows, batch.tokens, batch.given, hidden, logits)
-        batch.commit()
+        """Runs a `step`, and returns those rows' last hidden states before their logits. It also makes any draws."""
+        if is_one_call(chunks):
+            prepared = self.prepare(chunks)
+            prepared.run()
+            return prepared.finish()
+        hidden = self.hidden_states(chunks)
+        draws = _joined_draws(chunks)
+        logits = self.logits(hidden, draws)
+        _hand_out(draws, chunks)
         return hidden, logits
+
+    def prepare(self, chunks: list[ScheduledTokens]) -> PreparedStep:
+        self._check(chunks)
+        return PreparedStep(self, partial(self._call, self._whole), chunks)
 
     def hidden_states(self, chunks: list[ScheduledTokens]) -> Floats:
         """Runs a `step`, but stops after the last layer."""
         return np.concatenate([rows for rows in self.layer_by_layer(chunks) if rows is not None])
+
+    def last_hidden_state(self, chunk: ScheduledTokens) -> Floats:
+        """Returns the last row of `hidden_states`, for so few tokens that they go as one native call."""
+        self._check([chunk])
+        batch = Batch(self.cache, [chunk])
+        hidden = np.empty((batch.rows, self._hidden_width), np.float32)
+        self._call(self._layers, batch.rows, batch.tokens, batch.given, hidden)
+        batch.commit()
+        return hidden[-1:]
 
     def layer_by_layer(self, chunks: list[ScheduledTokens]) -> Iterator[Floats | None]:
         """Yields the rows of `hidden_states` in parts, and None between layers, where other work may take a turn."""
@@ -111,21 +143,34 @@ class Decoder:
             hidden = np.empty((batch.rows, self._hidden_width), np.float32)
             arrays: list[NDArray[Any]] = [batch.tokens, batch.given, hidden]
             for plan in self._for_all_rows:
-                plan(batch.rows, *arrays)
+                self._call(plan, batch.rows, *arrays)
                 yield None
             if len(batch.wanted_rows) < batch.rows:
                 for plan in self._for_other_rows:
-                    plan(batch.rows, *arrays)
+                    self._call(plan, batch.rows, *arrays)
                 arrays = [array[batch.wanted_rows] for array in arrays]
             for plan in self._for_wanted_rows:
-                plan(len(batch.wanted_rows), *arrays)
+                self._call(plan, len(batch.wanted_rows), *arrays)
                 yield None
             yield arrays[-1]
 
-    def logits(self, hidden: Floats) -> Floats:
+    def logits(self, hidden: Floats, draws: Draws | None = None) -> Floats:
         logits = np.empty((len(hidden), self._output_width), np.float32)
-        self._output(len(hidden), np.ascontiguousarray(hidden), logits)
+        self._output(
+            len(hidden), np.ascontiguousarray(hidden), logits, no_draws(len(hidden)) if draws is None else draws
+        )
         return logits
+
+    @cached_property
+    def _layers(self) -> Plan:
+        return self._plan(self._layer_steps, self.cache.lowering.hidden)
+
+    def _call(self, plan: Plan, rows: int, *arrays: NDArray[Any]) -> None:
+        if self.expert_cache:
+            with self.expert_cache.serving():
+                plan(rows, *arrays)
+        else:
+            plan(rows, *arrays)
 
     def _check(self, chunks: list[ScheduledTokens]) -> None:
         """The kernels would read or write out of bounds."""
@@ -140,3 +185,22 @@ class Decoder:
                 raise ValueError(f"A sequence can hold {self.graph.context} tokens.")
             if not 0 <= outputs <= len(ids):
                 raise ValueError(f"{len(ids)} tokens cannot give {outputs} outputs.")
+
+
+def is_one_call(chunks: list[ScheduledTokens]) -> bool:
+    rows = sum(len(chunk.ids) for chunk in chunks)
+    return 0 < rows <= MAX_LOGIT_ROWS and all(chunk.outputs == len(chunk.ids) for chunk in chunks)
+
+
+def _joined_draws(chunks: list[ScheduledTokens]) -> Draws:
+    return np.concatenate(
+        [no_draws(each.outputs) if each.draws is None else each.draws for each in chunks] or [no_draws(0)]
+    )
+
+
+def _hand_out(draws: Draws, chunks: list[ScheduledTokens]) -> None:
+    first = 0
+    for chunk in chunks:
+        if chunk.draws is not None:
+            chunk.draws[...] = draws[first : first + chunk.outputs]
+        first += chunk.outputs

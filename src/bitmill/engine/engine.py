@@ -63,6 +63,8 @@ class Engine:
         for each in runners:
             share = (usable_memory() - self._weight_bytes) * _KV_SHARE / len(runners)
             own = each.model.options.kv_gb
+            if limit := each.model.memory_limit:
+                share = limit.kv_budget if limit.expert_cache else min(share, limit.kv_budget)
             each.kv_cache.budget = int(share if own is None else own * 1e9)
 
     def stats(self, model: LoadedModel) -> EngineStats:
@@ -141,7 +143,7 @@ class Engine:
     def reset_after_fork(self) -> None:
         """Drops any step that was running in a thread which this process lacks, with all requests."""
         self._idle = threading.Condition()
-        if self._is_busy:
+        if self._is_busy or any(runner.ahead for runner in self._model_runners):
             self._is_busy = False
             for model in self._runners:
                 self.add_model(model)
@@ -163,7 +165,10 @@ class Engine:
         for each in seconds:  # An idle model saves up no time.
             seconds[each] = max(seconds[each], seconds[runner])
         started = time.perf_counter()
-        runner.step()
+        if isinstance(runner, ModelRunner):
+            runner.step(may_run_ahead=len(busy) == 1)
+        else:
+            runner.step()
         seconds[runner] += time.perf_counter() - started
 
     def _retire(self) -> None:

@@ -26,9 +26,16 @@ class LoadOptions:
     kv_gb: float | None = Option(
         float, "Each model's KV memory.", 0, excludes_minimum=True, when_unset="a share of a quarter of what is left"
     ).field()
+    memory_gb: float | None = Option(
+        float,
+        "All that each model may hold. Experts that do not fit are read from disk.",
+        0,
+        excludes_minimum=True,
+        when_unset="what the machine has",
+    ).field()
     draft: str | os.PathLike[str] | None = Option(
         str,
-        "For speculative decoding: auto, none, mtp, or a smaller model.",
+        "For speculative decoding: auto, none, mtp, a drafter or a smaller model.",
         parse=lambda text: None if text == "none" else text,
     ).field("auto")
 
@@ -37,12 +44,13 @@ class LoadOptions:
         check_kernel(self.kernel)
         if not hasattr(self.kv_bits, "__index__") or self.kv_bits not in KV_BITS:
             raise ValueError(f"kv_bits must be 16 or 8, not {self.kv_bits!r}.")
-        if self.kv_gb is not None:
-            options_of(self)["kv_gb"].checked_number("kv_gb", self.kv_gb)
+        for name in ("kv_gb", "memory_gb"):
+            if getattr(self, name) is not None:
+                options_of(self)[name].checked_number(name, getattr(self, name))
         if not isinstance(self.draft, str | os.PathLike | None):
             raise TypeError(f'draft must be "auto", "mtp", None or the name of a smaller model, not {self.draft!r}.')
 
     @property
     def draft_model(self) -> str | None:
-        """The name of the smaller model that proposes draft tokens, if there is one."""
+        """The name of the drafter or the smaller model that proposes draft tokens, if there is one."""
         return None if self.draft in (None, "auto", "mtp") else str(self.draft)

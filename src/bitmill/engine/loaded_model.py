@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from bitmill.engine.decoder import Decoder
 from bitmill.engine.load_options import LoadOptions
+from bitmill.engine.memory_limit import MemoryLimit
 from bitmill.engine.speculative.draft_model import DraftModel
 from bitmill.graph.recording import Graph
 from bitmill.text.processor import TextProcessor
@@ -15,6 +16,7 @@ class LoadedModel:
     decoder: Decoder
     options: LoadOptions
     draft: DraftModel | None = None
+    memory_limit: MemoryLimit | None = None
 
     @property
     def graph(self) -> Graph:
@@ -30,5 +32,10 @@ class LoadedModel:
 
     @property
     def nbytes(self) -> int:
-        """The size of its weights and its draft model's. An MTP head shares some, which count once."""
+        """The size of its weights and its draft model's. An MTP head shares some, which count once.
+
+        With experts on disk, it is all the memory that it may hold.
+        """
+        if self.memory_limit and self.memory_limit.expert_cache:
+            return self.memory_limit.total
         return sum({id(each): each.nbytes for decoder in self.decoders for each in decoder.weights.stacks}.values())

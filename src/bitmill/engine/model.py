@@ -128,9 +128,11 @@ def load(hub_name_or_path: str | os.PathLike[str], **options: Any) -> Model:
     unquantized. `revision` is a branch, tag or commit on Hugging Face. `kv_bits=8` halves the KV cache, and
     `kv_gb` is its budget, by default a quarter of the memory that the weights leave.
 
-    `draft` chooses the draft tokens of speculative decoding, which changes only the speed: "auto" looks them up in the
-    prompt and the answer so far, "mtp" also asks the model's multi-token prediction head, a smaller model's name also
-    asks that, and None turns it off.
+    `memory_gb` is all that the model may hold. A mixture that is larger reads its experts from disk as they are needed.
+
+    `draft` chooses the draft tokens of speculative decoding, which changes only the speed. "auto" looks them up in the
+    text so far, and asks the model's multi-token head, or a drafter that lies beside it on disk. "mtp" insists on one
+    of those two. The name of a drafter or of a smaller model asks that, and None turns it off.
     """
     engine = Engine()
     return Model(engine.load(hub_name_or_path, from_keywords(LoadOptions, options, "option")), engine)

@@ -1,22 +1,33 @@
 """Runs the steps that the scheduler plans for one language model, and gives each request its logits."""
 
+import time
 from collections.abc import Iterable, Iterator
+from itertools import repeat
 
-from bitmill.engine.batch import ScheduledTokens
+from bitmill.engine.decoder import is_one_call
 from bitmill.engine.kv_cache.manager import KvCacheManager
 from bitmill.engine.limits import MAX_LOGIT_ROWS
 from bitmill.engine.loaded_model import LoadedModel
+from bitmill.engine.overlap import BackgroundStep, Overlap
 from bitmill.engine.request import Request
 from bitmill.engine.running import RunningRequest
-from bitmill.engine.scheduler import Scheduler
+from bitmill.engine.sampling import tokens_drawn
+from bitmill.engine.scheduler import Schedule, Scheduler
+from bitmill.engine.thread_tuner import ThreadTuner
 from bitmill.quant.floats import Floats
+from bitmill.runtime import pool
 
 
 class ModelRunner:
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
-        self.kv_cache = KvCacheManager([decoder.cache.pool for decoder in model.decoders])
+        pools = list(dict.fromkeys(decoder.cache.pool for decoder in model.decoders))
+        self.kv_cache = KvCacheManager(pools, model.memory_limit)
         self.scheduler = Scheduler(model, self.kv_cache)
+        self.ahead: tuple[Schedule, BackgroundStep] | None = None  # The next step, if it has started.
+        self._overlap = Overlap()
+        self._tuner = ThreadTuner()
+        self._unpublished: list[RunningRequest] = []
 
     @property
     def has_work(self) -> bool:
@@ -25,39 +36,103 @@ class ModelRunner:
     def add(self, requests: list[Request]) -> None:
         self.scheduler.add(requests)
 
-    def step(self) -> None:
+    def step(self, may_run_ahead: bool = False) -> None:
+        """With `may_run_ahead`, the next step may be running when this returns."""
+        self._overlap.stop_clock()
         try:
-            self._run(self.scheduler.schedule())
+            if not self._finish_ahead():
+                self._run(self.scheduler.schedule())
+            self._retire()
+            if may_run_ahead and self._overlap.pays and self.scheduler.is_only_decoding:
+                self._run_ahead(self.scheduler.schedule())
         except BaseException:  # Ctrl-C. What was half computed is computed again.
+            self._drop_ahead()
             self.scheduler.preempt_all()
             raise
-        self.retire()
+        finally:
+            self._overlap.start_clock()
+            self._publish()
 
     def retire(self) -> None:
-        self.scheduler.retire()
-        self.kv_cache.yield_to_other_programs()
+        if self.ahead:
+            self.step()
+        else:
+            self._retire()
 
     def empty_prefix_cache(self) -> None:
         self.kv_cache.free(self.kv_cache.used_bytes)
 
-    def _run(self, scheduled: dict[RunningRequest, ScheduledTokens]) -> None:
+    def _retire(self) -> None:
+        self.scheduler.retire()
+        self.kv_cache.yield_to_other_programs()
+
+    def _run(self, scheduled: Schedule) -> None:
         decoder = self.model.decoder
         chunks = list(scheduled.values())
+        if not chunks:
+            return
+        threads = self._tuner.threads(_rows(scheduled))
+        started = time.perf_counter()
         try:
             if sum(chunk.outputs for chunk in chunks) <= MAX_LOGIT_ROWS + len(chunks):
-                hidden, logits = decoder.forward(chunks)
+                hidden, logits = pool.call_on(pool.executor_of(threads), decoder.forward, chunks)
             else:
                 hidden, logits = decoder.hidden_states(chunks), None
         except Exception as error:
             self._retry_alone(scheduled, error)
             return
+        self._record(scheduled, threads, time.perf_counter() - started)
+        self._deliver(scheduled, hidden, logits)
+
+    def _run_ahead(self, scheduled: Schedule) -> None:
+        threads = self._tuner.threads(_rows(scheduled))
+        if scheduled:
+            self.ahead = scheduled, BackgroundStep(self.model.decoder, list(scheduled.values()), threads)
+            self.ahead[1].start()
+
+    def _finish_ahead(self) -> bool:
+        """Returns whether there was a step ahead."""
+        if not self.ahead:
+            return False
+        scheduled, step = self.ahead
+        try:
+            hidden, logits = step.finish()
+        except Exception as error:
+            self.ahead = None
+            self._retry_alone(scheduled, error)
+            return True
+        self.ahead = None
+        self._record(scheduled, step.threads, step.seconds)
+        self._deliver(scheduled, hidden, logits)
+        return True
+
+    def _drop_ahead(self) -> None:
+        """Its pages may not go back to the pool while it writes to them."""
+        if self.ahead:
+            self.ahead[1].wait()
+            self.ahead = None
+
+    def _record(self, scheduled: Schedule, threads: int, seconds: float) -> None:
+        if is_one_call(list(scheduled.values())):
+            self._tuner.record(_rows(scheduled), threads, seconds)
+            self.scheduler.cost.record(_rows(scheduled), seconds)
+
+    def _deliver(self, scheduled: Schedule, hidden: Floats, logits: Floats | None) -> None:
+        self._unpublished += scheduled
         first = 0
         for running, chunk in scheduled.items():
             rows = slice(first, first + chunk.outputs)
             first = rows.stop
+            if running.request.is_done:  # It failed while this step ran ahead.
+                continue
             own_logits = self._logits_in_parts(hidden[rows]) if logits is None else logits[rows]
-            if running.take(hidden[rows], own_logits):
+            drawn = repeat(None) if logits is None or chunk.draws is None else tokens_drawn(chunk.draws, logits[rows])
+            if running.take(hidden[rows], own_logits, drawn):
                 self.kv_cache.prefix_cache.keep(running.request.extra_keys, running.sequence.fork())
+
+    def _publish(self) -> None:
+        while self._unpublished:
+            self._unpublished.pop().publish()
 
     def _logits_in_parts(self, hidden: Floats) -> Iterator[Floats]:
         """Yields a row of logits at a time, for a prompt whose every token is scored."""
@@ -75,3 +150,7 @@ class ModelRunner:
             else:
                 running.start_over(self.scheduler.resumed_sequence(running.request)[0])
                 self._run({running: running.next_chunk(running.uncomputed)})
+
+
+def _rows(scheduled: Schedule) -> int:
+    return sum(len(chunk.ids) for chunk in scheduled.values())

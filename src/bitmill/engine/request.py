@@ -5,6 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from bitmill.engine import sampling
 from bitmill.engine.kv_cache.block_keys import ExtraKeys
 from bitmill.engine.sampling import Sampler, TokenLogprobs, logprobs_of
 from bitmill.quant.floats import Floats
@@ -65,10 +66,13 @@ class Request(EngineRequest):
     outputs: list[TokenOutput] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     cached_tokens: int = 0
+    drafted_tokens: int = 0  # That speculative decoding verified,
+    accepted_tokens: int = 0  # and that proved right.
     eos_id: int | None = None  # The token that ended the answer, if one did.
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self._unpublished: list[tuple[int, Floats | None]] = []
         self.started = self.first_token_time = self.last_token_time = time.perf_counter()
         self._finish_if_idle()
 
@@ -99,16 +103,18 @@ class Request(EngineRequest):
         """The number of the request's tokens that the model must compute."""
         return len(self.tokens) - (not self.max_tokens)
 
-    def take(self, logits: Floats) -> None:
+    @property
+    def is_sampled_freely(self) -> bool:
+        """Whether its next rows are all for sampling, with no grammar to consult between them."""
+        return not self.constraint and self.next_row == len(self.tokens) - 1 and self.max_tokens > 0
+
+    def take(self, logits: Floats, drawn: int | None = None) -> None:
+        """Takes its next row, and the token that was drawn from it, if any. `publish` then makes that token's text."""
         if (following := self.next_row + 1) < len(self.tokens):
             self.prompt_logprobs.append(logprobs_of(logits, self.tokens[following], self.top_logprobs or 0))
             self._finish_if_idle()
             return
-        if self.constraint and not self.answer_length:
-            self.constraint = self.constraint.fork()
-        constraint = self.constraint
-        forbid = constraint.forbid if constraint else None
-        token = self.sampler(logits if self.top_logprobs is None else logits.copy(), forbid)
+        token = sampling.checked(self._sample(logits) if drawn is None else drawn)
         self.last_token_time = time.perf_counter()
         if not self.answer_length:
             self.first_token_time = self.last_token_time
@@ -117,14 +123,22 @@ class Request(EngineRequest):
             self._finish("stop")
             return
         self.tokens.append(token)
-        logprobs = None if self.top_logprobs is None else logprobs_of(logits, token, self.top_logprobs)
-        was_thinking = self.parser.is_thinking
-        delta = self.parser.read(self.detokenizer.add(token))
-        self.outputs.append(TokenOutput(delta, logprobs, was_thinking or self.parser.is_thinking))
-        if self.parser.stop_string or (constraint and constraint.is_complete_after(token)):
+        self._unpublished.append((token, None if self.top_logprobs is None else logits))
+        if self.parser.has_stop_strings:
+            self.publish()
+        if self.parser.stop_string or (self.constraint and self.constraint.is_complete_after(token)):
             self._finish("stop")
         elif self.answer_length >= self.max_tokens:
             self._finish("length")
+
+    def publish(self) -> None:
+        """Gives the new tokens their outputs. No step needs those, so this may run beside the next one."""
+        while self._unpublished:
+            token, logits = self._unpublished.pop(0)
+            logprobs = None if logits is None else logprobs_of(logits, token, self.top_logprobs or 0)
+            was_thinking = self.parser.is_thinking
+            delta = self.parser.read(self.detokenizer.add(token))
+            self.outputs.append(TokenOutput(delta, logprobs, was_thinking or self.parser.is_thinking))
 
     def raise_if_cut(self) -> None:
         """Refuses half an enforced answer, for a caller who gets only the text and cannot see the finish reason."""
@@ -134,11 +148,19 @@ class Request(EngineRequest):
                 "Shorten the prompt, or bound the form, as with maxLength and maxItems."
             )
 
+    def _sample(self, logits: Floats) -> int:
+        if self.constraint:
+            self.constraint = self.constraint if self.answer_length else self.constraint.fork()
+            logits = logits if self.top_logprobs is None else logits.copy()
+            self.constraint.forbid(logits)
+        return self.sampler(logits, self.tokens)
+
     def _finish_if_idle(self) -> None:
         if not self.max_tokens and self.next_row >= self.needed:
             self._finish("length")
 
     def _finish(self, reason: str) -> None:
+        self.publish()
         delta = self.parser.read(self.detokenizer.rest(), ending=reason)
         self.outputs.append(TokenOutput(delta, None))
         self.constraint = None

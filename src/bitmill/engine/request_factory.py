@@ -53,7 +53,6 @@ class RequestFactory:
         continues = bool(not generation_prompt or generation_prompt.begun or constraint)
         room = self._model.context - len(ids) + 1
         max_tokens = room + 1 if self._max_tokens is None else self._max_tokens
-        shared_ids = np.array(ids, np.int32)
 
         def request(index: int) -> Request:
             cancellation.check()
@@ -61,7 +60,7 @@ class RequestFactory:
             return Request(
                 tokens=ids.copy(),
                 max_tokens=min(max_tokens, room),
-                sampler=Sampler(params, processor.generation, seed, shared_ids),
+                sampler=Sampler(params, processor.generation, seed, len(ids)),
                 eos_ids=() if params.ignore_eos and not constraint else processor.eos_ids,
                 detokenizer=Detokenizer(processor.tokenizer, continues=continues),
                 parser=output_parser_for(parser_options),

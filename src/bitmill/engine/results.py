@@ -18,7 +18,10 @@ class Completion:
     logprobs: list[float] | None  # One for each of those.
     top_logprobs: list[dict[int, float]] | None
     prompt_tokens: int
-    cached_tokens: int = field(compare=False)  # Of the prompt's. This alone depends on other requests.
+    # Only these depend on other requests, or on the machine.
+    cached_tokens: int = field(compare=False)  # Of the prompt's.
+    drafted_tokens: int = field(default=0, compare=False)  # That speculative decoding verified,
+    accepted_tokens: int = field(default=0, compare=False)  # and that proved right.
 
     @classmethod
     def of(cls, request: Request) -> Self:
@@ -34,6 +37,8 @@ class Completion:
             top_logprobs=[dict(each.top_logprobs) for each in scored] if request.top_logprobs else None,
             prompt_tokens=request.prompt_length,
             cached_tokens=request.cached_tokens,
+            drafted_tokens=request.drafted_tokens,
+            accepted_tokens=request.accepted_tokens,
         )
 
 

@@ -7,14 +7,20 @@ from collections.abc import Iterable
 from bitmill.engine.batch import ScheduledTokens
 from bitmill.engine.kv_cache.sequence import Sequence
 from bitmill.engine.request import Request
+from bitmill.engine.sampling import Draws
 from bitmill.engine.speculative.proposer import Proposer
 from bitmill.quant.floats import Floats
+
+_INTERRUPTED = "This answer was interrupted from another request's thread."
 
 
 class RunningRequest:
     """A request that has a sequence. Between steps, the sequence holds a prefix of the request's tokens."""
 
-    def __init__(self, request: Request, group: "RequestGroup", sequence: Sequence, proposers: list[Proposer]) -> None:
+    def __init__(
+        self, request: Request, group: "RequestGroup", sequence: Sequence, proposers: list[Proposer], vocabulary: int
+    ) -> None:
+        self._vocabulary = vocabulary
         self.request = request
         self.group = group
         self.sequence = sequence
@@ -39,27 +45,29 @@ class RunningRequest:
         start = len(self.sequence.ids)
         stop = min(self.request.needed, start + max_tokens, *self.snapshots)
         outputs = max(stop - self.request.next_row, 0)
-        return ScheduledTokens(self.sequence, self.request.tokens[start:stop], outputs)
+        draws = self._draws([]) if outputs else None
+        return ScheduledTokens(self.sequence, self.request.tokens[start:stop], outputs, draws=draws)
 
     def chunk_with(self, draft_tokens: list[int]) -> ScheduledTokens:
         self._draft_tokens = draft_tokens
         self._before_draft = self.sequence.fork() if self.sequence.is_recurrent else None
-        return ScheduledTokens(self.sequence, [self.request.tokens[-1], *draft_tokens], 1 + len(draft_tokens))
+        ids = [self.request.tokens[-1], *draft_tokens]
+        return ScheduledTokens(self.sequence, ids, len(ids), draws=self._draws(draft_tokens))
 
     def start_over(self, sequence: Sequence) -> None:
         self.sequence = sequence
         self.snapshots = set()
         self._draft_tokens = []
 
-    def take(self, hidden: Floats, logits: Iterable[Floats]) -> bool:
+    def take(self, hidden: Floats, logits: Iterable[Floats], drawn: Iterable[int | None]) -> bool:
         """Gives the request its rows of a step, and returns whether a snapshot is due."""
         try:
-            used = self._verify(hidden, logits)
+            used = self._verify(hidden, logits, drawn)
         except Exception as error:
             self.request.fail(error)
             return False
         except BaseException:
-            self.request.fail(RuntimeError("This answer was interrupted from another request's thread."))
+            self.request.fail(RuntimeError(_INTERRUPTED))
             raise
         if self._draft_tokens and (rejected := len(hidden) - used):
             if self._before_draft:
@@ -72,17 +80,36 @@ class RunningRequest:
         self.snapshots -= passed
         return bool(passed)
 
-    def _verify(self, hidden: Floats, logits: Iterable[Floats]) -> int:
+    def publish(self) -> None:
+        try:
+            self.request.publish()
+        except Exception as error:
+            self.request.fail(error)
+        except BaseException:
+            self.request.fail(RuntimeError(_INTERRUPTED))
+            raise
+
+    def _draws(self, draft_tokens: list[int]) -> Draws | None:
+        request = self.request
+        return (
+            request.sampler.draws(request.tokens, draft_tokens, self._vocabulary) if request.is_sampled_freely else None
+        )
+
+    def _verify(self, hidden: Floats, logits: Iterable[Floats], drawn: Iterable[int | None]) -> int:
         """Returns how many rows were used. The row after a draft token counts only if that token was sampled."""
         request = self.request
-        for row, own_logits in enumerate(logits):
+        request.drafted_tokens += len(self._draft_tokens)
+        for row, (own_logits, token) in enumerate(zip(logits, drawn, strict=False)):
             length = len(request.tokens)
-            request.take(own_logits)
+            request.take(own_logits, token)
+            is_draft = row < len(self._draft_tokens)
+            is_accepted = is_draft and request.tokens[length:] == [self._draft_tokens[row]]
+            request.accepted_tokens += is_accepted
             if request.is_done:
                 return row + 1
             for proposer in self.proposers if len(request.tokens) > length else ():
                 proposer.observe(request.tokens[-1], hidden[row])
-            if row < len(self._draft_tokens) and self._draft_tokens[row] != request.tokens[-1]:
+            if is_draft and not is_accepted:
                 return row + 1
         return len(hidden)
 

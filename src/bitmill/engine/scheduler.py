@@ -16,9 +16,11 @@ from bitmill.engine.limits import MAX_BATCHED_TOKENS, MAX_LOGIT_ROWS, MAX_NUM_SE
 from bitmill.engine.loaded_model import LoadedModel
 from bitmill.engine.request import Request
 from bitmill.engine.running import RequestGroup, RunningRequest
-from bitmill.engine.speculative.planner import DraftPlanner, StepCost
+from bitmill.engine.speculative.draft_model import Drafting
+from bitmill.engine.speculative.planner import DraftPlanner
 from bitmill.engine.speculative.prompt_lookup import PromptLookup
 from bitmill.engine.speculative.proposer import MAX_DRAFT_TOKENS, Proposer
+from bitmill.engine.speculative.step_cost import StepCost
 
 _MIN_SHARED_TOKENS = 32  # A shorter common prefix is not worth a wait or a snapshot.
 
@@ -31,7 +33,8 @@ class Scheduler:
     def __init__(self, model: LoadedModel, kv_cache: KvCacheManager) -> None:
         self._model = model
         self._kv_cache = kv_cache
-        self._cost = StepCost(model.decoder)
+        self.cost = StepCost(model.decoder)
+        self._drafting = model.draft and Drafting(model.draft, model.decoder, self.cost, kv_cache.prefix_cache)
         self._waiting: dict[RequestGroup, None] = {}
         self._running: list[RunningRequest] = []  # The oldest first.
         self._short_of_memory: Request | None = None  # It waits until another request ends.
@@ -40,6 +43,10 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
+
+    @property
+    def is_only_decoding(self) -> bool:
+        return bool(self._running) and not self._waiting and all(each.is_decoding for each in self._running)
 
     @property
     def counts(self) -> tuple[int, int]:
@@ -58,7 +65,11 @@ class Scheduler:
             if self._kv_cache.make_room(growth) or len(self._running) <= 1:  # Alone, it goes on past the budget.
                 break
             self._preempt(fair_order(self._running)[-1])
-        self._add_draft_tokens(scheduled, growth)
+        if not self._kv_cache.allows(growth):
+            for running in scheduled:
+                running.request.fail(self._kv_cache.refusal(len(running.sequence.ids)))
+            return {}
+        self._kv_cache.expect(self._add_draft_tokens(scheduled, growth))
         self._steps += 1
         for running in scheduled:
             running.last_step = self._steps
@@ -73,6 +84,8 @@ class Scheduler:
             request.finish_reason = request.finish_reason or "cancelled"
             if request.fills_prefix_cache and not request.error:
                 self._kv_cache.prefix_cache.keep(request.extra_keys, running.sequence)
+                for proposer in running.proposers:
+                    proposer.retire()
         for group in list(self._waiting):
             if ended := [request for request in group.waiting if request.is_aborted or request.is_done]:
                 group.waiting = deque(filterfalse(set(ended).__contains__, group.waiting))
@@ -127,7 +140,7 @@ class Scheduler:
         """Returns None if the request had better wait for another to compute the prefix that the two share."""
         sequence, agreed = self.resumed_sequence(request)
         reused = len(sequence.ids)
-        running = RunningRequest(request, group, sequence, self._proposers(request))
+        running = RunningRequest(request, group, sequence, self._proposers(request), self._model.graph.vocabulary)
         for other in self._running:
             if other.uncomputed > 1 and other.group.party == group.party:
                 shared = common_length(other.content, running.content[: request.next_row])
@@ -159,11 +172,9 @@ class Scheduler:
         return self._kv_cache.would_fit((each.sequence for each in requests), growth)
 
     def _proposers(self, request: Request) -> list[Proposer]:
-        model = self._model
-        if model.options.draft is None:
+        if self._model.options.draft is None or request.max_tokens <= 2:  # The first token and the last have no draft.
             return []
-        of_model = [model.draft.proposer(request.tokens, model.decoder, self._cost)] if model.draft else []
-        return [PromptLookup(request.tokens), *of_model]
+        return [PromptLookup(request.tokens), *([self._drafting.proposer(request)] if self._drafting else [])]
 
     def _preempt(self, running: RunningRequest) -> None:
         """Takes a request's pages away. It waits, and is then computed again."""
@@ -185,15 +196,19 @@ class Scheduler:
         scheduled = {each: each.next_chunk(1) for each in decoding}
         return scheduled | {each: each.next_chunk(shares[each]) for each in least_served_first(shares)[:MAX_NUM_SEQS]}
 
-    def _add_draft_tokens(self, scheduled: Schedule, growth: int) -> None:
+    def _add_draft_tokens(self, scheduled: Schedule, growth: int) -> int:
+        """Returns by how many bytes the step may now grow the KV cache."""
         rows = sum(len(chunk.ids) for chunk in scheduled.values())
-        planner = DraftPlanner(self._cost, rows)
+        planner = DraftPlanner(self.cost, rows)
         for running in (each for each in scheduled if each.proposers and each.is_decoding):
             left = running.request.max_tokens - running.request.answer_length - 1
             max_count = min(MAX_DRAFT_TOKENS, MAX_LOGIT_ROWS - rows, left)
-            if max_count > 0 and (tokens := planner.draft_tokens(running.proposers, max_count)):
+            if max_count > 0 and (tokens := planner.draft_tokens(running.proposers, running.sequence, max_count)):
                 more = running.sequence.bytes_to_grow(1 + len(tokens)) - running.sequence.bytes_to_grow(1)
-                if self._kv_cache.make_room(growth + more) or len(scheduled) == 1:
+                if self._kv_cache.make_room(growth + more) or (
+                    len(scheduled) == 1 and self._kv_cache.allows(growth + more)
+                ):
                     scheduled[running] = running.chunk_with(tokens)
                     growth += more
                     rows += len(tokens)
+        return growth

@@ -31,8 +31,16 @@ class Lowering:
     carried rows.
     """
 
-    def __init__(self, graph: Graph, kv_bits: int = 16, operations: Sequence[Operation] | None = None) -> None:
-        """With `operations`, sequences keep only what those need."""
+    def __init__(
+        self,
+        graph: Graph,
+        kv_bits: int = 16,
+        operations: Sequence[Operation] | None = None,
+        target: "Lowering | None" = None,
+    ) -> None:
+        """With `operations`, sequences keep only what those need. A drafter's graph may read its `target`'s pages."""
+        self._target = target
+        self.borrows_pages = any(isinstance(each.source, ops.TargetLayer) for each in graph.all_of(ops.Attention))
         operations = graph.operations if operations is None else operations
         self.graph = graph
         self.ropes = list(dict.fromkeys(each.rope for each in operations if isinstance(each, ops.ApplyRope)))
@@ -63,9 +71,13 @@ class Lowering:
         arguments = (self._frame.tokens, self._given, *arguments)
         return Plan(fuse(steps), *arguments, uncut=not self.graph.is_causal, scratch_budget=scratch_budget)
 
-    def output_plan(self, steps: Sequence[Step]) -> Plan:
+    def output_plan(self, steps: Sequence[Step], *arguments: Argument) -> Plan:
         """Returns the plan from `hidden` to `output`, which needs no tokens."""
-        return Plan(fuse(steps), self.hidden, self.output)
+        return Plan(fuse(steps), self.hidden, self.output, *arguments)
+
+    def column_of(self, layer: int) -> int:
+        """Returns where the page tables have a layer's keys and values."""
+        return self._frame.columns[self.graph.attention_of(layer)]
 
     def stage(self, operations: Sequence[Operation], weights: Weights) -> list[Step]:
         """What passes between stages is in `hidden`, and the last stage writes `output`."""
@@ -100,6 +112,9 @@ class Lowering:
         match operation:
             case ops.Attention(source=ops.Attention() as source):
                 frame.columns[operation] = frame.columns[source]
+            case ops.Attention(source=ops.TargetLayer(layer)):
+                frame.columns[operation] = self._target.column_of(layer) if self._target else 0
+                frame.column_count = len(self._target.layers) if self._target else 0
             case ops.Attention(heads=heads):
                 memory = LayerMemory(heads.kv_heads * heads.layout(frame.kv_bits).nbytes, operation.window)
                 # An encoder's layer is done with its keys and values when the next one starts.

@@ -121,6 +121,12 @@ class NGrams:
         return [f"{self.stem}.{part}" for part in ("multipliers", "sizes", "offsets")]
 
 
+class TargetLayer(NamedTuple):
+    """A layer of the model that a drafter drafts for."""
+
+    layer: int
+
+
 @dataclass(frozen=True, eq=False)
 class Operation:
     inputs: tuple[Rows, ...]
@@ -268,7 +274,7 @@ class Attention(Operation):
     scale: float
     window: int | None
     sinks: str | None = None
-    source: Attention | None = None
+    source: Attention | TargetLayer | None = None
     index: Index | None = None
     bias: str | None = None  # A score's, as [bucket][head].
     buckets: tuple[int, ...] = ()  # For each position of a key less that of a query, from minus the context on.

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
 from itertools import accumulate
 from typing import TypeVar
 
 from bitmill.base.errors import FormatError
 from bitmill.graph import operations as ops
-from bitmill.graph.operations import NGrams, Operation, Rope, Routing, Rows, Width
+from bitmill.graph.operations import NGrams, Operation, Rope, Routing, Rows, TargetLayer, Width
 from bitmill.graph.roles import Role
 from bitmill.kernels.attention.index import Index
 from bitmill.kernels.attention.pages import Heads
@@ -70,8 +71,8 @@ class Graph:
     def look_up(self, table: str, columns: int) -> Rows:
         return self._record(ops.LookUp((), self._rows(columns), self._use(table), None))
 
-    def input_hidden_states(self) -> Rows:
-        return self._record(ops.InputHiddenStates((), self._rows(self.hidden_size)))
+    def input_hidden_states(self, columns: int | None = None) -> Rows:
+        return self._record(ops.InputHiddenStates((), self._rows(columns or self.hidden_size)))
 
     def n_grams(self, stem: str, columns: int, *, longest: int, heads_per_length: int, end: int) -> Rows:
         n_grams = NGrams(self._prefix + stem, longest, heads_per_length, end)
@@ -190,10 +191,20 @@ class Graph:
 
     def attention_again(self, q: Rows, layer: int) -> Rows:
         """Records attention with new queries, on an earlier layer's keys and values."""
-        (source,) = (each for each in self.stages[1 + layer] if isinstance(each, ops.Attention))
+        source = self.attention_of(layer)
         q.width.join(source.inputs[0].width)
         output = self._like(source.output)
         return self._record(ops.Attention((q,), output, source.heads, source.scale, source.window, source=source))
+
+    def attention_on_target(self, q: Rows, queries: int, target: "Graph", layer: int) -> Rows:
+        """Records a drafter's attention, with so many heads, on the keys and values of one of its target's layers."""
+        source = target.attention_of(layer)
+        heads = replace(source.heads, queries=queries)
+        if queries % heads.kv_heads:
+            raise self.refuse(f"its {queries} heads do not go with the model's {heads.kv_heads} KV heads.")
+        q.width.join(Width(queries * heads.size))
+        output = self._rows(queries * heads.value_size)
+        return self._record(ops.Attention((q,), output, heads, source.scale, source.window, source=TargetLayer(layer)))
 
     def convolve(
         self, x: Rows, weights: str | None, *, taps: int, dilation: int = 1, function: str = "identity"
@@ -239,6 +250,10 @@ class Graph:
 
     def all_of(self, kind: type[Kind]) -> list[Kind]:
         return [operation for operation in self.operations if isinstance(operation, kind)]
+
+    def attention_of(self, layer: int) -> ops.Attention:
+        (attention,) = (each for each in self.stages[1 + layer] if isinstance(each, ops.Attention))
+        return attention
 
     @property
     def passed_on(self) -> list[Rows]:

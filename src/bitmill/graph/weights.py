@@ -46,6 +46,10 @@ class Weights:
     def bits_per_weight(self) -> float:
         return 8 * self.nbytes / sum(len(stack) * stack.outputs * stack.inputs for stack in self.stacks)
 
+    @property
+    def expert_bytes(self) -> int:
+        return sum(stack.nbytes for mixture in self.mixtures.values() for stack in mixture.stacks)
+
     def update(self, more: "Weights") -> None:
         self.vectors |= more.vectors
         self.matrices |= more.matrices
@@ -72,7 +76,7 @@ class _Reader:
         graph = self._graph
         output = operation.output
         match operation:
-            case ops.Embed(table=name):
+            case ops.Embed(table=name) if name not in self._weights.matrices:
                 self._matrix(name, Width(graph.vocabulary), output.width, table_kernel)
                 if self._weights.matrices[name].order is not None:
                     raise graph.refuse(f"the tensor for {name} does not fit: an embedding cannot have a g_idx.")

@@ -31,6 +31,7 @@ class Family(abc.ABC):
     # For the entries that config.json leaves out. A family lists those in which it differs.
     defaults: ClassVar[dict[str, Any]] = {}
     is_causal: ClassVar[bool] = True
+    runs_mtp_head: ClassVar[bool] = False  # Whether `mtp_forward` is that of its published heads.
     separators: ClassVar[int] = 1  # Between the two texts of a pair.
 
     roles: ClassVar[Roles]  # Of every matrix that its forward function may use, besides those in `OUTSIDE`.
@@ -83,16 +84,16 @@ class Family(abc.ABC):
 
     def graph(self, tensors: Collection[str], *, predicts: bool = True) -> Graph:
         """Refuses a checkpoint with these tensors, if it lacks one or has one too many."""
-        return self._recorded(self.forward, tensors, predicts=predicts and self.is_causal)
+        return self.recorded(self.forward, tensors, predicts=predicts and self.is_causal)
 
     def mtp_graph(self, tensors: Collection[str]) -> Graph:
-        return self._recorded(self.mtp_forward, tensors, predicts=True)
+        return self.recorded(self.mtp_forward, tensors, predicts=True)
 
     def mtp_forward(self, g: Graph) -> object:
         """Records the multi-token prediction (MTP) head."""
         raise NotImplementedError
 
-    def _recorded(self, forward: Callable[[Graph], object], tensors: Collection[str], *, predicts: bool) -> Graph:
+    def recorded(self, forward: Callable[[Graph], object], tensors: Collection[str], *, predicts: bool) -> Graph:
         g = Graph(
             self.source,
             tensors,

@@ -14,10 +14,11 @@ EXPERTS: Roles = {
 }
 SHARED_EXPERTS: Roles = dict.fromkeys(("shared.gate", "shared.up", "shared.down"), Role.MLP)
 MIXER: Roles = dict.fromkeys(("mixer_in", "mixer_out"), Role.ATTENTION)
-# Outside the layers. "merge" joins a multi-token head's two inputs.
+# Outside the layers. "merge" joins a drafter's two inputs, and "unmerge" widens its own hidden state for that.
 OUTSIDE: Roles = {
     "embedding": Role.EMBEDDING,
     "head": Role.EMBEDDING,
     "merge": Role.BOTTLENECK,
+    "unmerge": Role.BOTTLENECK,
     "before_head": Role.ROTATION,
 }

@@ -159,11 +159,12 @@ def alone() -> Iterator[None]:
 
 def call_on(executor: int, layer: Callable[..., Any], *arrays: Any) -> Any:
     """Makes a call with this `Executor`, such as a host's, in place of the usual one."""
+    before = _own.executor
     _own.executor = executor
     try:
         return layer(*arrays)
     finally:
-        _own.executor = 0
+        _own.executor = before
 
 
 def executor(rows: int) -> int:

@@ -30,6 +30,8 @@ class Metrics:
         self._prompt = counter("prompt_tokens", "Tokens of prompts, cached ones included.", "model")
         self._cached = counter("cached_tokens", "Tokens of prompts that were found in the prefix cache.", "model")
         self._generated = counter("generated_tokens", "Tokens of answers.", "model")
+        self._drafted = counter("drafted_tokens", "Draft tokens that speculative decoding verified.", "model")
+        self._accepted = counter("accepted_tokens", "Draft tokens that proved right.", "model")
         self._first_token = histogram("first_token", "From arrival to the first token.")
         self._answer = histogram("answer", "From arrival to the last token.")
         gauges = (
@@ -44,6 +46,8 @@ class Metrics:
         self._prompt.labels(model).inc(request.prompt_length)
         self._cached.labels(model).inc(request.cached_tokens)
         self._generated.labels(model).inc(request.answer_length)
+        self._drafted.labels(model).inc(request.drafted_tokens)
+        self._accepted.labels(model).inc(request.accepted_tokens)
         if request.answer_length:
             self._first_token.labels(model).observe(request.first_token_time - request.started)
             self._answer.labels(model).observe(request.last_token_time - request.started)

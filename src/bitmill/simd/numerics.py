@@ -9,12 +9,14 @@ from bitmill.simd.values import Operand, Value, fold_each
 # Floats near 1.5 * 2**23 are one apart, so adding it rounds to an integer, held in the low bits.
 ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
+_HALF_ROOT_TWO_BITS = 0x3F3504F3
 
 # Anything may be divided by this, and 255 times over, without overflow.
 SMALLEST_DIVISOR = 2.0**-119
 
 # The polynomial with the least relative error against 2**r, for |r| up to a half.
 _EXP2_SERIES = (0.99999926, 0.69312181, 0.24024745, 0.05591786, 0.00957010)
+_ARTANH_SERIES = tuple(2 / power for power in range(1, 16, 2))  # Of 2 artanh(z) / z, in z * z.
 # It meets (share - 1/2) / x at Chebyshev's nodes, as a polynomial in 2 * (x / reach)**2 - 1.
 _NORMAL_REACH = 5
 _NORMAL_SERIES = (
@@ -88,7 +90,16 @@ def softplus(x: Value) -> Value:
     """ln(1 + e**x), from ln(1 + u) = 2 artanh(u / (2 + u)). With u = e**-|x|, that argument is at most a third."""
     u = exp(-abs(x))
     z = u / (u + 2)
-    return x.max(0) + z * _polynomial(z * z, [2 / power for power in range(1, 16, 2)])
+    return x.max(0) + z * _polynomial(z * z, _ARTANH_SERIES)
+
+
+def log1p(x: Value) -> Value:
+    """ln(1 + x) for x from -1 to 1, by the series of `softplus`. At -1 it is about -88."""
+    bits = (x + 1).view(I32)
+    exponent = bits - _HALF_ROOT_TWO_BITS >> 23
+    u = exponent.eq(0).select(x, (bits - (exponent << 23)).view(F32) - 1)  # Adding 1 would round a small x away.
+    z = u / (u + 2)
+    return exponent.to(F32) * math.log(2) + z * _polynomial(z * z, _ARTANH_SERIES)
 
 
 def normal_share(x: Value) -> Value:

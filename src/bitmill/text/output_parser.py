@@ -71,6 +71,10 @@ class OutputParser:
         self._raw = ""  # What a stop string could still cut off.
 
     @property
+    def has_stop_strings(self) -> bool:
+        return bool(self._options.stops or self._options.marker_stops)
+
+    @property
     def stop_string(self) -> str:
         """The one that has ended the answer, if any."""
         return self._stops.found or self._marker_stops.found

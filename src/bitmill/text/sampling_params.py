@@ -65,9 +65,9 @@ class SamplingParams:
             raise TypeError(f"cache_salt must be a string, not {type(self.cache_salt).__name__}.")
 
     @functools.cached_property
-    def logit_bias_arrays(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    def logit_bias_arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:
         biases = self.logit_bias or {}
-        return np.fromiter(biases.keys(), np.int64), np.fromiter(biases.values(), np.float32)
+        return np.fromiter(biases.keys(), np.int32), np.fromiter(biases.values(), np.float32)
 
 
 NUMBERS = options_of(SamplingParams)

@@ -2,10 +2,8 @@
 
 import copy
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -116,13 +114,7 @@ class _Stacks:
 
     def matrix(self, name: str, expert: int) -> MatrixOperator:
         if (name, expert) not in self._matrices:
-            stack = self.packed[name]
-            own = np.s_[expert : expert + 1]
-            parameters = tuple(each[own] for each in stack.block_parameters)
-            bias = None if stack.bias is None else stack.bias[own]
-            self._matrices[name, expert] = MatrixOperator(
-                replace(stack, codes=stack.codes[own], block_parameters=parameters, bias=bias)
-            )
+            self._matrices[name, expert] = MatrixOperator(self.packed[name].matrix(expert))
         return self._matrices[name, expert]
 
 

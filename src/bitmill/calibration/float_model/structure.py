@@ -98,7 +98,7 @@ class Structure:
 
 def _on_its_own(operation: Operation) -> Operation:
     """Calibration keeps no cache between layers, so attention gets the earlier layer's keys and values again."""
-    if isinstance(operation, ops.Attention) and operation.source:
+    if isinstance(operation, ops.Attention) and isinstance(operation.source, ops.Attention):
         return replace(operation, inputs=(*operation.inputs, *operation.source.inputs[1:]), source=None)
     return operation
 

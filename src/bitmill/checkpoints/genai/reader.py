@@ -62,7 +62,7 @@ def from_genai(file: OnnxFile) -> Checkpoint:
     except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError) as error:
         raise FormatError(f"{file.path} is damaged: {error}") from None
     tensors: LazyTensors = {name: partial(_blaming, file, name, read) for name, read in translation.tensors.items()}
-    loaded = list(file.entries.values())
+    loaded = dict(file.entries)
     return GenaiCheckpoint(str(file.path), config, text, tensors, file, loaded, True, recorded=translation.graph)
 
 

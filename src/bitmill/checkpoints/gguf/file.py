@@ -23,6 +23,7 @@ from bitmill.graph.tensors import Tensor
 from bitmill.quant.floats import small_float
 from bitmill.quant.quantized import from_fp8
 
+DRAFTER_PREFIX = "mtp-"
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -33,8 +34,12 @@ def part_names(name: str) -> list[str]:
 
 
 def whole_models(names: Iterable[str]) -> list[str]:
-    """Returns the first part of each model among these files. A projector of images or an importance matrix is none."""
-    models = (name for name in names if not re.search(r"mmproj|(^|/)\.|imatrix\.gguf$", name, re.IGNORECASE))
+    """Returns each model's first part among these files. A projector, a drafter or an importance matrix is none."""
+    models = (
+        name
+        for name in names
+        if not re.search(rf"mmproj|(^|/)(\.|{DRAFTER_PREFIX})|imatrix\.gguf$", name, re.IGNORECASE)
+    )
     return sorted({part_names(name)[0] for name in models})
 
 

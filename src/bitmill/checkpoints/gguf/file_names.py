@@ -23,6 +23,12 @@ def gguf_type(file: str) -> str | None:
     return match[2].upper() if match else None
 
 
+def model_of(file: str) -> str:
+    """Returns a file's name without its type and its part's number, in lower case."""
+    match = _TYPE.fullmatch(file)
+    return (match[1] if match else PurePosixPath(file).stem).lower()
+
+
 def most_sensible(sizes: Mapping[str, int]) -> str | None:
     """Picks among a model's GGUF files: a common type that fits in memory, else the largest that does, else the
     smallest.

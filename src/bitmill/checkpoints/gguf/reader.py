@@ -42,7 +42,7 @@ def from_gguf(file: Gguf) -> Checkpoint:
     edits = Edits(metadata.source, renamed(file, own_names, file.__getitem__), is_gguf=True)
     model.edit(edits)
     loaded = loaded_entries(file, own_names)
-    is_quantized = any(entry.type not in ("F32", "F16", "BF16") for entry in loaded)
+    is_quantized = any(entry.type not in ("F32", "F16", "BF16") for entry in loaded.values())
     return Checkpoint(metadata.source, config, text, edits.tensors, file, loaded, is_quantized)
 
 

@@ -33,8 +33,8 @@ def layers_of(model: str) -> dict[str, Path]:
         raise FormatError(f"{model} has a layer of kind {others[0]!r:.40}, which bitmill does not apply.")
     if kinds.count("model") != 1:
         raise FormatError(f"{model} is not one GGUF file on this machine. Choose a tag that is.")
-    layers = {kind: store / "blobs" / digest.replace(":", "-") for kind, digest in listed if kind in _USED}
-    if missing := [path for path in layers.values() if not path.is_file()]:
+    layers = {kind: store / "blobs" / digest.replace(":", "-") for kind, digest in listed if kind in (*_USED, "draft")}
+    if missing := [path for kind, path in layers.items() if kind in _USED and not path.is_file()]:
         raise FileNotFoundError(f"{model} needs {missing[0]}, which is missing. Pull the model again.")
     return layers
 

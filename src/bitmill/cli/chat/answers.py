@@ -55,6 +55,10 @@ def note_speed(model: Model, request: Request, max_tokens: object) -> None:
         _speed("Prompt", read, read, request.first_token_time - request.started),
         _speed("Answer", written, written - is_cut, request.last_token_time - request.first_token_time),
     ]
+    if request.drafted_tokens:
+        phases.append(f"Draft tokens: {request.accepted_tokens} of {request.drafted_tokens} accepted.")
+    if (experts := model.loaded.decoder.expert_cache) and experts.misses:
+        phases.append(f"Experts found in memory: {experts.hits / (experts.hits + experts.misses):.0%}.")
     cut = [f"Cut short by {'--max-tokens' if written == max_tokens else 'the context'}."] if is_cut else []
     terminal.note(" ".join([*phases, f"{model.bits_per_weight:.2f} bits per weight.", *cut]))
 

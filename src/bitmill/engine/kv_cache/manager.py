@@ -7,16 +7,18 @@ from bitmill.base import memory
 from bitmill.engine.kv_cache.page_pool import PagePool
 from bitmill.engine.kv_cache.prefix_cache import PrefixCache
 from bitmill.engine.kv_cache.sequence import Sequence
+from bitmill.engine.memory_limit import MemoryLimit
 
 _SECONDS_PER_MEMORY_CHECK = 1
 
 
 class KvCacheManager:
-    def __init__(self, pools: list[PagePool]) -> None:
+    def __init__(self, pools: list[PagePool], limit: MemoryLimit | None = None) -> None:
         """The first pool is the model's own, and any other its draft model's."""
         self.budget = 0  # In bytes. The engine sets it.
         self.prefix_cache = PrefixCache()
         self._pools = pools
+        self._limit = limit
         self._memory_checked = 0.0
 
     @property
@@ -31,6 +33,22 @@ class KvCacheManager:
             self.prefix_cache.evict()
         return True
 
+    def allows(self, growth: int) -> bool:
+        """Returns whether so many more bytes are within the model's own limit, which nothing may pass."""
+        return not self._limit or self.used_bytes + growth <= self._limit.max_kv_bytes
+
+    def refusal(self, tokens: int) -> MemoryError:
+        assert self._limit
+        return MemoryError(
+            f"The {self._limit.total / 1e9:.3g} GB that this model may hold have no room for more than {tokens:,} "
+            "tokens of context. Raise memory_gb, or give kv_bits=8."
+        )
+
+    def expect(self, growth: int) -> None:
+        """Is told how much the next step may take, so that experts give way first."""
+        if self._limit:
+            self._limit.leave_for_kv(max(self.used_bytes + growth, sum(pool.held_bytes for pool in self._pools)))
+
     def would_fit(self, sequences: Iterable[Sequence], growth: int) -> bool:
         """Returns whether these sequences could grow by so many bytes, if all else gave way."""
         pool, *of_draft = self._pools
@@ -39,10 +57,13 @@ class KvCacheManager:
 
     def yield_to_other_programs(self) -> None:
         """Frees what the machine is short of. The memory may have gone elsewhere since the budget was set."""
-        if self.prefix_cache and time.monotonic() - self._memory_checked > _SECONDS_PER_MEMORY_CHECK:
+        if time.monotonic() - self._memory_checked > _SECONDS_PER_MEMORY_CHECK:
             self._memory_checked = time.monotonic()
-            if missing := memory.shortage():
+            if self.prefix_cache and (missing := memory.shortage()):
                 self.free(missing)
+            elif self._limit and self._limit.expert_cache:  # Experts can use what a long request has left.
+                for pool in self._pools:
+                    pool.trim()
 
     def free(self, nbytes: int) -> None:
         """Returns so many bytes of the prefix cache to the system, or all of it."""

@@ -28,6 +28,11 @@ class PagePool:
             self._collect()
             return self._used_bytes
 
+    @property
+    def held_bytes(self) -> int:
+        with self._lock:
+            return sum(len(pages) * pages.step for pages in self._slabs)
+
     def take(self, nbytes: int) -> int:
         with self._lock:
             self._collect()

@@ -1,95 +1,198 @@
-"""Draft tokens from a smaller model, or from a model's own multi-token prediction (MTP) head."""
+"""Draft tokens from a smaller model, from a multi-token prediction (MTP) head, or from a drafter such as Gemma 4's."""
 
 import abc
+import time
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from bitmill.engine.batch import ScheduledTokens
 from bitmill.engine.decoder import Decoder
+from bitmill.engine.kv_cache.prefix_cache import PrefixCache
 from bitmill.engine.kv_cache.sequence import Sequence
-from bitmill.engine.limits import MAX_PREFILL_CHUNK
-from bitmill.engine.speculative.planner import StepCost
-from bitmill.engine.speculative.proposer import Proposer
+from bitmill.engine.limits import MAX_LOGIT_ROWS, MAX_PREFILL_CHUNK
+from bitmill.engine.request import Request
+from bitmill.engine.sampling import token_and_confidence
+from bitmill.engine.speculative.proposer import MAX_DRAFT_TOKENS, Proposer
+from bitmill.engine.speculative.shortlist import Shortlist, head_plan
+from bitmill.engine.speculative.step_cost import StepCost
+from bitmill.engine.speculative.track_record import FIRST_RATE, Rate, TrackRecord
 from bitmill.quant.floats import Floats
 
-_MAX_DRAFT_TOKENS = 6
-_FIRST_RATE = 0.75
-_LEARNING_RATE = 0.1
-_RECOVERY_RATE = 0.01  # The acceptance rate of an unused draft model creeps back up, so that it gets another try.
+_FEW_TOKENS = 3  # So many take about as long as one.
+_MIN_HORIZON = 64  # Steps over which catching up must repay itself. An answer that is long already may go on as long.
 
 
-@dataclass(frozen=True)
 class DraftModel:
-    decoder: Decoder
-    is_mtp_head: bool = False
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder = decoder
+        self.head = head_plan(decoder)
 
-    def proposer(self, tokens: list[int], target: Decoder, target_cost: StepCost) -> Proposer:
-        proposer = (_MtpHead if self.is_mtp_head else _SmallerModel)(self.decoder, target, tokens)
-        proposer.cost = StepCost(self.decoder).one_row_bytes / target_cost.one_row_bytes
-        return proposer
+    def __reduce__(self) -> tuple[Any, ...]:
+        return DraftModel, (self.decoder,)
+
+
+@dataclass(eq=False)
+class Drafting:
+    """A draft model at work for its target in one engine."""
+
+    draft: DraftModel
+    target: Decoder
+    cost: StepCost
+    prefix_cache: PrefixCache
+
+    def __post_init__(self) -> None:
+        self.record = TrackRecord(min(StepCost(self.draft.decoder).one_row_bytes / self.cost.one_row_bytes, 0.2))
+
+    def proposer(self, request: Request) -> Proposer:
+        lowering = self.draft.decoder.cache.lowering
+        if lowering.borrows_pages:
+            return _Assistant(self, request)
+        return (_MtpHead if lowering.takes_hidden_states else _SmallerModel)(self, request)
 
 
 class _ModelProposer(Proposer):
-    """A proposer whose sequence holds only tokens that were sampled. It drafts greedily, on a fork of that."""
+    """It draws with the request's own settings and random numbers, and so draws alike where the two models agree."""
 
-    def __init__(self, decoder: Decoder, target: Decoder, tokens: list[int]) -> None:
-        self._decoder = decoder
-        self._target = target
-        self._tokens = tokens
-        self._sequence = decoder.sequence()
-        self._vocabulary = min(decoder.graph.vocabulary, target.graph.vocabulary)
-        self._rate = _FIRST_RATE
-        self._unverified: deque[int] = deque()
+    def __init__(self, drafting: Drafting, request: Request) -> None:
+        self._drafting = drafting
+        self._decoder = drafting.draft.decoder
+        self._record = drafting.record
+        self._request = request
+        self._tokens = request.tokens
+        self._vocabulary = min(self._decoder.graph.vocabulary, drafting.target.graph.vocabulary)
+        self._shortlist = Shortlist(self._decoder.graph.vocabulary)
+        self._listed = 0  # So many of the request's tokens are on it.
+        self._rate = Rate(self._record.rate.value, weight=4, memory=24)
+        self._unverified: deque[tuple[int, Rate]] = deque()
+
+    @property
+    def token_cost(self) -> float:
+        return self._record.token_cost.value
+
+    @property
+    def catch_up_cost(self) -> float:
+        answered = self._request.answer_length
+        return self._behind_cost / min(max(answered // 2, _MIN_HORIZON), self._request.max_tokens - answered)
 
     def observe(self, token: int, hidden: Floats) -> None:
-        if not self._unverified:
-            self._rate += _RECOVERY_RATE * max(_FIRST_RATE - self._rate, 0)
-            return
-        is_hit = self._unverified.popleft() == token
-        self._rate += _LEARNING_RATE * (is_hit - self._rate)
-        if not is_hit:
-            self._unverified.clear()
+        if self._unverified:
+            drafted, by_confidence = self._unverified.popleft()
+            for rate in (by_confidence, self._rate, self._record.rate):
+                rate.add(drafted == token)
+            if drafted != token:
+                self._unverified.clear()
 
     def acceptance_rates(self) -> list[float]:
-        return [self._rate] * min(_MAX_DRAFT_TOKENS, self._decoder.graph.context - len(self._tokens))
+        return [self._rate.value] * min(MAX_DRAFT_TOKENS, self._decoder.graph.context - len(self._tokens))
 
-    def propose(self, count: int) -> list[int]:
+    def propose(self, sequence: Sequence) -> Iterator[tuple[int, float]]:
         self._unverified.clear()
-        chunk = self._uncomputed()
-        if not chunk.outputs:
-            self._decoder.step([chunk])
-            return []
+        self._shortlist.add(self._tokens[self._listed :])
+        self._listed = len(self._tokens)
+        sampler = self._request.sampler
+        drafted: list[int] = []
+        chunk = self._first_chunk(sequence)
         while True:
-            hidden, logits = self._decoder.forward([chunk])
-            self._unverified.append(int(logits[0, : self._vocabulary].argmax()))
-            if len(self._unverified) == count:
-                return list(self._unverified)
-            fork = self._sequence.fork() if chunk.sequence is self._sequence else chunk.sequence
-            chunk = self._following(fork, self._unverified[-1], hidden)
+            started = time.perf_counter()
+            if len(chunk.ids) <= MAX_LOGIT_ROWS:
+                hidden = self._decoder.last_hidden_state(chunk)
+            else:
+                hidden = self._decoder.hidden_states([chunk])
+            if not chunk.outputs:
+                self._time(len(chunk.ids), started)
+                return
+            draws = sampler.draws(self._tokens, drafted, self._vocabulary, wants_confidence=True)[-1:]
+            logits = np.empty((1, self._decoder.graph.vocabulary), np.float32)
+            self._drafting.draft.head(1, hidden, logits, self._shortlist.tiles, draws)
+            token, confidence = token_and_confidence(draws)
+            self._time(len(chunk.ids), started)
+            if token < 0:
+                return
+            drafted.append(token)
+            self._unverified.append((token, rate := self._record.rate_at(confidence, sampler.is_greedy)))
+            yield token, rate.value
+            chunk = self._next_chunk(chunk.sequence, token, hidden)
+
+    def stand_by(self, sequence: Sequence, allowance: float) -> None:
+        """The token that is sampled shows whether a draft was right, even one that no step verified."""
+        if self._rate.value < FIRST_RATE and self.acceptance_rates():
+            self._record.saved_up += allowance
+            if self._record.saved_up >= (cost := self._behind_cost + self.token_cost):
+                self._record.saved_up -= cost
+                next(self.propose(sequence), None)
+
+    @property
+    def _behind_cost(self) -> float:
+        return max(self._behind - _FEW_TOKENS, 0) * self._record.prefill_cost.value
+
+    def _time(self, tokens: int, started: float) -> None:
+        if unit := self._drafting.cost.unit_seconds:
+            cost = (time.perf_counter() - started) / unit
+            if tokens <= _FEW_TOKENS:
+                self._record.token_cost.add(cost)
+            elif tokens > 4 * _FEW_TOKENS:
+                self._record.prefill_cost.add(max(cost - self.token_cost, 0) / (tokens - _FEW_TOKENS))
+
+    @property
+    @abc.abstractmethod
+    def _behind(self) -> int:
+        """The number of the request's tokens that it has yet to compute."""
 
     @abc.abstractmethod
-    def _uncomputed(self) -> ScheduledTokens:
-        """Returns the request's tokens that it has not computed yet, or a first chunk of them with no output."""
+    def _first_chunk(self, sequence: Sequence) -> ScheduledTokens:
+        """Returns those tokens, or a first part of them with no output. `sequence` is the request's."""
 
-    def _following(self, sequence: Sequence, token: int, hidden: Floats) -> ScheduledTokens:
-        return ScheduledTokens(sequence, [token])
+    @abc.abstractmethod
+    def _next_chunk(self, sequence: Sequence, token: int, hidden: Floats) -> ScheduledTokens:
+        """Takes the last chunk's sequence and hidden state, and the token that was drawn from it."""
 
 
 class _SmallerModel(_ModelProposer):
-    def _uncomputed(self) -> ScheduledTokens:
-        uncomputed = self._tokens[len(self._sequence.ids) :]
-        ids = [id % self._vocabulary for id in uncomputed[:MAX_PREFILL_CHUNK]]
-        return ScheduledTokens(self._sequence, ids, outputs=int(len(uncomputed) <= MAX_PREFILL_CHUNK))
+    """It keeps the draft tokens that prove right. Its sequence goes to the prefix cache, for a chat's next turn."""
+
+    def __init__(self, drafting: Drafting, request: Request) -> None:
+        super().__init__(drafting, request)
+        self._keys = replace(request.extra_keys, adapter=f"{request.extra_keys.adapter} draft")
+        found, _ = drafting.prefix_cache.resume(self._keys, self._own(self._tokens))
+        self._sequence = found or self._decoder.sequence()
+        self._settled = len(self._sequence.ids)  # Up to here, it holds the request's own tokens.
+
+    def retire(self) -> None:
+        self._drafting.prefix_cache.keep(self._keys, self._sequence)
+
+    @property
+    def _behind(self) -> int:
+        return len(self._tokens) - len(self._sequence.ids)
+
+    def _first_chunk(self, sequence: Sequence) -> ScheduledTokens:
+        ids = self._sequence.ids
+        limit = min(len(ids), len(self._tokens) - 1)
+        length = next((at for at in range(self._settled, limit) if ids[at] != self._tokens[at]), limit)
+        self._sequence.rewind(length if self._sequence.can_rewind(length) else 0)
+        uncomputed = self._own(self._tokens[len(ids) : len(ids) + MAX_PREFILL_CHUNK])
+        self._settled = len(ids) + len(uncomputed)
+        return ScheduledTokens(self._sequence, uncomputed, outputs=int(self._settled == len(self._tokens)))
+
+    def _next_chunk(self, sequence: Sequence, token: int, hidden: Floats) -> ScheduledTokens:
+        must_fork = sequence is self._sequence and sequence.is_recurrent  # A state cannot be rewound.
+        return ScheduledTokens(sequence.fork() if must_fork else sequence, [token])
+
+    def _own(self, tokens: list[int]) -> list[int]:
+        return [id % self._vocabulary for id in tokens]
 
 
 class _MtpHead(_ModelProposer):
     """A multi-token prediction head takes each sampled token with its hidden state, and never sees the prompt."""
 
-    def __init__(self, decoder: Decoder, target: Decoder, tokens: list[int]) -> None:
-        super().__init__(decoder, target, tokens)
+    def __init__(self, drafting: Drafting, request: Request) -> None:
+        super().__init__(drafting, request)
         self._observed: deque[tuple[int, Floats]] = deque(maxlen=MAX_PREFILL_CHUNK)
+        self._sequence = self._decoder.sequence()
+        self._settled = 0
 
     def observe(self, token: int, hidden: Floats) -> None:
         super().observe(token, hidden)
@@ -98,14 +201,46 @@ class _MtpHead(_ModelProposer):
     def acceptance_rates(self) -> list[float]:
         return super().acceptance_rates() if self._observed else []
 
-    def _uncomputed(self) -> ScheduledTokens:
+    @property
+    def _behind(self) -> int:
+        return len(self._observed)
+
+    def _first_chunk(self, sequence: Sequence) -> ScheduledTokens:
         ids, states = zip(*self._observed, strict=True)
         self._observed.clear()
-        normalized = _normalized(np.array(states), self._target, "norm")
+        self._sequence.rewind(self._settled)
+        self._settled += len(ids)
+        normalized = _normalized(np.array(states), self._drafting.target, "norm")
         return ScheduledTokens(self._sequence, list(ids), input_hidden_states=normalized)
 
-    def _following(self, sequence: Sequence, token: int, hidden: Floats) -> ScheduledTokens:
+    def _next_chunk(self, sequence: Sequence, token: int, hidden: Floats) -> ScheduledTokens:
         return ScheduledTokens(sequence, [token], input_hidden_states=_normalized(hidden, self._decoder, "head_norm"))
+
+
+class _Assistant(_ModelProposer):
+    """It attends to the target's own keys and values, and keeps none. Of its two hidden inputs, one is zero."""
+
+    _hidden: Floats | None = None
+
+    def observe(self, token: int, hidden: Floats) -> None:
+        super().observe(token, hidden)
+        self._hidden = hidden[: self._drafting.target.graph.hidden_size]  # The inputs of each layer may follow.
+
+    def acceptance_rates(self) -> list[float]:
+        return [] if self._hidden is None else super().acceptance_rates()
+
+    @property
+    def _behind(self) -> int:
+        return 1
+
+    def _first_chunk(self, sequence: Sequence) -> ScheduledTokens:
+        assert self._hidden is not None
+        states = np.pad(self._hidden[None], [(0, 0), (0, self._decoder.cache.lowering.hidden.width)])
+        return ScheduledTokens(sequence, self._tokens[-1:], input_hidden_states=states)
+
+    def _next_chunk(self, sequence: Sequence, token: int, hidden: Floats) -> ScheduledTokens:
+        states = np.pad(hidden, [(0, 0), (self._drafting.target.graph.hidden_size, 0)])
+        return ScheduledTokens(sequence, [token], input_hidden_states=states)
 
 
 def _normalized(states: Floats, decoder: Decoder, norm: str) -> Floats:

@@ -1,42 +1,16 @@
-"""Chooses how many draft tokens a step verifies, for the most tokens expected in its time.
+"""Chooses how many draft tokens a step verifies, for the most tokens expected in its time."""
 
-Time is counted in decode steps of one row. Such a step mostly waits for the weights to arrive from memory.
-"""
+import operator
+from collections.abc import Iterable, Iterator
+from itertools import accumulate
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from bitmill.engine.decoder import Decoder
+from bitmill.engine.kv_cache.sequence import Sequence
 from bitmill.engine.speculative.proposer import Proposer
-from bitmill.graph.operations import Experts
+from bitmill.engine.speculative.step_cost import StepCost
 
-_ROW_COST = 0.15  # The arithmetic of one further row. Measured: 0.06 to 0.2.
-_SAFETY_FACTOR = 1.1  # The expected hits are discounted by this, since they are estimates.
+_SAFETY_FACTOR = 1.05  # The expected hits are discounted by this, since they are estimates.
 _MIN_ACCEPTANCE_RATE = 0.25
-
-
-class StepCost:
-    """Estimates the time of a step from its rows. In a mixture of experts, more rows read more experts."""
-
-    def __init__(self, decoder: Decoder) -> None:
-        weights = decoder.weights
-        mixtures = [(weights.mixtures[each.stem], each.routing.k) for each in decoder.graph.all_of(Experts)]
-        self._dense_bytes = sum(matrix.nbytes for matrix in weights.matrices.values())
-        self._expert_bytes = weights.nbytes - self._dense_bytes
-        self._idle_share = max((1 - k / mixture.experts for mixture, k in mixtures), default=0)  # For one row.
-        self.one_row_bytes = self._bytes_read(1)
-
-    def __call__(self, rows: int) -> float:
-        return self._bytes_read(rows) / self.one_row_bytes + _ROW_COST * (rows - 1)
-
-    def _bytes_read(self, rows: int) -> float:
-        return self._dense_bytes + self._expert_bytes * (1 - self._idle_share**rows)
-
-
-class _Choice(NamedTuple):
-    proposer: Proposer
-    tokens: int
-    expected_hits: float
+_TRIAL_SHARE = 0.015  # Of the time, that proposers which are not used may spend on trials.
 
 
 class DraftPlanner:
@@ -48,33 +22,54 @@ class DraftPlanner:
         self._expected_tokens = float(rows)
         self._proposing_time = 0.0
 
-    def draft_tokens(self, proposers: Sequence[Proposer], max_count: int) -> list[int]:
+    def draft_tokens(self, proposers: list[Proposer], sequence: Sequence, max_count: int) -> list[int]:
         """Returns the draft tokens that speed the step up most, which may be none."""
-        choices = [choice for proposer in proposers for choice in _choices(proposer, max_count)]
-        best = max(choices, key=self._speed_with, default=None)
-        if best is None or self._speed_with(best) <= self._speed_with(best._replace(tokens=0, expected_hits=0)):
-            return []
-        self._rows += best.tokens
-        self._expected_tokens += best.expected_hits
-        self._proposing_time += best.tokens * best.proposer.cost
-        return best.proposer.propose(best.tokens)
-
-    def _speed_with(self, choice: _Choice) -> float:
-        tokens = self._expected_tokens + choice.expected_hits / _SAFETY_FACTOR
-        time = self._cost(self._rows + choice.tokens) + self._proposing_time + choice.tokens * choice.proposer.cost
-        return tokens / time
-
-
-def _choices(proposer: Proposer, max_count: int) -> list[_Choice]:
-    """Returns a choice for each number of tokens that it could propose."""
-    rates = proposer.acceptance_rates()[:max_count]
-    if not rates or rates[0] < _MIN_ACCEPTANCE_RATE:
+        rates = {proposer: proposer.acceptance_rates()[:max_count] for proposer in proposers}
+        speeds = {proposer: self._best_speed(proposer, own) for proposer, own in rates.items()}
+        best = max(speeds, key=speeds.__getitem__)
+        if speeds[best] > self._expected_tokens / (self._cost(self._rows) + self._proposing_time):
+            return self._draft(best, sequence, rates[best], speeds[best])
+        for proposer in proposers:
+            proposer.stand_by(sequence, _TRIAL_SHARE * self._cost(self._rows) / self._rows)
         return []
-    choices = []
-    all_accepted = 1.0
-    expected_hits = 0.0
-    for count, rate in enumerate(rates, 1):
-        all_accepted *= rate
-        expected_hits += all_accepted
-        choices.append(_Choice(proposer, count, expected_hits))
-    return choices
+
+    def _best_speed(self, proposer: Proposer, rates: list[float]) -> float:
+        """Returns the step's tokens for its time, with the best number of this proposer's."""
+        if not rates or rates[0] < _MIN_ACCEPTANCE_RATE:
+            return 0
+        fixed = self._proposing_time + proposer.catch_up_cost
+        each = proposer.token_cost
+        return max(
+            (self._expected_tokens + hits / _SAFETY_FACTOR) / (self._cost(self._rows + count) + fixed + count * each)
+            for count, hits in enumerate(_expected_hits(rates), 1)
+        )
+
+    def _draft(self, proposer: Proposer, sequence: Sequence, rates: list[float], speed: float) -> list[int]:
+        """A proposer knows more of a token's chance once it has made it. So it goes on only while that pays.
+
+        Time is priced at `speed`: what it would yield in the steps that follow.
+        """
+        each = proposer.token_cost
+        prices = [speed * self._cost(self._rows + count) for count in range(len(rates) + 1)]
+        tokens: list[int] = []
+        hits = [0.0]
+        all_accepted = 1.0
+        for token, chance in proposer.propose(sequence):
+            tokens.append(token)
+            all_accepted *= chance
+            hits.append(hits[-1] + all_accepted)
+            made = len(tokens)
+            further = enumerate(_expected_hits(rates[made:]), 1)
+            gains = (hits[-1] + all_accepted * more - prices[made + n] - speed * n * each for n, more in further)
+            if not any(gain > max(map(operator.sub, hits, prices)) for gain in gains):
+                break
+        count = max(range(len(hits)), key=lambda count: hits[count] - prices[count])
+        self._rows += count
+        self._expected_tokens += hits[count]
+        self._proposing_time += len(tokens) * each
+        return tokens[:count]
+
+
+def _expected_hits(rates: Iterable[float]) -> Iterator[float]:
+    """Yields them for one draft token, for two, and so on."""
+    return accumulate(accumulate(rates, operator.mul))

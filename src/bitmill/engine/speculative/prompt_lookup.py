@@ -6,8 +6,10 @@ The method is that of apoorvumang/prompt-lookup-decoding.
 """
 
 from bisect import bisect_right
-from itertools import cycle, islice
+from collections.abc import Iterator
+from itertools import cycle
 
+from bitmill.engine.kv_cache.sequence import Sequence
 from bitmill.engine.speculative.proposer import MAX_DRAFT_TOKENS, Proposer
 from bitmill.quant.floats import Floats
 
@@ -42,9 +44,10 @@ class PromptLookup(Proposer):
     def acceptance_rates(self) -> list[float]:
         return [self._rates[self._rate_index(ahead)] for ahead in range(MAX_DRAFT_TOKENS)] if self._matched else []
 
-    def propose(self, count: int) -> list[int]:
-        following = self._tokens[self._next : self._next + count]
-        return list(islice(cycle(following), count))  # A match that reaches the end of the text is a loop.
+    def propose(self, sequence: Sequence) -> Iterator[tuple[int, float]]:
+        following = self._tokens[self._next : self._next + MAX_DRAFT_TOKENS]
+        # A match that reaches the end of the text is a loop.
+        return zip(cycle(following), self.acceptance_rates(), strict=False)
 
     def _follow_match(self, token: int) -> None:
         is_hit = self._tokens[self._next] == token

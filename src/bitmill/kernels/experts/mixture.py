@@ -149,7 +149,7 @@ def mix(b: Builder, activation: str, gated: bool) -> None:
     down = MatrixRecord(job.down)
     pack_x_rows(b, call, work.first)  # Its prologue may be the routing.
     busy = _sort_pairs(b, work, call.experts[0])
-    with each_wave(b, Exchange(job.exchange), job.layer, work.busy_experts, busy, work.first_place) as wave:
+    with each_wave(b, call, Exchange(job.exchange), job.layer, work.busy_experts, busy, work.first_place) as wave:
         rows = work.pairs.ceil_div(busy)
         with _each_share(b, call, wave, rows, 1 + gated, is_down=False) as (task, own, expert, tiles):
             with task.loop(0, 1 + gated) as projection:

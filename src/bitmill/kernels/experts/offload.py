@@ -7,14 +7,15 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.kernels.matmul.shared_input import InputCall
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Memory, Record
-from bitmill.simd.types import BYTES, I32
+from bitmill.simd.types import BYTES, FLOATS, I32
 from bitmill.simd.values import Value
 
 
 class Exchange(Record):
-    """`fetch()` moves at least one of the waiting experts to their front, and keeps those until it is called again."""
+    """`fetch(exchange)` moves one or more waiting experts to the front. It keeps those until its next call."""
 
     fetch = Field(BYTES)
     layer = Field()
@@ -22,6 +23,9 @@ class Exchange(Record):
     count = Field()  # Of those.
     is_first = Field()  # Whether none of this step's experts has come yet.
     first_place = Field(I32.pointer)  # For each expert, the rows of all the experts before it.
+    x = Field(FLOATS)  # The step's input.
+    x_stride = Field()
+    rows = Field()
     ready = Field()  # The answer: how many have come. It stays 0 if `fetch` fails.
     has_failed = Field()  # Then the plan's output means nothing.
 
@@ -34,7 +38,7 @@ class Offload(NamedTuple):
 
 @contextmanager
 def each_wave(
-    b: Builder, exchange: Exchange, layer: Value, experts: Value, count: Value, first_place: Value
+    b: Builder, call: InputCall, exchange: Exchange, layer: Value, experts: Value, count: Value, first_place: Value
 ) -> Iterator[tuple[Value, Value]]:
     """Loops over runs of `experts`, which it may reorder. With a null `exchange`, they are one run."""
     done = b.variable(0)
@@ -47,9 +51,12 @@ def each_wave(
             exchange.count = ready.value
             exchange.is_first = done.value.eq(0).select(1, 0)
             exchange.first_place = first_place
+            exchange.x = call.x[0]
+            exchange.x_stride = call.x.stride
+            exchange.rows = call.rows
             exchange.ready = 0
             with b.when(exchange.has_failed.eq(0)):
-                exchange.fetch()
+                exchange.fetch(exchange.address)
             ready.value = exchange.ready
             exchange.has_failed = ready.value.eq(0).select(1, 0)
             waves.leave_if(ready.value.eq(0))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import ModuleType
 from typing import Any
 
@@ -82,6 +82,17 @@ class Packed:
         group = self.layout.group
         nbytes = self.padded_inputs // group * module_of(self.layout).packed_x_bytes(group)
         return whole_lines(nbytes) | CACHE_LINE
+
+    def matrix(self, index: int) -> Packed:
+        """Returns one of a stack's matrices, in the same memory."""
+        own = np.s_[index : index + 1]
+        return replace(
+            self,
+            codes=self.codes[own],
+            block_parameters=tuple(each[own] for each in self.block_parameters),
+            bias=None if self.bias is None else self.bias[own],
+            output_scales=None if self.output_scales is None else self.output_scales[own],
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Unpickled arrays may start anywhere. Those of the model cache stay where they are mapped."""

@@ -26,6 +26,7 @@ _INNER_EPSILON = 1e-6
 
 
 class DeepSeek3(Transformer):
+    runs_mtp_head = True
     defaults = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "qk_nope_head_dim": 128, "v_head_dim": 128}
     defaults |= {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8, "routed_scaling_factor": 2.5}
     roles = MLP | EXPERTS | SHARED_EXPERTS

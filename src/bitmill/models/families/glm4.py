@@ -41,6 +41,7 @@ class Glm4(Transformer):
 
 
 class Glm4Moe(Transformer):
+    runs_mtp_head = True
     defaults = {"partial_rotary_factor": 0.5, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "num_experts_per_tok": 8}
     roles = ATTENTION | MLP | EXPERTS | SHARED_EXPERTS
     has_partial_rope = True

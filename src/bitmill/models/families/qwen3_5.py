@@ -21,6 +21,7 @@ _TAPS = "linear_conv_kernel_dim"
 
 
 class Qwen35(Transformer):
+    runs_mtp_head: ClassVar[bool] = True
     defaults = {"head_dim": 256, "max_position_embeddings": 32768, "partial_rotary_factor": 0.25, _TAPS: 4}
     defaults |= dict(zip(_HEADS, (16, 32, 128, 128), strict=True))
     roles = ATTENTION | MLP | EXPERTS | SHARED_EXPERTS | MIXER

@@ -28,6 +28,7 @@ _HARMLESS = "ngram_vocab_size_base make_ngram_vocab_size_divisible_by seed split
 
 
 class Qwen4(Qwen35):
+    runs_mtp_head = False
     defaults = Qwen35.defaults | {"partial_rotary_factor": 1, "indexer_n_heads": 16}
     roles = Qwen35.roles | dict.fromkeys(("attn_mix.inject", "mlp_mix.inject"), Role.ROUTER)
     roles |= dict.fromkeys(("index_q", "index_k", "n_grams.key", "n_grams.value"), Role.BOTTLENECK)

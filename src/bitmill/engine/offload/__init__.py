@@ -1,0 +1,1 @@
+"""Expert offloading: a mixture that is larger than its memory reads experts from disk as they are needed."""

@@ -1,0 +1,1 @@
+"""Samples a token from each row of logits."""
