@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 import pytest
-from engines import folder_of, load_decoder
+from engines import folder_of, load_decoder, without_speculation
 from families import CASES, IDS
 from support import gaussian, run_python, same_bits
 from tiny_model import write_model
@@ -163,6 +163,7 @@ def test_decode_finds_its_own_number_of_threads_and_follows_a_change(monkeypatch
     monkeypatch.setattr(pool, "_count", None)
     monkeypatch.delenv("BITMILL_NUM_THREADS", raising=False)
     monkeypatch.setattr(pool, "machine", lambda: Topology(fast_cores=2, slow_cores=8, cpus=12))
+    pool.decode_threads.cache_clear()
     tuner = thread_tuner.ThreadTuner()
 
     def usual_threads(seconds):
@@ -174,6 +175,17 @@ def test_decode_finds_its_own_number_of_threads_and_follows_a_change(monkeypatch
         return chosen[-1]
 
     assert [usual_threads({2: 1, 10: each}) for each in (0.6, 3, 0.99)] == [10, 2, 2]
-    assert tuner.threads(100) == 10
-    monkeypatch.setattr(pool, "_count", 3)
-    assert (tuner.threads(1), tuner.threads(100)) == (3, 3)
+    assert (tuner.threads(100), bitmill.get_num_threads()) == (None, 10)
+    bitmill.set_num_threads(3)
+    assert (tuner.threads(1), pool.decode_threads()) == (None, [3])
+
+
+def test_the_engine_tries_each_number_on_real_steps(model, monkeypatch):
+    expected, used = model.complete([1], max_tokens=20), []
+    without_speculation(model)
+    executor_of = pool.executor_of
+    with monkeypatch.context() as patch:
+        patch.setattr(pool, "decode_threads", lambda: [2, 5])
+        patch.setattr(pool, "executor_of", lambda threads: used.append(threads) or executor_of(threads))
+        assert model.complete([1], max_tokens=20) == expected
+    assert used[:10] == [2, 5] * 5 and len(set(used[10:])) == 1

@@ -108,7 +108,8 @@ class Decoder:
 
     def forward(self, chunks: list[ScheduledTokens]) -> tuple[Floats, Floats]:
         """Runs a `step`, and returns those rows' last hidden states before their logits. It also makes any draws."""
-        if is_one_call(chunks):
+        rows = sum(len(chunk.ids) for chunk in chunks)
+        if 0 < rows <= MAX_LOGIT_ROWS and all(chunk.outputs == len(chunk.ids) for chunk in chunks):
             prepared = self.prepare(chunks)
             prepared.run()
             return prepared.finish()
@@ -187,20 +188,14 @@ class Decoder:
                 raise ValueError(f"{len(ids)} tokens cannot give {outputs} outputs.")
 
 
-def is_one_call(chunks: list[ScheduledTokens]) -> bool:
-    rows = sum(len(chunk.ids) for chunk in chunks)
-    return 0 < rows <= MAX_LOGIT_ROWS and all(chunk.outputs == len(chunk.ids) for chunk in chunks)
-
-
 def _joined_draws(chunks: list[ScheduledTokens]) -> Draws:
-    return np.concatenate(
-        [no_draws(each.outputs) if each.draws is None else each.draws for each in chunks] or [no_draws(0)]
-    )
+    parts = [no_draws(each.outputs) if each.draws is None else each.draws for each in chunks]
+    return parts[0] if len(parts) == 1 else np.concatenate([no_draws(0), *parts])
 
 
 def _hand_out(draws: Draws, chunks: list[ScheduledTokens]) -> None:
     first = 0
     for chunk in chunks:
-        if chunk.draws is not None:
+        if chunk.draws is not None and chunk.draws is not draws:
             chunk.draws[...] = draws[first : first + chunk.outputs]
         first += chunk.outputs

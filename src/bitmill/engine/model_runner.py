@@ -4,7 +4,6 @@ import time
 from collections.abc import Iterable, Iterator
 from itertools import repeat
 
-from bitmill.engine.decoder import is_one_call
 from bitmill.engine.kv_cache.manager import KvCacheManager
 from bitmill.engine.limits import MAX_LOGIT_ROWS
 from bitmill.engine.loaded_model import LoadedModel
@@ -71,23 +70,29 @@ class ModelRunner:
         chunks = list(scheduled.values())
         if not chunks:
             return
-        threads = self._tuner.threads(_rows(scheduled))
+        rows = sum(len(chunk.ids) for chunk in chunks)
+        outputs = sum(chunk.outputs for chunk in chunks)
+        is_decode = rows == outputs <= MAX_LOGIT_ROWS
+        threads = self._tuner.threads(rows) if is_decode else None
         started = time.perf_counter()
         try:
-            if sum(chunk.outputs for chunk in chunks) <= MAX_LOGIT_ROWS + len(chunks):
+            if threads:
                 hidden, logits = pool.call_on(pool.executor_of(threads), decoder.forward, chunks)
+            elif outputs <= MAX_LOGIT_ROWS + len(chunks):
+                hidden, logits = decoder.forward(chunks)
             else:
                 hidden, logits = decoder.hidden_states(chunks), None
         except Exception as error:
             self._retry_alone(scheduled, error)
             return
-        self._record(scheduled, threads, time.perf_counter() - started)
+        if is_decode:
+            self._record(rows, threads, time.perf_counter() - started)
         self._deliver(scheduled, hidden, logits)
 
     def _run_ahead(self, scheduled: Schedule) -> None:
-        threads = self._tuner.threads(_rows(scheduled))
-        if scheduled:
-            self.ahead = scheduled, BackgroundStep(self.model.decoder, list(scheduled.values()), threads)
+        if chunks := list(scheduled.values()):
+            threads = self._tuner.threads(sum(len(chunk.ids) for chunk in chunks))
+            self.ahead = scheduled, BackgroundStep(self.model.decoder, chunks, threads)
             self.ahead[1].start()
 
     def _finish_ahead(self) -> bool:
@@ -102,7 +107,7 @@ class ModelRunner:
             self._retry_alone(scheduled, error)
             return True
         self.ahead = None
-        self._record(scheduled, step.threads, step.seconds)
+        self._record(len(hidden), step.threads, step.seconds)
         self._deliver(scheduled, hidden, logits)
         return True
 
@@ -112,10 +117,10 @@ class ModelRunner:
             self.ahead[1].wait()
             self.ahead = None
 
-    def _record(self, scheduled: Schedule, threads: int, seconds: float) -> None:
-        if is_one_call(list(scheduled.values())):
-            self._tuner.record(_rows(scheduled), threads, seconds)
-            self.scheduler.cost.record(_rows(scheduled), seconds)
+    def _record(self, rows: int, threads: int | None, seconds: float) -> None:
+        if threads:
+            self._tuner.record(rows, threads, seconds)
+        self.scheduler.cost.record(rows, seconds)
 
     def _deliver(self, scheduled: Schedule, hidden: Floats, logits: Floats | None) -> None:
         self._unpublished += scheduled
@@ -150,7 +155,3 @@ class ModelRunner:
             else:
                 running.start_over(self.scheduler.resumed_sequence(running.request)[0])
                 self._run({running: running.next_chunk(running.uncomputed)})
-
-
-def _rows(scheduled: Schedule) -> int:
-    return sum(len(chunk.ids) for chunk in scheduled.values())

@@ -34,7 +34,7 @@ class Overlap:
 
 
 class BackgroundStep:
-    def __init__(self, decoder: Decoder, chunks: list[ScheduledTokens], threads: int) -> None:
+    def __init__(self, decoder: Decoder, chunks: list[ScheduledTokens], threads: int | None) -> None:
         self.threads = threads
         self.seconds = 0.0
         self._decoder = decoder
@@ -50,7 +50,8 @@ class BackgroundStep:
         try:
             self._prepared = self._decoder.prepare(self._chunks)
             self.seconds = time.perf_counter() - started
-            thread = threading.Thread(target=self._run, args=[self._prepared, pool.executor_of(self.threads)])
+            executor = pool.executor_of(self.threads) if self.threads else 0
+            thread = threading.Thread(target=self._run, args=[self._prepared, executor])
         except Exception as error:
             self._error = error
             return

@@ -1,8 +1,8 @@
 """Finds the fastest number of threads for decode, by trying each on real steps. No bit depends on it."""
 
 from collections import Counter, defaultdict, deque
-from statistics import median
 
+from bitmill.base.medians import median
 from bitmill.runtime import pool
 
 _TRIALS = 5  # Steps for each number of threads,
@@ -17,10 +17,11 @@ class ThreadTuner:
         self._steps: Counter[int] = Counter()
         self._seconds: dict[tuple[int, int], deque[float]] = defaultdict(lambda: deque(maxlen=_TRIALS))
 
-    def threads(self, rows: int) -> int:
-        if rows > pool.MAX_DECODE_ROWS:
-            return pool.get_num_threads()
+    def threads(self, rows: int) -> int | None:
+        """Returns None where there is no choice."""
         choices = pool.decode_threads()
+        if len(choices) == 1 or rows > pool.MAX_DECODE_ROWS:
+            return None
         if self._is_trying(rows, choices):
             return choices[self._steps[rows] % _PERIOD % len(choices)]
         times = [median(self._seconds[rows, count] or [0]) for count in choices]
@@ -29,10 +30,9 @@ class ThreadTuner:
 
     def record(self, rows: int, threads: int, seconds: float) -> None:
         """Trials take turns, so that a growing context and a drifting machine treat them alike."""
-        if rows <= pool.MAX_DECODE_ROWS:
-            if self._is_trying(rows, pool.decode_threads()):
-                self._seconds[rows, threads].append(seconds)
-            self._steps[rows] += 1
+        if self._is_trying(rows, pool.decode_threads()):
+            self._seconds[rows, threads].append(seconds)
+        self._steps[rows] += 1
 
     def _is_trying(self, rows: int, choices: list[int]) -> bool:
         return self._steps[rows] % _PERIOD < _TRIALS * len(choices)

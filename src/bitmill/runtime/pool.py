@@ -5,6 +5,7 @@ put to sleep and woken through CPython's portable thread functions.
 """
 
 import ctypes
+import functools
 import operator
 import os
 import sys
@@ -119,7 +120,7 @@ def set_num_threads(n: int) -> None:
         raise ValueError(f"The number of threads must be from 1 to {MAX_THREADS}, not {n}.")
     with _lock:
         _count = operator.index(n)
-        _executors[:] = [0, 0]
+        _forget_counts()
 
 
 def get_num_threads() -> int:
@@ -127,6 +128,7 @@ def get_num_threads() -> int:
     return _chosen_count() or min(machine().prefill_threads, MAX_THREADS)
 
 
+@functools.cache
 def decode_threads() -> list[int]:
     """Returns the numbers of threads that may be the fastest for a few rows. Calls take the first unless told."""
     chosen = _chosen_count()
@@ -185,11 +187,16 @@ def executor_of(threads: int) -> int:
         return _threads.executor(threads)
 
 
+def _forget_counts() -> None:
+    _executors[:] = [0, 0]
+    decode_threads.cache_clear()
+
+
 def _forget_parents_workers() -> None:
     global _lock, _threads
     _lock = threading.RLock()
     _threads = None
-    _executors[:] = [0, 0]
+    _forget_counts()
 
 
 if hasattr(os, "register_at_fork"):

@@ -4,15 +4,15 @@ The unit is about the time of a step of one row. It follows a growing context an
 measurements of different moments can be compared.
 """
 
-from collections import deque
-from statistics import median
+from collections import defaultdict, deque
 
+from bitmill.base.medians import median
 from bitmill.engine.decoder import Decoder
 from bitmill.graph.operations import Experts
 
 _SAMPLES = 7
 _MIN_SAMPLES = 3  # A first step of any size may meet cold memory.
-_MAX_AGE = 1000  # Steps. A size that was slow then is tried again.
+_PERIOD = 500  # Steps. A size that was too slow to use in all of them is forgotten, and so tried again.
 _DRIFT_RATE = 0.1
 _FIRST_ROW_COST = 0.08  # A further row, until it is measured. It is low, so that each size gets its trial.
 
@@ -26,8 +26,8 @@ class StepCost:
         self._idle_share = max((1 - k / mixture.experts for mixture, k in mixtures), default=0)  # For one row.
         self.one_row_bytes = self._bytes_read(1)
         self.unit_seconds = 0.0  # Until the first step.
-        self._samples: dict[int, deque[float]] = {}
-        self._last_seen: dict[int, int] = {}
+        self._samples: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
+        self._recent: set[int] = set()
         self._measured: dict[int, float] = {}
         self._steps = 0
 
@@ -39,18 +39,20 @@ class StepCost:
         return self._measured[nearest] * self._guess(rows) / self._guess(nearest)
 
     def record(self, rows: int, seconds: float) -> None:
-        ratio = seconds / (self.unit_seconds * self(rows)) if self.unit_seconds else 1
         self.unit_seconds = self.unit_seconds or seconds / self(rows)
-        if rows in self._measured:
-            self.unit_seconds *= min(max(ratio, 0.5), 2) ** _DRIFT_RATE
-        samples = self._samples.setdefault(rows, deque(maxlen=_SAMPLES))
+        if expected := self._measured.get(rows):
+            self.unit_seconds *= min(max(seconds / (self.unit_seconds * expected), 0.5), 2) ** _DRIFT_RATE
+        samples = self._samples[rows]
         samples.append(seconds / self.unit_seconds)
         if len(samples) >= _MIN_SAMPLES:
             self._measured[rows] = median(samples)
-        self._steps = self._last_seen[rows] = self._steps + 1
-        for old in [each for each, step in self._last_seen.items() if step < self._steps - _MAX_AGE]:
-            del self._samples[old], self._last_seen[old]
-            self._measured.pop(old, None)
+        self._recent.add(rows)
+        self._steps += 1
+        if self._steps % _PERIOD == 0:
+            for old in self._samples.keys() - self._recent:
+                del self._samples[old]
+                self._measured.pop(old, None)
+            self._recent.clear()
 
     def _guess(self, rows: int) -> float:
         """Decode waits for memory. In a mixture, more rows read more experts."""

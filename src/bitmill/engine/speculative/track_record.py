@@ -1,7 +1,8 @@
 """What the engine has learnt of a draft model, over all its requests: its costs, and how often it is right."""
 
 from collections import deque
-from statistics import median
+
+from bitmill.base.medians import median
 
 FIRST_RATE = 0.7
 _BINS = 10
