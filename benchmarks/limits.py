@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from bitmill.checkpoints.store.packed_file import SECTOR
 from bitmill.runtime.calls import Call, parallel
 from bitmill.runtime.plan import Plan
 from bitmill.runtime.step import Step
@@ -44,10 +45,24 @@ def read(b):
         regions.sink.view(U32).store(seen.value)
 
 
+def _joined(arrays):
+    """The model cache keeps the arrays of each expert together. Those that lie end to end are read as one."""
+    spans = []
+    for array in sorted(arrays, key=lambda each: each.ctypes.data):
+        start, nbytes = spans[-1] if spans else (array, -SECTOR)
+        if (distance := array.ctypes.data - start.ctypes.data) < nbytes + SECTOR:
+            spans[-1] = (start, distance + array.nbytes)
+        else:
+            spans.append((array, array.nbytes))
+    return spans
+
+
 def reader(arrays):
     """A function that reads these arrays in one native call, four streams a thread."""
-    first = Region.fill_array({"start": array, "lines": array.nbytes // LINE} for array in arrays)
-    regions = Regions.fill(first=first, count=len(arrays), sink=np.empty(LINE, np.uint8))
+    spans = [(array, array.nbytes) for array in arrays if array.flags.c_contiguous]
+    spans += _joined(matrix for array in arrays if not array.flags.c_contiguous for matrix in array)
+    first = Region.fill_array({"start": start, "lines": nbytes // LINE} for start, nbytes in spans)
+    regions = Regions.fill(first=first, count=len(spans), sink=np.empty(LINE, np.uint8))
     return partial(Plan([Step(jit.native(read), regions)]), 1)
 
 

@@ -20,7 +20,7 @@ import report
 import bitmill
 from bitmill.engine.batch import Batch, ScheduledTokens
 from bitmill.graph.lowering import Lowering
-from bitmill.graph.operations import Experts, MatMul
+from bitmill.graph.operations import Experts
 from bitmill.kernels.attention.pages import PAGE
 from bitmill.runtime import pool
 from bitmill.runtime.calls import Call, Executor, parallel
@@ -29,7 +29,7 @@ from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.atomics import Atomic
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import I64
+from bitmill.simd.types import BYTES, I64
 
 REAL_CORES = 2
 EMPTY_JOBS = 1000
@@ -38,20 +38,21 @@ JOB, TASK, END = range(3)  # An event is the start of a job, the end of a task, 
 
 
 class Log(Record):
-    events = Field(I64.pointer)  # Their number, and then each one's kind and tick.
+    events = Field(I64.pointer)  # Their number, and then each one's kind, tick and step's settings.
 
-    def add(self, b, kind):
+    def add(self, b, kind, settings=0):
         count = self.events[0]
         self.events[0] = count + 1
-        self.events[count * 2 + 1] = kind
-        self.events[count * 2 + 2] = b.intrinsic("llvm.readcyclecounter", I64)
+        self.events[count * 3 + 1] = kind
+        self.events[count * 3 + 2] = b.intrinsic("llvm.readcyclecounter", I64)
+        self.events[count * 3 + 3] = settings
 
 
 def logging_for(b):
     """An executor's `parallel_for` that runs the tasks in turn."""
     log = Log.parameter(b)
     task, count, _, data = b.parameter(), b.parameter(I64), b.parameter(I64), b.parameter()
-    log.add(b, JOB)
+    log.add(b, JOB, Call(data.view(BYTES).load()).settings.as_integer())  # A task's data starts with its call.
     with b.loop(0, count) as index:
         task(data, index)
         log.add(b, TASK)
@@ -82,7 +83,7 @@ class Recording(NamedTuple):
     """Times are in seconds."""
 
     serial: float
-    jobs: list[list[float]]  # The times of each job's tasks.
+    jobs: dict[int, list[list[float]]]  # The times of each job's tasks, by the address of its step's settings.
 
 
 class Pass:
@@ -94,7 +95,7 @@ class Pass:
         self._rng = np.random.default_rng(0)
         self._sequence = decoder.sequence()
         decoder.step([ScheduledTokens(self._sequence, self._tokens(depth), 0)])
-        self._events = np.zeros(2 * MAX_EVENTS + 1, np.int64)
+        self._events = np.zeros(3 * MAX_EVENTS + 1, np.int64)
         self._log = Log.fill(events=self._events)
         lowering = Lowering(decoder.graph)
         stages = decoder.graph.stages if rows == 1 else decoder.graph.stages[:-1]
@@ -103,8 +104,7 @@ class Pass:
         self._plan = lowering.plan(steps, lowering.hidden, lowering.output, scratch_budget=1 << 32)
         self._plan._rows_per_thread = rows + 1  # One native call, as on many cores.
         self._outputs = [np.ones((rows, each.width), np.float32) for each in (lowering.hidden, lowering.output)]
-        kv_bytes = sum(layer.page_bytes for layer in lowering.layers) * depth / PAGE
-        self.nbytes = kv_bytes + sum(self._bytes_read(operation) for stage in stages for operation in stage)
+        self.nbytes = {step.settings.address: self._bytes_read(step, depth) for step in steps if step.settings}
 
     def run(self, threads):
         bitmill.set_num_threads(threads)
@@ -114,9 +114,9 @@ class Pass:
     def record(self, threads):
         executor = Executor.fill(parallel_for=jit.native(logging_for), context=self._log, threads=threads)
         seconds = self._timed(lambda *arguments: pool.call_on(executor.address, self._plan, *arguments))
-        kinds, ticks = self._events[1 : 1 + 2 * self._events[0]].reshape(-1, 2).T
+        kinds, ticks, steps = self._events[1 : 1 + 3 * self._events[0]].reshape(-1, 3).T.copy()
         lengths = np.diff(ticks) * seconds / (ticks[-1] - ticks[0])
-        return kinds[1:].copy(), lengths
+        return kinds[1:], lengths, steps[1:]
 
     def _timed(self, run):
         chunk = ScheduledTokens(self._sequence if self._rows == 1 else self._sequence.fork(), self._tokens(self._rows))
@@ -129,27 +129,32 @@ class Pass:
     def _tokens(self, count):
         return self._rng.integers(self._decoder.graph.vocabulary, size=count).tolist()
 
-    def _bytes_read(self, operation):
-        weights = self._decoder.weights
-        if isinstance(operation, Experts):
-            mixture = weights.mixtures[operation.stem]
-            busy_share = 1 - (1 - operation.routing.k / mixture.experts) ** self._rows
-            return busy_share * sum(stack.nbytes for stack in mixture.stacks)
-        return weights.matrices[operation.weights].nbytes if isinstance(operation, MatMul) else 0
+    def _bytes_read(self, step, depth):
+        """A step's settings lead to its weights, and a mixture's to those of its first expert."""
+        decoder = self._decoder
+        kernel = next(kernel.__name__ for (kernel, *_), address in jit._addresses.items() if address == step.function)
+        nbytes = sum(array.nbytes for array in step.settings.reachable() if array.ndim == 2)
+        if kernel == "attend":
+            return np.mean([layer.page_bytes for layer in decoder.cache.lowering.layers]) * depth / PAGE
+        if kernel == "mix":
+            operation = decoder.graph.all_of(Experts)[0]
+            experts = decoder.weights.mixtures[operation.stem].experts
+            return nbytes * experts * (1 - (1 - operation.routing.k / experts) ** self._rows)
+        return nbytes if kernel.startswith("project") else 0
 
 
 def median_recording(recordings):
     """Takes each event's median over the passes. Routing may change a prompt's tasks, and then one pass serves."""
-    kinds, lengths = sorted(recordings, key=lambda each: each[1].sum())[len(recordings) // 2]
-    if all(np.array_equal(kinds, other) for other, _ in recordings):
-        typical = np.median([each for _, each in recordings], axis=0)
+    kinds, lengths, steps = sorted(recordings, key=lambda each: each[1].sum())[len(recordings) // 2]
+    if all(np.array_equal(kinds, other) for other, *_ in recordings):
+        typical = np.median([each for _, each, _ in recordings], axis=0)
         lengths = typical * lengths.sum() / typical.sum()
-    jobs = []
-    for kind, length in zip(kinds, lengths, strict=True):
+    jobs = {}
+    for kind, length, step in zip(kinds, lengths, steps, strict=True):
         if kind == JOB:
-            jobs.append([])
+            jobs.setdefault(step, []).append(tasks := [])
         elif kind == TASK:
-            jobs[-1].append(length)
+            tasks.append(length)
     return Recording(lengths[kinds != TASK].sum(), jobs)
 
 
@@ -163,8 +168,9 @@ def makespan(tasks, cores):
 
 def predict(recording, nbytes, cores, barrier, bandwidth):
     """Returns the seconds on one thread, in barriers, and in tasks, which may wait for memory."""
-    in_tasks = sum(makespan(tasks, cores) for tasks in recording.jobs)
-    return recording.serial, barrier * len(recording.jobs), max(in_tasks, nbytes / bandwidth)
+    computing = {step: sum(makespan(tasks, cores) for tasks in jobs) for step, jobs in recording.jobs.items()}
+    in_tasks = sum(max(seconds, nbytes.get(step, 0) / bandwidth) for step, seconds in computing.items())
+    return recording.serial, barrier * sum(map(len, recording.jobs.values())), in_tasks
 
 
 def measure_barrier():
@@ -181,12 +187,12 @@ def seconds_of(run):
 def describe(model, arguments):
     decoder = bitmill.load(model, draft=None).loaded.decoder
     step = Pass(decoder, arguments.rows, arguments.depth)
-    weights = np.ones(1 << 30, np.uint8)
-    read = limits.reader([weights])
+    weights = [array for stack in decoder.weights.stacks for array in (stack.codes, *stack.block_parameters)]
+    read = limits.reader(weights)
     counts = [REAL_CORES, *arguments.cores]
     recordings = {cores: [] for cores in counts}
     measured = []
-    for _ in range(31 if arguments.rows == 1 else 5):
+    for _ in range(31 if arguments.rows == 1 else 9):
         for cores in counts:
             recordings[cores].append(step.record(cores))
         measured.append([step.run(1), step.run(REAL_CORES), seconds_of(read), measure_barrier()])
@@ -194,7 +200,7 @@ def describe(model, arguments):
     for cores in counts:
         is_real = cores == REAL_CORES
         barrier = own_barrier if is_real else arguments.barrier * 1e-6
-        bandwidth = weights.nbytes / reading if is_real else arguments.bandwidth * 1e9
+        bandwidth = sum(each.nbytes for each in weights) / reading if is_real else arguments.bandwidth * 1e9
         parts = predict(median_recording(recordings[cores]), step.nbytes, cores, barrier, bandwidth)
         yield {
             "Model": Path(model).name.removesuffix(".gguf"),

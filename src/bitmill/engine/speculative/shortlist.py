@@ -18,7 +18,7 @@ from bitmill.runtime.places import Argument
 from bitmill.runtime.plan import Plan
 from bitmill.simd.types import I32
 
-_MIN_FIRST_TOKENS = 16384
+_MIN_FIRST_TOKENS = 24576
 _FIRST_SHARE = 5  # Of a larger vocabulary, one in so many.
 
 

@@ -31,7 +31,8 @@ from bitmill.simd.records import CACHE_LINE, Field, Memory, Record
 from bitmill.simd.types import BYTES, F32, I32, I64
 from bitmill.simd.values import Value
 
-_TASKS_PER_THREAD = 4  # With many rows, at least.
+_TASKS_PER_THREAD = 8  # With many rows, at least.
+_ROWS_PER_READ = 8  # Reading and unpacking weights takes about as long as multiplying so many rows by them.
 _SUMMED_AT_ONCE = 64  # Columns.
 
 
@@ -138,6 +139,11 @@ class _Work:
     def places(self, expert: Value) -> Range:
         return self.first_place[expert].to(I64), self.first_place[expert + 1].to(I64)
 
+    def cost(self, expert: Value) -> Value:
+        """Returns the time of one of its tiles, in that of one row."""
+        first, stop = self.places(expert)
+        return stop - first + _ROWS_PER_READ
+
     def result(self, place: Value) -> Value:
         return (self._results + place * self.job.result_bytes).view(F32)
 
@@ -194,27 +200,42 @@ def _each_share(
 ) -> Iterator[tuple[Builder, _Work, Value, Range]]:
     """Runs its body in parallel, for ranges of tiles of each of the wave's experts, which have about so many rows.
 
-    Experts are in the order of their memory, so a NUMA node's part of them is mostly its own.
+    Routing is uneven, so tasks get equal costs and not equal tiles. Experts are in the order of their memory,
+    so a NUMA node's part of them is mostly its own.
     """
     work = _Work(call)
     experts, count = wave
     typical = MatrixRecord(work.job.down if is_down else work.first.matrices)
     unit = shares.whole_panels(call, b.constant(I64, 1 if is_down else LARGEST_GROUP // TILE))
-    units = typical.tiles.ceil_div(unit)
     nbytes = typical.tiles * typical.tile_bytes * projections
     tasks_per_thread = (call.rows <= STREAMING_ROWS).select(1, _TASKS_PER_THREAD)
     wanted_parts = (call.threads > 1).select(call.threads * tasks_per_thread, 1).ceil_div(count)
-    even_tasks = count * shares.column_parts(units, nbytes, rows, wanted_parts)
+    parts = shares.column_parts(typical.tiles.ceil_div(unit), nbytes, rows, wanted_parts)
     is_tapered = shares.is_tapered(call, count * nbytes)
-    tasks = is_tapered.select(shares.tapered_tasks(call), even_tasks.ceil_div(call.nodes))
-    known = (experts, count * units, units, unit, typical.tiles, tasks, is_tapered)
+    tasks = is_tapered.select(shares.tapered_tasks(call), (count * parts).ceil_div(call.nodes))
+    unit = (~is_tapered & parts.eq(1)).select(
+        typical.tiles, unit
+    )  # A matrix that need not be cut streams better whole.
+    units = typical.tiles.ceil_div(unit)
+    total_cost = b.variable(0)
+    with b.loop(0, count) as index:
+        total_cost.value += units * work.cost(experts[index].to(I64))
+    known = (experts, count, total_cost.value, units, unit, typical.tiles, tasks, is_tapered)
     with parallel(b, call, tasks * call.nodes, *known, is_last=is_down) as (b, call, task, copies):
-        experts, total, units, unit, tiles, tasks, is_tapered = copies
-        bounds = shares.share_of_node(call, total, task % tasks, tasks, is_tapered)
-        first, stop = ((task // tasks * total + bound) // call.nodes for bound in bounds)
-        with b.when(first < stop), b.loop(first // units, stop.ceil_div(units)) as index:
-            own = ((first - index * units).max(0) * unit, ((stop - index * units) * unit).min(tiles))
-            yield b, _Work(call), experts[index].to(I64), own
+        experts, count, total, units, unit, tiles, tasks, is_tapered = copies
+        work = _Work(call)
+        on_node = shares.share_of_node(call, total, task % tasks, tasks, is_tapered)
+        start, end = ((task // tasks * total + bound) // call.nodes for bound in on_node)
+        earlier = b.variable(0)
+        with b.loop(0, count) as index:
+            expert = experts[index].to(I64)
+            cost = work.cost(expert)
+            bounds = [(bound - earlier.value).max(0).min(units * cost) for bound in (start, end)]
+            earlier.value += units * cost
+            with b.when(bounds[0] < bounds[1]):
+                first, stop = (((bound + cost // 2) // cost * unit).min(tiles) for bound in bounds)
+                with b.when(first < stop):
+                    yield b, work, expert, (first, stop)
 
 
 def _project_up(b: Builder, work: _Work, expert: Value, projection: Value, tiles: Range) -> None:
