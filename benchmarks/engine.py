@@ -149,7 +149,8 @@ def main():
         for name, _, file in (pair.partition("=") for pair in arguments.pairs)
         for row in sections[arguments.section](bitmill.load(name), file, arguments)
     )
-    report.deliver(f"engine {arguments.section}", rows, "llama-cpp-python", arguments.write)
+    peer = "llama-cpp-python" if arguments.peer else "llvmlite"
+    report.deliver(f"engine {arguments.section}", rows, peer, arguments.write)
 
 
 if __name__ == "__main__":

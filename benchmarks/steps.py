@@ -108,7 +108,7 @@ def describe(model, rows, depth):
     microseconds = 1e6 * seconds / totals["all"][0]
     for name, (whole, shared, barriers) in totals.items():
         yield {
-            "Model": Path(model).stem,
+            "Model": Path(model).name.removesuffix(".gguf"),
             "Step": name,
             "µs": f"{whole * microseconds:.0f}",
             "On one thread, µs": f"{(whole - shared) * microseconds:.0f}",

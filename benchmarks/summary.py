@@ -16,6 +16,7 @@ MODELS = {
     "granite": "Granite 1B",
     "granite-3.1-1b-a400m-instruct": "Granite 1B",
     "Granite-1B": "Granite 1B",
+    "Llama-3.1-8B-4-layers": "4 layers of Llama 8B",
     "Llama-3.1-8B-8-layers": "8 layers of Llama 8B",
     "Qwen3-30B-A3B-12-layers": "12 layers of Qwen3-30B-A3B",
 }
@@ -109,6 +110,11 @@ def selection(name, *columns, **wanted):
     return table(rows, [*columns, "CPU"])
 
 
+def cores():
+    rows = [row | {"Model": spelt(row["Model"])} for row in (*latest("replay decode"), *latest("replay prefill"))]
+    return table(rows, ["Model", "Phase", "Cores", "Serial, barriers, tasks, ms", "Predicted", "Measured", "CPU"])
+
+
 def sizes(model):
     rows = sorted(latest("sizes", {"Model": model}), key=lambda row: float(row["MB"]))
     return table(rows, ["MB", "Quantizer", "Setting", "WikiText-2", "Python source", "German"])
@@ -125,6 +131,15 @@ TABLES = {
         "requests": lambda: selection(
             "engine requests", "Model", "Requests", "Tokens/s", "A step, over one request's", "Of prefill's rate"
         ),
+        "speculative": lambda: selection(
+            "speculative", "Draft", "Answer", "Tokens/s", "Without", "Speed-up", "Accepted"
+        ),
+        "offload": lambda: selection(
+            "offload",
+            *("Model", "GB", "memory_gb", "Peak GB, first start and later", "Experts found in memory"),
+            *("Tokens/s", "In memory", "Bare read, ms", "Over the larger time"),
+        ),
+        "cores": cores,
         "genai": lambda: selection("onnx model", "Model", "Decode speed-up", "Prefill speed-up", "Resident MB"),
         "pytorch": lambda: selection("pytorch", "Model", "Tokens/s", "Floats", "torchao"),
     },
