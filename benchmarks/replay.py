@@ -132,8 +132,8 @@ class Pass:
     def _bytes_read(self, step, depth):
         """A step's settings lead to its weights, and a mixture's to those of its first expert."""
         decoder = self._decoder
-        kernel = next(kernel.__name__ for (kernel, *_), address in jit._addresses.items() if address == step.function)
-        nbytes = sum(array.nbytes for array in step.settings.reachable() if array.ndim == 2)
+        kernel = jit.kernel_at(step.function)[0].__name__
+        nbytes = sum(array[0].nbytes for array in step.settings.reachable() if array.ndim == 3)
         if kernel == "attend":
             return np.mean([layer.page_bytes for layer in decoder.cache.lowering.layers]) * depth / PAGE
         if kernel == "mix":

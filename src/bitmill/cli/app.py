@@ -10,6 +10,7 @@ import typer
 
 from bitmill.cli import terminal
 from bitmill.cli.bench.command import bench
+from bitmill.cli.compile import compile
 from bitmill.cli.embed import embed
 from bitmill.cli.info import info
 from bitmill.cli.library import list_models, pull, rm
@@ -19,7 +20,7 @@ from bitmill.cli.run import run
 from bitmill.cli.serve import serve
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, serve, embed, pull, list_models, rm, quantize, perplexity, bench, info):
+for command in (run, serve, embed, pull, list_models, rm, quantize, compile, perplexity, bench, info):
     app.command(command.__name__.removesuffix("_models"))(command)
 
 

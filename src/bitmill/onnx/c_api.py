@@ -17,6 +17,10 @@ from bitmill.runtime.pool import function_address, keep_forever
 VERSION = 17  # The first with KernelContext_ParallelFor.
 PROVIDER_VERSION = 24  # Of the provider's tables, and the oldest ONNX Runtime that they are used with.
 INVALID_ARGUMENT = 2
+CPU = 0  # A type of device.
+INT_ATTRIBUTE, INTS_ATTRIBUTE, FLOAT_ATTRIBUTE, STRING_ATTRIBUTE = 1, 2, 3, 5
+CREATE_DEVICE, ADD_NODES_TO_FUSE = 0, 2  # In the table for providers.
+CREATE_NODE = 6  # In the table for editing models.
 _VERSION_WITH_CONFIG = 24
 
 # Places in the table of functions, which only ever grows.
@@ -44,6 +48,7 @@ SLOTS = {
     "ReleaseValue": 96,
     "ReleaseTensorTypeAndShapeInfo": 99,
     "AddSessionConfigEntry": 130,
+    "CreateOpAttr": 211,
     "KernelInfo_GetInputCount": 230,
     "KernelInfo_GetInputName": 232,
     "KernelInfo_GetOutputName": 233,
@@ -54,6 +59,7 @@ SLOTS = {
     "KernelContext_ParallelFor": 274,
     "GetValueInfoName": 289,
     "GetValueInfoTypeInfo": 290,
+    "GetModelEditorApi": 291,
     "GetKeyValue": 297,
     "ReleaseKeyValuePairs": 300,
     "RegisterExecutionProviderLibrary": 301,
@@ -64,6 +70,7 @@ SLOTS = {
     "GetEpApi": 317,
     "ValueInfo_GetInitializerValue": 326,
     "ValueInfo_IsConstantInitializer": 331,
+    "Graph_GetModelPath": 334,
     "Graph_GetNumOutputs": 340,
     "Graph_GetOutputs": 341,
     "Graph_GetNumNodes": 344,
@@ -80,6 +87,7 @@ SLOTS = {
     "Node_GetImplicitInputs": 358,
     "Node_GetNumAttributes": 359,
     "Node_GetAttributes": 360,
+    "Node_GetAttributeByName": 361,
     "OpAttr_GetType": 363,
     "OpAttr_GetName": 364,
     "KernelInfo_GetConfigEntries": 391,
@@ -116,6 +124,11 @@ class Api:
             text = ctypes.string_at(self.call("GetErrorMessage", status))
             self.call("ReleaseStatus", status)
             raise OrtError(text.decode(errors="replace"))
+
+    def checked_in(self, table: str, slot: int, *arguments: Any) -> None:
+        """Calls a function of the further table that the function `table` returns."""
+        function = c_size_t.from_address(self.call(table) + 8 * slot).value
+        self.check(CFUNCTYPE(c_size_t, *[c_void_p] * len(arguments))(function)(*arguments))
 
     def get(self, kind: Any, name: str, *arguments: Any) -> Any:
         """The result of a function whose last argument receives it."""

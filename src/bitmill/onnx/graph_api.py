@@ -3,16 +3,23 @@
 import ctypes
 import functools
 import graphlib
-from ctypes import byref, c_bool, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import byref, c_bool, c_char_p, c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.onnx.c_api import Api, OrtError
+from bitmill.onnx.c_api import (
+    CREATE_NODE,
+    FLOAT_ATTRIBUTE,
+    INT_ATTRIBUTE,
+    INTS_ATTRIBUTE,
+    STRING_ATTRIBUTE,
+    Api,
+    OrtError,
+)
 from bitmill.onnx.graph_view import Node, View
 
-_INT, _FLOAT, _STRING = 1, 3, 5  # Types of attributes. No operator of ours has another.
 _UNSUPPORTED_TYPE = 0
 
 
@@ -51,18 +58,21 @@ class SessionGraph:
         return Node(name, operator, domain, inputs, outputs, attributes, captured)
 
     def _attribute(self, handle: int) -> Any:
+        """No operator of ours has another type of attribute, or a longer one."""
         try:
             kind = self._api.get(c_int, "OpAttr_GetType", handle)
-            if kind not in (_INT, _FLOAT, _STRING):
+            if kind not in (INT_ATTRIBUTE, INTS_ATTRIBUTE, FLOAT_ATTRIBUTE, STRING_ATTRIBUTE):
                 return ...
             buffer = ctypes.create_string_buffer(64)
             size = c_size_t()
             self._api.checked("ReadOpAttr", handle, kind, buffer, len(buffer), byref(size))
         except OrtError:
             return ...
-        if kind == _STRING:
-            return buffer.raw[: size.value].rstrip(b"\0").decode(errors="replace")
-        return np.frombuffer(buffer.raw, np.int64 if kind == _INT else np.float32, 1).item()
+        content = buffer.raw[: size.value]
+        if kind == STRING_ATTRIBUTE:
+            return content.rstrip(b"\0").decode(errors="replace")
+        numbers = np.frombuffer(content, np.float32 if kind == FLOAT_ATTRIBUTE else np.int64)
+        return numbers.tolist() if kind == INTS_ATTRIBUTE else numbers.item()
 
     def _value(self, handle: int) -> str:
         if not handle:
@@ -79,3 +89,30 @@ class SessionGraph:
 
     def _constant(self, handle: int) -> NDArray[Any]:
         return self._api.array(self._api.get(c_void_p, "ValueInfo_GetInitializerValue", handle))
+
+
+def new_node(
+    api: Api,
+    name: bytes,
+    operator: str,
+    inputs: tuple[str, ...],
+    outputs: tuple[str, ...],
+    attributes: dict[str, int | str],
+) -> int:
+    """Makes one of Microsoft's nodes. It takes over its attributes, and whoever is given it frees it."""
+
+    def attribute(name: str, value: int | str) -> int:
+        text = str(value).encode()
+        content = (
+            (text, len(text), STRING_ATTRIBUTE) if isinstance(value, str) else (byref(c_int64(value)), 1, INT_ATTRIBUTE)
+        )
+        return int(api.get(c_void_p, "CreateOpAttr", name.encode(), *content))
+
+    def listed(names: tuple[str, ...]) -> tuple[Any, int]:
+        return (c_char_p * len(names))(*(each.encode(errors="surrogateescape") for each in names)), len(names)
+
+    handles = (c_size_t * len(attributes))(*map(attribute, attributes, attributes.values()))
+    node = c_size_t()
+    described = (operator.encode(), b"com.microsoft", name, *listed(inputs), *listed(outputs), handles, len(handles))
+    api.checked_in("GetModelEditorApi", CREATE_NODE, *described, byref(node))
+    return node.value

@@ -73,6 +73,14 @@ def _add_provider(session_options: Any) -> bool:
         return session_options in _with_provider
 
 
+def provider_options(onnxruntime: Any, kernel: str | None) -> Any:
+    """Returns session options with the provider alone, so that nodes outside its regions stay ONNX Runtime's."""
+    options = onnxruntime.SessionOptions()
+    options.add_session_config_entry(KERNEL_SETTING, _kernel_name(kernel))
+    _add_provider(options)
+    return options
+
+
 @functools.cache
 def _devices(onnxruntime: Any) -> list[Any]:
     onnxruntime.register_execution_provider_library(provider.NAME, _private_library(None))

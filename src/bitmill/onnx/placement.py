@@ -3,11 +3,14 @@
 import logging
 import threading
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from bitmill.onnx.matmul_nbits import INT8_LEVEL
 from bitmill.onnx.operators import Choice
+from bitmill.simd.records import Memory
 
 _ATTRIBUTE = "_bitmill_placements"
 
@@ -30,6 +33,8 @@ class _Creation(threading.local):
     stands_aside = False  # The custom operators then go by other names, and replace nothing.
     fuses = True
     has_given_advice = False
+    # While a model is compiled: takes its regions' records, and returns the attributes of their new nodes.
+    save: Callable[[list[Memory]], list[dict[str, int | str]]] | None = None
 
     def __init__(self) -> None:
         self.begin()
@@ -38,6 +43,15 @@ class _Creation(threading.local):
         self.placements: dict[str, Placement] = {}
         self.failure: Exception | None = None  # Of the search for regions.
         self._has_warned = False
+
+    @contextmanager
+    def saving_with(self, save: Callable[[list[Memory]], list[dict[str, int | str]]]) -> Iterator[None]:
+        self.begin()
+        self.save = save
+        try:
+            yield
+        finally:
+            self.save = None
 
     def place(self, name: str, operator: str, kernel: str | None = None, reason: str | None = None) -> None:
         self.placements[name] = Placement(name, operator, kernel, reason)

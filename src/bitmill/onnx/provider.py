@@ -6,15 +6,15 @@ What ONNX Runtime may call as the process ends is native, since Python may be go
 import ctypes
 import functools
 import sys
-from ctypes import CFUNCTYPE, c_size_t, c_void_p
-from typing import Any
+from ctypes import c_size_t, c_void_p
 
 import numpy as np
 
 from bitmill.kernels.matmul import arena
+from bitmill.onnx import c_api
 from bitmill.onnx.c_api import PROVIDER_VERSION, Api, api_at, callback, guarded
 from bitmill.onnx.calling import give_null, nothing
-from bitmill.onnx.graph_api import SessionGraph
+from bitmill.onnx.graph_api import SessionGraph, new_node
 from bitmill.onnx.operators import Choice
 from bitmill.onnx.placement import creation
 from bitmill.onnx.regions.partition import Partition
@@ -29,10 +29,8 @@ from bitmill.simd.types import BYTES, I32
 NAME = "BitmillExecutionProvider"
 CPU = "CPUExecutionProvider"
 IN_ORDER = (NAME, CPU)  # If the second is not named, ONNX Runtime warns of each session that uses it.
-_CPU_DEVICE = 0
 _ERRORS_ONLY = 3
 _SPARE_SLOTS = 64  # Functions that we lack are null.
-_CREATE_DEVICE, _ADD_NODES_TO_FUSE = 0, 2  # In the table for providers.
 
 _providers: dict[int, tuple[Memory, Choice, list[Memory]]] = {}  # With the regions that each has compiled.
 keep_forever(_providers)
@@ -78,8 +76,8 @@ def create_factories(name: int, api_base: int, logger: int, factories: int, maxi
 def _factory(api: Api) -> Memory:
     def supported_devices(factory: int, devices: int, count: int, results: int, maximum: int, found: int) -> None:
         hardware = (c_size_t * count).from_address(devices)
-        cpu = next(each for each in hardware if api.call("HardwareDevice_Type", each) & 0xFFFFFFFF == _CPU_DEVICE)
-        _for_providers(api, _CREATE_DEVICE, factory, cpu, None, None, results)
+        cpu = next(each for each in hardware if api.call("HardwareDevice_Type", each) & 0xFFFFFFFF == c_api.CPU)
+        api.checked_in("GetEpApi", c_api.CREATE_DEVICE, factory, cpu, None, None, results)
         c_size_t.from_address(found).value = 1
 
     def create_provider(
@@ -110,11 +108,6 @@ def _factory(api: Api) -> Memory:
     return table
 
 
-def _for_providers(api: Api, slot: int, *arguments: Any) -> None:
-    function = c_size_t.from_address(api.call("GetEpApi") + 8 * slot).value
-    api.check(CFUNCTYPE(c_size_t, *[c_void_p] * len(arguments))(function)(*arguments))
-
-
 def _claim(api: Api, provider: int, handle: int, support: int) -> None:
     """Nodes inside an If or a Loop are left to the custom operators."""
     if not creation.fuses or api.get(c_void_p, "Graph_GetParentNode", handle):
@@ -131,12 +124,13 @@ def _claim(api: Api, provider: int, handle: int, support: int) -> None:
     dropping_constants = np.array([PROVIDER_VERSION, 1], np.uint32)
     for region in partition.regions:
         nodes = (c_size_t * len(region.nodes))(*(graph.handles[node] for node in region.nodes))
-        _for_providers(api, _ADD_NODES_TO_FUSE, support, nodes, len(nodes), dropping_constants.ctypes.data)
+        api.checked_in("GetEpApi", c_api.ADD_NODES_TO_FUSE, support, nodes, len(nodes), dropping_constants.ctypes.data)
 
 
 def _compile(api: Api, provider: int, graphs: int, fused_nodes: int, count: int, results: int, contexts: int) -> None:
     _, choice, kept = _providers[provider]
     handles, fused, records = ((c_size_t * count).from_address(each) for each in (graphs, fused_nodes, results))
+    ports = []
     for index in range(count):
         graph = SessionGraph(api, handles[index])
         inputs, outputs = (graph.names("Node", kind, fused[index]) for kind in ("Inputs", "Outputs"))
@@ -150,6 +144,12 @@ def _compile(api: Api, provider: int, graphs: int, fused_nodes: int, count: int,
             creation.warn_of_departure(f"bitmill's {node.operator}, node {node.name!r}", departure)
         kept.append(region_record(api, region, built, inputs, outputs))
         records[index] = kept[-1].address
+        ports.append((inputs, outputs))
+    if creation.save:
+        nodes = (c_size_t * count).from_address(contexts)
+        for index, attributes in enumerate(creation.save(kept[-count:])):
+            name = api.get(ctypes.c_char_p, "Node_GetName", fused[index])
+            nodes[index] = new_node(api, name, "EPContext", *ports[index], attributes)
 
 
 def append(api: Api, options: int, library: str) -> None:

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.runtime.calls import Call, Strided
@@ -125,15 +124,14 @@ def _run_rows(b: Builder, invocation: Invocation, arguments: Value) -> None:
             step.function(call.address)
 
 
-def _lines_ahead(records: list[list[Memory | None]]) -> list[NDArray[np.int64]]:
+def _lines_ahead(records: list[list[Memory | None]]) -> list[Memory]:
     """Returns, for each step, the cache lines of the next one's small records, and of that one's own such list."""
-    lines = [np.zeros(0, np.int64)]
+    lines = [Memory.of_addresses([])]
     for own in reversed(records[1:]):
-        arrays = [lines[-1], *(array for record in own if record for array in record.reachable())]
-        extents = {(array.ctypes.data, array.nbytes) for array in arrays if array.nbytes <= _SMALL_BYTES}
-        lines.append(
-            np.array([at for start, size in extents for at in range(start, start + size, CACHE_LINE)], np.int64)
-        )
+        arrays = [array for record in (lines[-1], *own) if record for array in record.reachable()]
+        extents = {array.ctypes.data: array.nbytes for array in arrays if array.nbytes <= _SMALL_BYTES}
+        starts = [at for start, size in extents.items() for at in range(start, start + size, CACHE_LINE)]
+        lines.append(Memory.of_addresses(starts))
     return lines[::-1]
 
 
@@ -192,7 +190,7 @@ class Plan:
                 "place_count": len(places[index]),
                 "chains": chains[index],
                 "next_lines": lines[index],
-                "next_line_count": len(lines[index]),
+                "next_line_count": len(lines[index].is_pointer),
                 "prefetch_hint": hints[index][0],
                 "prefetch_bytes": hints[index][1],
             }

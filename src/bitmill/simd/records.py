@@ -29,11 +29,13 @@ def aligned_bytes(count: int) -> NDArray[np.uint8]:
 class Memory:
     """Filled records. It keeps alive every array and record that they point to."""
 
-    def __init__(self, data: bytes, referents: list[object]) -> None:
+    def __init__(self, data: bytes, referents: list[object], is_pointer: bytes = b"") -> None:
+        """`is_pointer` has a flag for each word. Without it, the records cannot be saved."""
         self.bytes = aligned_bytes(len(data))
         self.bytes[:] = np.frombuffer(data, np.uint8)
         self.address = self.bytes.ctypes.data
         self.referents = referents
+        self.is_pointer = is_pointer
 
     def reachable(self) -> Iterator[NDArray[Any]]:
         """Yields its own bytes, and all the arrays and records that they lead to."""
@@ -48,8 +50,15 @@ class Memory:
     def join(parts: Iterable[Memory]) -> Memory:
         listed = list(parts)
         return Memory(
-            b"".join(part.bytes.tobytes() for part in listed), [each for part in listed for each in part.referents]
+            b"".join(part.bytes.tobytes() for part in listed),
+            [each for part in listed for each in part.referents],
+            b"".join(part.is_pointer for part in listed),
         )
+
+    @staticmethod
+    def of_addresses(addresses: Sequence[int]) -> Memory:
+        """Returns an array of pointers into memory that something else keeps alive."""
+        return Memory(np.array(addresses, np.int64).tobytes(), [], b"\1" * len(addresses))
 
 
 class Field:
@@ -70,7 +79,7 @@ class Field:
 
     def word(self, value: FieldValue) -> float:
         if isinstance(value, np.ndarray):
-            assert value.flags.c_contiguous
+            assert value.flags.c_contiguous or (value.ndim == 3 and value[0].flags.c_contiguous)  # A stack's gaps.
             return value.ctypes.data
         return value.address if isinstance(value, Memory) else value or 0
 
@@ -122,7 +131,7 @@ class Record:
         first = cls.fill(**values)
         words = np.tile(first.bytes.view(np.int64), (len(numbers), 1))
         words[:, cls.fields[name].offset // _SLOT] = numbers
-        return Memory(words.tobytes(), first.referents)
+        return Memory(words.tobytes(), first.referents, first.is_pointer * len(numbers))
 
     @classmethod
     def fill_array(cls, rows: Iterable[Mapping[str, FieldValue]]) -> Memory:
@@ -130,4 +139,5 @@ class Record:
         assert all(row.keys() <= cls.fields.keys() for row in listed)
         form = struct.Struct("".join("f4x" if field.type == F32 else "q" for field in cls.fields.values()))
         data = b"".join(form.pack(*[field.word(row.get(name)) for name, field in cls.fields.items()]) for row in listed)
-        return Memory(data, [value for row in listed for value in row.values()])
+        is_pointer = bytes(bool(field.type.pointee) for field in cls.fields.values())
+        return Memory(data, [value for row in listed for value in row.values()], is_pointer * len(listed))

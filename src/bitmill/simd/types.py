@@ -66,7 +66,7 @@ class Type:
 
 BOOL = Type("unsigned", 1)
 I8, I16, I32, I64 = (Type("signed", bits) for bits in (8, 16, 32, 64))
-U8, U16, U32 = (Type("unsigned", bits) for bits in (8, 16, 32))
+U8, U16, U32, U64 = (Type("unsigned", bits) for bits in (8, 16, 32, 64))
 F16 = Type("float", 16)
 F32 = Type("float", 32)
 BYTES = U8.pointer

@@ -106,7 +106,7 @@ class Packed:
         """Returns each one's `MatrixRecord`, with kernels compiled for the current target."""
         _, tiles, tile_bytes = self.codes.shape
         parameters = (
-            {"values": array[0], "matrix_bytes": array.strides[0], "tile_bytes": array.shape[2]}
+            {"values": array, "matrix_bytes": array.strides[0], "tile_bytes": array.shape[2]}
             for array in self.block_parameters
         )
         return MatrixRecord.fill_series(
@@ -118,7 +118,7 @@ class Packed:
             padded_inputs=self.padded_inputs,
             tiles=tiles,
             tile_bytes=tile_bytes,
-            codes=self.codes[0],
+            codes=self.codes,
             block_parameters=ParameterArray.fill_array(parameters),
             bias=self.bias,
             output_scales=self.output_scales,

@@ -4,6 +4,7 @@ import ctypes
 
 from bitmill.onnx.c_api import PROVIDER_VERSION, Api, message
 from bitmill.onnx.calling import give_null, nothing
+from bitmill.onnx.placement import creation
 from bitmill.onnx.regions import run
 from bitmill.onnx.regions.plan import RegionPlan
 from bitmill.onnx.regions.region import Region
@@ -45,7 +46,11 @@ def region_record(
         create_state=jit.native(give_null, 2),
         compute=jit.native(run.compute),
         release_state=jit.native(nothing),
-        api=api.address,
+        api=None if creation.save else api.address,  # A compiled model's library fills it in.
+        input_ports=run.Port.fill_array({"number": number} for number in range(len(inputs))),
+        input_count=len(inputs),
+        output_ports=run.Port.fill_array({"number": number} for number in range(len(outputs))),
+        output_port_count=len(outputs),
         origin=port(region.origin),
         last_positions=port(last_positions),
         total_length=port(total_length),

@@ -9,7 +9,7 @@ from bitmill.runtime.plan import Invocation
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
 from bitmill.simd.types import BYTES, F32, I32, I64
-from bitmill.simd.values import Value
+from bitmill.simd.values import Operand, Value
 
 MAX_CACHES = 2048  # Keys and values count apart.
 ABSENT = -1
@@ -25,6 +25,10 @@ class Fused(Record):
     release_state = Field(BYTES)
 
     api = Field(BYTES.pointer)
+    input_ports = Field(BYTES)  # Arrays of `Port`.
+    input_count = Field()
+    output_ports = Field(BYTES)
+    output_port_count = Field()
     origin = Field()  # This and the next three are numbers of inputs.
     last_positions = Field()
     total_length = Field()
@@ -46,6 +50,24 @@ class Fused(Record):
     misshapen = Field(BYTES)
     bad_cache = Field(BYTES)
     bad_position = Field(BYTES)
+
+
+class Port(Record):
+    """Where the node that runs has one of the inputs or outputs that the region was made with."""
+
+    number = Field()
+
+
+class _Context(Context):
+    def __init__(self, b: Builder, fused: Fused, context: Value) -> None:
+        super().__init__(b, fused.api, context)
+        self._fused = fused
+
+    def input(self, index: Operand, misshapen: Value) -> tuple[Value, Value, Value]:
+        return super().input(Port(self._fused.input_ports, index).number, misshapen)
+
+    def output(self, index: Operand, shape: Value, rank: Operand) -> Value:
+        return super().output(Port(self._fused.output_ports, index).number, shape, rank)
 
 
 class RegionOutput(Record):
@@ -87,7 +109,7 @@ class _Batch(Record):
 def compute(b: Builder) -> None:
     fused = Fused.parameter(b)
     b.parameter()
-    context = Context(b, fused.api, b.parameter())
+    context = _Context(b, fused, b.parameter())
     call = Invocation.with_room(b)
     origin, rank, shape = context.input(fused.origin, fused.misshapen)
     axes = rank - fused.width.min(1)  # Before the last of an output.

@@ -3,8 +3,8 @@
 import os
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
-from typing import TypeVarTuple
+from collections.abc import Callable
+from typing import Any, TypeVarTuple
 
 from bitmill.base import caches
 from bitmill.simd import host, targets
@@ -17,7 +17,7 @@ Specialization = TypeVarTuple("Specialization")
 # How many kernels this process has "compiled", and how many it found "cached" on disk.
 statistics: Counter[str] = Counter()
 
-_addresses: dict[Hashable, int] = {}
+_addresses: dict[tuple[Callable[..., None], tuple[Any, ...], Target], int] = {}
 _checked: set[Target] = set()
 _lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # A child must not inherit LLVM in the middle of a compile.
@@ -56,6 +56,21 @@ def _native_for(target: Target, kernel: Callable[[Builder, *Specialization], Non
         statistics["compiled" if was_compiled else "cached"] += 1
         _addresses[identity] = loader.load(code, target)
     return _addresses[identity]
+
+
+def kernel_at(address: int) -> tuple[Callable[..., None], tuple[Any, ...]]:
+    """Returns the kernel and the settings for which `native` gave this address."""
+    with _lock:
+        (found,) = ((kernel, settings) for (kernel, settings, _), at in _addresses.items() if at == address)
+    return found
+
+
+def object_code(
+    target: Target, kernel: Callable[[Builder, *Specialization], None], *settings: *Specialization
+) -> bytes:
+    """Compiles a kernel for any target, and does not load it."""
+    with _lock:
+        return _object_code(target, kernel, *settings)[0]
 
 
 def _object_code(

@@ -1,0 +1,1 @@
+"""Models for hosts of ONNX Runtime that have no Python."""
