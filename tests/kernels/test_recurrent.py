@@ -70,7 +70,7 @@ def test_scan(target, heads, is_mamba):
 
     arrays = {"q": q, "k": k, "v": v, "dt": raw_dt, "beta": beta, "y": v}
     places = {name: Argument(array[0].size) for name, array in arrays.items()}
-    settings = {"A": A, "dt_bias": bias, "D": D if is_mamba else None, "limits": (0.01, 9)}
+    settings = {"A": A, "dt_bias": bias, "D": D if is_mamba else None, "limits": (0.01, 9), "on_host": False}
     plan = Plan([scan.step(heads, **settings, state_offset=0, tokens=TOKENS, **places)], TOKENS, *places.values())
     checked(plan, heads.state_bytes, list(arrays.values())[:-1], expected.reshape(LENGTH, -1))
 

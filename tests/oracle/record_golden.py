@@ -21,11 +21,14 @@ from families import CASES, ENCODER_IDS, ENCODER_SIZES, ENCODERS, GOLDEN, IDS, R
 
 
 def describe(case, folder):
+    return describe_settings(model_type(case), copy.deepcopy(SIZES | CASES[case]), folder)
+
+
+def describe_settings(kind, settings, folder):
     """The config and the tensors' shapes, as the installed transformers saves them."""
-    settings = copy.deepcopy(SIZES | CASES[case])
     if "vision_config" in settings:
         settings = {"vision_config": settings.pop("vision_config"), "text_config": settings}
-    config = AutoConfig.for_model(model_type(case), **settings)
+    config = AutoConfig.for_model(kind, **settings)
     model_class(config).from_config(config).save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     integers = {name: tensor.tolist() for name, tensor in tensors.items() if tensor.dtype.kind == "i"}

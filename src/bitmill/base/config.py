@@ -20,11 +20,15 @@ from bitmill.base.files import read_json
 _IGNORED = "BITMILL_IGNORE_SETTINGS"
 
 
+def ignored_settings() -> list[str]:
+    return os.environ.get(_IGNORED, "").replace(",", " ").split()
+
+
 class Config:
     """An entry that is null counts as missing. Errors name `source`, and `lenient` ones only warn of what is left."""
 
     def __init__(self, source: str, entries: Mapping[str, Any], *, lenient: bool = False) -> None:
-        ignored = os.environ.get(_IGNORED, "").replace(",", " ").split()
+        ignored = ignored_settings()
         self.source = source
         self.lenient = lenient
         self.entries = _without(entries, ignored) if ignored else entries

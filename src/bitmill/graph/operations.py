@@ -178,6 +178,14 @@ class Slice(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class GroupSlice(Operation):
+    """Takes some columns of each of so many groups, from `first` on."""
+
+    first: int
+    groups: int
+
+
+@dataclass(frozen=True, eq=False)
 class Concat(Operation):
     """Each of so many groups of columns is that group of every input in turn."""
 

@@ -100,6 +100,8 @@ class _Walk:
             case ops.Concat(groups=groups), _:
                 offsets = accumulate((x.width // groups for x in inputs), initial=0)
                 return [grouped.copy_step(groups, offset, x, y) for x, offset in zip(inputs, offsets, strict=False)]
+            case ops.GroupSlice(), [x]:
+                return [grouped.take_step(operation.groups, operation.first, x, y)]
             case ops.HeadMatMul(), [x]:
                 return [heads.step(weights.matrices[operation.weights], x, y)]
             case ops.RmsNorm(weights=name), [x]:
@@ -173,6 +175,7 @@ class _Walk:
             D=self._vector(operation.D),
             limits=operation.limits,
             state_offset=self._frame.state_offsets[operation],
+            on_host=False,
             tokens=self._frame.tokens,
             y=y,
             **dict(zip(("q", "k", "v", "dt", "beta"), inputs, strict=False)),

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.onnx.graph_view import INT4, UINT4, UINT8, packed_shape
 from bitmill.quant.floats import small_float
 from bitmill.runtime.pool import function_address, keep_forever
 
@@ -18,7 +19,7 @@ VERSION = 17  # The first with KernelContext_ParallelFor.
 PROVIDER_VERSION = 24  # Of the provider's tables, and the oldest ONNX Runtime that they are used with.
 INVALID_ARGUMENT = 2
 CPU = 0  # A type of device.
-INT_ATTRIBUTE, INTS_ATTRIBUTE, FLOAT_ATTRIBUTE, STRING_ATTRIBUTE = 1, 2, 3, 5
+INT_ATTRIBUTE, INTS_ATTRIBUTE, FLOAT_ATTRIBUTE, STRING_ATTRIBUTE, TENSOR_ATTRIBUTE = 1, 2, 3, 5, 8
 CREATE_DEVICE, ADD_NODES_TO_FUSE = 0, 2  # In the table for providers.
 CREATE_NODE = 6  # In the table for editing models.
 _VERSION_WITH_CONFIG = 24
@@ -88,6 +89,7 @@ SLOTS = {
     "Node_GetNumAttributes": 359,
     "Node_GetAttributes": 360,
     "Node_GetAttributeByName": 361,
+    "OpAttr_GetTensorAttributeAsOrtValue": 362,
     "OpAttr_GetType": 363,
     "OpAttr_GetName": 364,
     "KernelInfo_GetConfigEntries": 391,
@@ -157,15 +159,22 @@ class Api:
             return True
         return False
 
+    def shape(self, info: int) -> tuple[int, ...]:
+        """A size that is not known is -1."""
+        shape = (c_int64 * self.get(c_size_t, "GetDimensionsCount", info))()
+        self.checked("GetDimensions", info, shape, len(shape))
+        return tuple(shape)
+
     def array(self, tensor: int) -> NDArray[Any]:
         """A view, good only while ONNX Runtime keeps the tensor."""
         info = self.get(c_void_p, "GetTensorTypeAndShape", tensor)
         try:
             kind = self.get(c_int, "GetTensorElementType", info)
-            shape = (c_int64 * self.get(c_size_t, "GetDimensionsCount", info))()
-            self.checked("GetDimensions", info, shape, len(shape))
+            shape = self.shape(info)
         finally:
             self.call("ReleaseTensorTypeAndShapeInfo", info)
+        if kind in (UINT4, INT4):
+            kind, shape = UINT8, packed_shape(shape)
         if kind not in _NUMPY_TYPES and kind not in _SMALL_FLOATS:
             raise TypeError(f"an input has ONNX element type {kind}, which bitmill does not take.")
         dtype = np.dtype(_NUMPY_TYPES[kind]) if kind in _NUMPY_TYPES else small_float(_SMALL_FLOATS[kind])

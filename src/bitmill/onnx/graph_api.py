@@ -15,6 +15,7 @@ from bitmill.onnx.c_api import (
     INT_ATTRIBUTE,
     INTS_ATTRIBUTE,
     STRING_ATTRIBUTE,
+    TENSOR_ATTRIBUTE,
     Api,
     OrtError,
 )
@@ -61,6 +62,8 @@ class SessionGraph:
         """No operator of ours has another type of attribute, or a longer one."""
         try:
             kind = self._api.get(c_int, "OpAttr_GetType", handle)
+            if kind == TENSOR_ATTRIBUTE:
+                return self._tensor_attribute(handle)
             if kind not in (INT_ATTRIBUTE, INTS_ATTRIBUTE, FLOAT_ATTRIBUTE, STRING_ATTRIBUTE):
                 return ...
             buffer = ctypes.create_string_buffer(64)
@@ -74,6 +77,15 @@ class SessionGraph:
         numbers = np.frombuffer(content, np.float32 if kind == FLOAT_ATTRIBUTE else np.int64)
         return numbers.tolist() if kind == INTS_ATTRIBUTE else numbers.item()
 
+    def _tensor_attribute(self, handle: int) -> Any:
+        tensor = self._api.get(c_void_p, "OpAttr_GetTensorAttributeAsOrtValue", handle)
+        try:
+            return self._api.array(tensor).copy()
+        except TypeError:
+            return ...
+        finally:
+            self._api.call("ReleaseValue", tensor)
+
     def _value(self, handle: int) -> str:
         if not handle:
             return ""
@@ -83,6 +95,8 @@ class SessionGraph:
             info = api.get(c_void_p, "GetValueInfoTypeInfo", handle)
             tensor = info and api.get(c_void_p, "CastTypeInfoToTensorInfo", info)
             self.view.types[name] = api.get(c_int, "GetTensorElementType", tensor) if tensor else _UNSUPPORTED_TYPE
+            if tensor and (shape := api.shape(tensor)) and shape[-1] > 0:
+                self.view.widths[name] = shape[-1]
             if api.get(c_bool, "ValueInfo_IsConstantInitializer", handle):
                 self.view.constants[name] = functools.cache(functools.partial(self._constant, handle))
         return name

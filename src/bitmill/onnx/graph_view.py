@@ -1,12 +1,13 @@
 """An ONNX graph as plain data, whether it comes from a file or from a session."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from numpy.typing import NDArray
 
-FLOAT32, UINT8, INT32, INT64 = 1, 2, 6, 7  # ONNX's element types.
+FLOAT32, UINT8, INT8, INT32, INT64, UINT4, INT4 = 1, 2, 3, 6, 7, 21, 22  # ONNX's element types.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +30,12 @@ class Node:
 @dataclass
 class View:
     nodes: list[Node]  # Each comes after those that it reads.
-    constants: dict[str, Callable[[], NDArray[Any]]]
+    constants: dict[str, Callable[[], NDArray[Any]]]  # Those of 4 bits come as bytes: see `packed_shape`.
     types: dict[str, int]  # Of the values whose element type is known.
     outputs: set[str]
+    widths: dict[str, int] = field(default_factory=dict)  # The last sizes that are known.
+
+
+def packed_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """Returns the shape of the bytes of a 4-bit tensor. It is flat if a byte may hold parts of two rows."""
+    return (*shape[:-1], shape[-1] // 2) if shape and shape[-1] % 2 == 0 else (-(-math.prod(shape) // 2),)

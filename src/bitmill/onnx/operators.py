@@ -39,6 +39,7 @@ class Built:
     outputs: int
     widths: dict[str, int]  # Of each activation.
     kernel: str
+    mixture: QMoE | None = None
 
 
 @dataclass(frozen=True)
@@ -100,7 +101,7 @@ def _built(op: QMoE) -> Built:
     hidden_size = op.mixture.hidden_size
     experts = op.mixture.experts
     widths = {"input": hidden_size, "router_probs": experts, "router_weights": experts}
-    return Built(op.steps, hidden_size, widths, op.kernel)
+    return Built(op.steps, hidden_size, widths, op.kernel, op)
 
 
 MATMUL = Operator(

@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from bitmill.onnx.matmul_nbits import INT8_LEVEL
@@ -21,6 +21,7 @@ class Placement:
     operator: str
     kernel: str | None  # "lut", "dot" or "float". None if it stays with ONNX Runtime.
     reason: str | None  # Why it stays, or why it runs by itself and not with its neighbours.
+    region: int | None = field(default=None, compare=False)  # The number of the region that it is in.
 
     def __str__(self) -> str:
         where = f"bitmill, {self.kernel}" if self.kernel else "ONNX Runtime"
@@ -53,12 +54,20 @@ class _Creation(threading.local):
         finally:
             self.save = None
 
-    def place(self, name: str, operator: str, kernel: str | None = None, reason: str | None = None) -> None:
-        self.placements[name] = Placement(name, operator, kernel, reason)
+    def place(self, name: str, operator: str, reason: str | None) -> None:
+        self.placements[name] = Placement(name, operator, None, reason)
 
-    def ran(self, name: str, operator: str, kernel: str, choice: Choice, attributes: dict[str, Any]) -> None:
+    def ran(
+        self,
+        name: str,
+        operator: str,
+        kernel: str,
+        choice: Choice,
+        attributes: dict[str, Any],
+        region: int | None = None,
+    ) -> None:
         earlier = self.placements.get(name)
-        self.place(name, operator, kernel, earlier.reason if earlier else None)
+        self.placements[name] = Placement(name, operator, kernel, earlier.reason if earlier else None, region)
         is_quantized = operator in ("MatMulNBits", "QMoE")
         is_held_back = kernel == "float" and not choice.kernel and attributes.get("accuracy_level") != INT8_LEVEL
         if is_quantized and is_held_back and not _Creation.has_given_advice:

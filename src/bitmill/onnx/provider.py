@@ -6,11 +6,13 @@ What ONNX Runtime may call as the process ends is native, since Python may be go
 import ctypes
 import functools
 import sys
+from collections.abc import Hashable
 from ctypes import c_size_t, c_void_p
 
 import numpy as np
 
 from bitmill.kernels.matmul import arena
+from bitmill.kernels.matmul.packed import Packed
 from bitmill.onnx import c_api
 from bitmill.onnx.c_api import PROVIDER_VERSION, Api, api_at, callback, guarded
 from bitmill.onnx.calling import give_null, nothing
@@ -19,7 +21,7 @@ from bitmill.onnx.operators import Choice
 from bitmill.onnx.placement import creation
 from bitmill.onnx.regions.partition import Partition
 from bitmill.onnx.regions.plan import RegionPlan
-from bitmill.onnx.regions.record import region_record
+from bitmill.onnx.regions.ports import region_record
 from bitmill.runtime.pool import function_address, keep_forever
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
@@ -131,18 +133,19 @@ def _compile(api: Api, provider: int, graphs: int, fused_nodes: int, count: int,
     _, choice, kept = _providers[provider]
     handles, fused, records = ((c_size_t * count).from_address(each) for each in (graphs, fused_nodes, results))
     ports = []
+    tables: dict[Hashable, Packed] = {}
     for index in range(count):
         graph = SessionGraph(api, handles[index])
         inputs, outputs = (graph.names("Node", kind, fused[index]) for kind in ("Inputs", "Outputs"))
         (region,) = Partition(graph.view).regions
         assert len(region.nodes) == len(graph.view.nodes)
         with arena.together():
-            built = RegionPlan(graph.view, region, [name for name in outputs if name in region.values], choice)
+            built = RegionPlan(graph.view, region, [name for name in outputs if name in region.values], choice, tables)
         for node in region.nodes:
-            creation.ran(node.name, node.operator, built.kernels.get(node, "float"), choice, node.attributes)
+            creation.ran(node.name, node.operator, built.kernels.get(node, "float"), choice, node.attributes, len(kept))
         for node, departure in built.departures.items():
             creation.warn_of_departure(f"bitmill's {node.operator}, node {node.name!r}", departure)
-        kept.append(region_record(api, region, built, inputs, outputs))
+        kept.append(region_record(None if creation.save else api.address, region, built, inputs, outputs))
         records[index] = kept[-1].address
         ports.append((inputs, outputs))
     if creation.save:

@@ -133,6 +133,17 @@ class QMoE:
         scoring = "given" if given_weights else "sparsemixer" if self._sparse_mixer else "softmax"
         normalize = self._normalizes_given if given_weights else self._normalizes_softmax
         router = Router(self.mixture.experts, self._k, scoring, normalize, ties_to_lower=self._ties_to_lower)
+        return self._routed(router, y, x, logits, given_weights)
+
+    def sigmoid_steps(self, bias: Floats | None, y: Place, x: Place, logits: Place) -> list[Step]:
+        """Routes by the logits' sigmoids, as a graph around the node does."""
+        return self._routed(
+            Router(self.mixture.experts, self._k, "sigmoid", bias=bias, ties_to_lower=True), y, x, logits
+        )
+
+    def _routed(
+        self, router: Router, y: Place, x: Place, logits: Place, given_weights: Place | None = None
+    ) -> list[Step]:
         chosen = Buffer(self._k, I32)
         weights = Buffer(self._k)
         return [router.step(logits, chosen, weights, given_weights), self.mixture.step(x, chosen, weights, y)]

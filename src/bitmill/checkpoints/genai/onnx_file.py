@@ -13,7 +13,7 @@ from bitmill.base.errors import FormatError
 from bitmill.base.files import SourceFile, file_beside
 from bitmill.checkpoints.genai.constant_folding import fold_constants
 from bitmill.checkpoints.tensor_file import TensorEntry, TensorFile
-from bitmill.onnx.graph_view import Node, View
+from bitmill.onnx.graph_view import INT4, UINT4, Node, View, packed_shape
 from bitmill.onnx.tensors import nbits, qmoe
 from bitmill.quant.quantized import Quantized
 
@@ -53,16 +53,8 @@ class OnnxFile(TensorFile):
     def view(self) -> View:
         """Returns the graph with its constants folded. From now on, `files` has those of its external data too."""
         graph = self._graph
-        tensors = {tensor.name: tensor for tensor in graph.initializer}
-        nodes = []
-        for node in graph.node:
-            attributes = self._attributes(node)
-            if node.op_type == "Constant" and attributes.keys() == {"value"}:
-                tensors[node.output[0]] = attributes["value"]
-            else:
-                nodes.append(
-                    Node(node.name, node.op_type, node.domain, tuple(node.input), tuple(node.output), attributes)
-                )
+        tensors: dict[str, Any] = {}
+        nodes = self._plain_nodes(graph, tensors)
         places = {e.value for tensor in tensors.values() for e in tensor.external_data if e.key == "location"}
         self.files = [self.path, *(file_beside(self.path, place) for place in sorted(places))]
         types = {each.name: each.type.tensor_type.elem_type for each in graph.input}
@@ -70,6 +62,24 @@ class OnnxFile(TensorFile):
         constants = {name: partial(self._array, tensor) for name, tensor in tensors.items()}
         fold_constants(view := View(nodes, {**constants}, types, {each.name for each in graph.output}))
         return view
+
+    def _plain_nodes(self, graph: Any, tensors: dict[str, Any]) -> list[Node]:
+        """Puts all constants in `tensors`. An attribute that is a graph becomes the names of its outputs."""
+        tensors |= {tensor.name: tensor for tensor in graph.initializer}
+        nodes = []
+        for node in graph.node:
+            attributes = self._attributes(node)
+            if node.op_type == "Constant" and attributes.keys() == {"value"}:
+                tensors[node.output[0]] = attributes["value"]
+                continue
+            for attribute in node.attribute:
+                if attribute.HasField("g"):
+                    self._plain_nodes(attribute.g, tensors)
+                    attributes[attribute.name] = [each.name for each in attribute.g.output]
+                elif attribute.HasField("t"):
+                    attributes[attribute.name] = self._array(attribute.t)
+            nodes.append(Node(node.name, node.op_type, node.domain, tuple(node.input), tuple(node.output), attributes))
+        return nodes
 
     def _attributes(self, node: Any) -> dict[str, Any]:
         values = {attribute.name: self._onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
@@ -117,16 +127,20 @@ class OnnxFile(TensorFile):
         return np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
 
     def _array(self, tensor: Any) -> NDArray[Any]:
+        is_packed = tensor.data_type in (INT4, UINT4)
+        shape = packed_shape(tensor.dims) if is_packed else tuple(tensor.dims)
         if tensor.data_location != self._onnx.TensorProto.EXTERNAL:
+            if is_packed:
+                return np.frombuffer(tensor.raw_data or bytes(tensor.int32_data), np.uint8).reshape(shape)
             return self._onnx.numpy_helper.to_array(tensor)
         place = {entry.key: entry.value for entry in tensor.external_data}
-        dtype = self._dtype(tensor)
+        dtype = np.dtype(np.uint8) if is_packed else self._dtype(tensor)
         file = self._external.get(place.get("location")) or SourceFile(file_beside(self.path, place.get("location")))
         start = int(place.get("offset", 0))
-        nbytes = math.prod(tensor.dims) * dtype.itemsize
+        nbytes = math.prod(shape) * dtype.itemsize
         if dtype.hasobject or min(start, nbytes - 1, *tensor.dims) < 0 or start + nbytes > file.size:
             raise ValueError(f"{tensor.name} does not fit in {file.path.name}.")
-        return file.read(start, nbytes).view(dtype).reshape(tensor.dims)
+        return file.read(start, nbytes).view(dtype).reshape(shape)
 
 
 def _matmul_weights(node: dict[str, Any]) -> Quantized:

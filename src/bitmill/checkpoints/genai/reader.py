@@ -8,11 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from bitmill.base.config import Config
+from bitmill.base.config import Config, ignored_settings
 from bitmill.base.errors import FormatError
 from bitmill.base.model_files import ModelFile
 from bitmill.checkpoints.checkpoint import Checkpoint, are_equal
 from bitmill.checkpoints.genai.onnx_file import OnnxFile
+from bitmill.checkpoints.genai.simplifying import fix_rope_tables, unprune_head
 from bitmill.graph import operations as ops
 from bitmill.graph.operations import Operation, Rope, Routing, Rows
 from bitmill.graph.recording import Graph
@@ -20,7 +21,18 @@ from bitmill.graph.tensors import LazyTensors
 from bitmill.kernels.rowwise.activation import Activation
 from bitmill.models.edits import rows_of
 from bitmill.onnx.graph_view import View
-from bitmill.onnx.regions.operations import Gather, GroupQuery, MoeNode, RopeTables, TableRope
+from bitmill.onnx.regions.operations import (
+    BiasedLayerNorm,
+    Bidirectional,
+    CausalConv,
+    DeltaRule,
+    Gather,
+    GroupQuery,
+    MoeNode,
+    RopeTables,
+    Stateful,
+    TableRope,
+)
 from bitmill.onnx.regions.partition import Partition
 from bitmill.onnx.regions.region import Region
 from bitmill.onnx.tensors import qmoe
@@ -56,7 +68,11 @@ def from_genai(file: OnnxFile) -> Checkpoint:
     text = replace(read_text_files(file.path.parent, config), generation_config=Config(whole.source, search))
     logits = model.section("decoder").section("outputs").get("logits", str, "logits")
     try:
-        translation = _Translation(str(file.path), file.view(), logits, config.count("context_length"))
+        view = file.view()
+        unprune_head(view)
+        short_context = fix_rope_tables(view, wants_long="short_factor" in ignored_settings())
+        context = min(config.count("context_length"), short_context or math.inf)
+        translation = _Translation(str(file.path), view, logits, int(context))
     except FormatError:
         raise
     except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError, RecursionError) as error:
@@ -81,10 +97,10 @@ class _Translation:
         self._region = region = self._decoder(logits)
         self._ropes: dict[tuple[RopeTables, int], Rope] = {}
         self._context = context
-        found = region.operations([region.values[logits].rows], always=GroupQuery)
+        found = region.operations([region.values[logits].rows], always=Stateful)
         first = found[0]
         if not isinstance(first, Gather) or sum(isinstance(each, Gather) for each in found) > 1:
-            raise self._refuse("it does not start with one quantized embedding")
+            raise self._refuse("it does not start with one embedding")
         self._table = region.matrices[first.table]
         operations = list(map(self._ours, found))
         self.graph = graph = region.graph
@@ -100,7 +116,7 @@ class _Translation:
             raise self._refuse("its head and its embedding differ in their tokens")
 
     def _decoder(self, logits: str) -> Region:
-        partition = Partition(self._view)
+        partition = Partition(self._view, takes_float_tables=True)
         for node, reason in partition.reasons.items():
             if node.operator not in _BOOKKEEPING or node.domain:
                 raise self._refuse(f"it has the {node.operator} node {node.name!r}, and {reason}")
@@ -128,7 +144,7 @@ class _Translation:
             case ops.RmsNorm(weights=str(name)):
                 self.tensors[f"norm {name}"] = constants[name]
                 return replace(operation, weights=f"norm {name}")
-            case TableRope(interleaved=False):
+            case TableRope(interleaved=False) if operation.angles.cosines in constants:  # M-RoPE's axes agree in text.
                 return ops.ApplyRope(*ends, self._rope(operation.angles, operation.head_size))
             case GroupQuery(softcap=0, sinks=sinks):
                 self.tensors |= {f"sinks {sinks}": constants[sinks]} if sinks else {}
@@ -137,8 +153,17 @@ class _Translation:
                 )
             case MoeNode():
                 return self._experts(operation)
+            case CausalConv(weights=name, bias=bias):
+                self.tensors[f"convolution {name}"] = lambda: constants[name]()[:, 0]
+                self.tensors |= {f"convolution {name}_bias": constants[bias]} if bias else {}
+                return ops.Convolve(*ends, f"convolution {name}", operation.shape[1] + 1, 1, operation.function)
+            case DeltaRule(A=A, dt_bias=dt_bias):
+                self.tensors |= {f"scan {name}": constants[name] for name in (A, dt_bias)}
+                return ops.Scan(*ends, operation.heads, f"scan {A}", f"scan {dt_bias}", None, (0, math.inf))
             case TableRope() | GroupQuery():
-                raise self._refuse("its attention has a softcap or interleaved RoPE")
+                raise self._refuse("its attention has a softcap, or RoPE that is interleaved or fed at run time")
+            case BiasedLayerNorm() | Bidirectional():
+                raise self._refuse("it has an encoder's layers")
         return operation
 
     def _is_the_embedding(self, read: Any, outputs: int) -> bool:
@@ -189,15 +214,19 @@ class _Translation:
         shape = {"activation_alpha": 1.0, "activation_beta": 0.0, "swiglu_limit": math.inf}
         activation = Activation("swiglu", *(float(settings.get(name, default)) for name, default in shape.items()))
         routing = Routing(int(settings.get("k", 1)), qmoe.normalizes(settings | mixture.constants))
-        return ops.Experts(mixture.inputs, mixture.output, stem, activation, routing, True, None, None)
+        if mixture.by_sigmoids:
+            routing = replace(routing, scoring="sigmoid")
+        bias = mixture.bias and f"{stem}.selection"
+        self.tensors |= {bias: self._view.constants[mixture.bias]} if bias and mixture.bias else {}
+        return ops.Experts(mixture.inputs, mixture.output, stem, activation, routing, True, bias, None)
 
 
 def _stages(operations: list[Operation]) -> Iterator[list[Operation]]:
-    """A layer ends at the last point before the next attention at which only the residual stream is alive."""
+    """A layer ends at the last point before the next one's attention or state where only the residual stream lives."""
     last_read: dict[Rows, int] = {rows: index for index, each in enumerate(operations) for rows in each.inputs}
     start = stream_end = latest = 0
     for index, operation in enumerate(operations):
-        if isinstance(operation, ops.Attention) and stream_end > start:
+        if isinstance(operation, ops.Attention | ops.Recurrent) and stream_end > start:
             yield operations[start:stream_end]
             start = stream_end
         if latest <= index and (not start or isinstance(operation, ops.Add)):

@@ -1,59 +1,26 @@
-"""Attention on a caller's cache of floats, [sequence][KV head][position][dimension], as ONNX Runtime keeps it.
+"""Causal attention on a host's cache.
 
-    y = softmax(cap(scale * q @ k.T)) @ v,  over a token's own position and the earlier ones within its window
-
-For the scores a lane is a query, and for the sum of values a dimension, so nothing is summed across lanes. The softmax
-is renewed at fixed positions. So a token's bits do not depend on the tokens that it comes with.
+y = softmax(cap(scale * q @ k.T)) @ v,  over a token's own position and the earlier ones within its window
 """
 
 from dataclasses import dataclass
 
+from bitmill.kernels.attention.host_cache import FLOAT_BITS, Cache, decoded, encoded
 from bitmill.kernels.attention.pages import Heads
+from bitmill.kernels.attention.queries import SEGMENT, UNSEEN, Queries, Segment
+from bitmill.kernels.attention.spots import SpotsCall
 from bitmill.kernels.rowwise.activation import ALL_FUNCTIONS
 from bitmill.quant.floats import Floats
-from bitmill.runtime.calls import Call, RowsOf, each_row, parallel
+from bitmill.runtime.calls import RowsOf, each_row, parallel
 from bitmill.runtime.places import Place
 from bitmill.runtime.step import Step
-from bitmill.simd import jit, numerics
+from bitmill.simd import jit
 from bitmill.simd.builder import Builder
-from bitmill.simd.records import CACHE_LINE, Field, Record
-from bitmill.simd.types import BYTES, F32, FLOATS, I32, I64
+from bitmill.simd.records import Field, Record
+from bitmill.simd.types import F32, FLOATS, I32, I64
 from bitmill.simd.values import Value
 
-_SEGMENT = 64  # Positions.
-_SUMS = 12  # Vectors that stay in registers.
-_QUERIES_PER_SUM = 3
-_UNROLLED = 8
-_LOWEST = -3e38
 _NO_WINDOW = 1 << 30
-
-
-class Spot(Record):
-    """The place of a row in its sequence. The rows of one sequence follow each other."""
-
-    position = Field()  # In the cache.
-    given_position = Field()  # From the caller's position ids.
-    sequence = Field()
-    caches = Field(BYTES)  # For each layer, a `Cache` of keys and one of values.
-
-
-class Cache(Record):
-    floats = Field(FLOATS)
-    capacity = Field()  # In positions.
-    kv_heads = Field()
-    head_size = Field()
-    past = Field(FLOATS)  # What it continues, which may be itself.
-    past_capacity = Field()
-
-    def head(self, sequence: Value, head: Value) -> Value:
-        return self.floats + (sequence * self.kv_heads + head) * self.capacity * self.head_size
-
-
-class SpotsCall(Call):
-    spots = RowsOf(I64)
-
-    def spot(self, row: Value) -> Spot:
-        return Spot(self.spots[row])
 
 
 class _Layer(Record):
@@ -64,6 +31,10 @@ class _Layer(Record):
     sinks = Field(FLOATS)
     scale = Field(F32)
     softcap = Field(F32)
+    cache_scales = Field(FLOATS)
+
+    def scales_of(self, part: int, head: Value, size: int) -> Value:
+        return self.cache_scales + (self.kv_heads * part + head) * size
 
 
 class _Append(SpotsCall):
@@ -84,6 +55,8 @@ class Layer:
     window: int | None
     softcap: float
     sinks: Floats | None
+    cache_bits: int
+    cache_scales: Floats | None  # [keys, then values][KV head][dimension]
 
     def steps(self, spots: Place, y: Place, q: Place, k: Place, v: Place) -> list[Step]:
         heads = self.heads
@@ -95,27 +68,30 @@ class Layer:
             sinks=self.sinks,
             scale=self.scale,
             softcap=self.softcap,
+            cache_scales=self.cache_scales,
         )
+        attending = jit.native(attend, heads.size, self.cache_bits, self.softcap > 0)
         return [
-            Step(jit.native(append, heads.size), settings, _Append.bind(spots=spots, k=k, v=v)),
-            Step(jit.native(attend, heads.size, self.softcap > 0), settings, _Attend.bind(spots=spots, q=q, y=y)),
+            Step(jit.native(append, heads.size, self.cache_bits), settings, _Append.bind(spots=spots, k=k, v=v)),
+            Step(attending, settings, _Attend.bind(spots=spots, q=q, y=y)),
         ]
 
 
-def append(b: Builder, size: int) -> None:
+def append(b: Builder, size: int, bits: int) -> None:
     def append_row(b: Builder, call: _Append, row: Value) -> None:
         layer = _Layer(call.settings)
         spot = call.spot(row)
         for part, new in enumerate((call.k[row], call.v[row])):
-            cache = Cache(spot.caches, layer.index * 2 + part)
+            cache = Cache.of(spot, layer.index * 2 + part)
             with b.loop(0, layer.kv_heads) as head:
-                cache.head(spot.sequence, head)[spot.position * size] = (new + head * size).load(size)
+                content = encoded((new + head * size).load(size), layer.scales_of(part, head, size), bits)
+                cache.head(spot, head)[spot.position * cache.row_bytes] = content
 
     call = _Append.parameter(b)
     each_row(b, call, call.rows, _Layer(call.settings).kv_heads * size, append_row)
 
 
-def attend(b: Builder, size: int, is_capped: bool) -> None:
+def attend(b: Builder, size: int, bits: int, is_capped: bool) -> None:
     """A task is one KV head for some rows. The last rows see the most, and so go first."""
     lanes = b.target.lanes
     call = _Attend.parameter(b)
@@ -134,125 +110,55 @@ def attend(b: Builder, size: int, is_capped: bool) -> None:
                     count = (last_query + 1 - query).min(2 * lanes)
                     for width in (lanes, 2 * lanes):
                         with b.when((count > width - lanes) & (count <= width)):
-                            _Queries(b, call, size, width, head, query, count).attend(is_capped)
+                            _attend_queries(b, call, (size, bits, is_capped), width, head, query, count)
                 first.value = row + 1
 
 
-class _Queries:
-    """Up to `width` queries on one head of one sequence. Query i is of row i // group."""
+def _attend_queries(
+    b: Builder, call: _Attend, kind: tuple[int, int, bool], width: int, kv_head: Value, first: Value, count: Value
+) -> None:
+    """They are of one sequence. Query i is of row i // group."""
+    size, bits, is_capped = kind
+    layer = _Layer(call.settings)
 
-    def __init__(
-        self, b: Builder, call: _Attend, size: int, width: int, head: Value, first: Value, count: Value
-    ) -> None:
-        self._b = b
-        self._call = call
-        self._layer = layer = _Layer(call.settings)
-        self._size = size
-        self._width = width
-        self._head = head
-        self._first = first
-        self._count = count
-        spot = call.spot(first // layer.group)
-        self._keys, self._values = (Cache(spot.caches, layer.index * 2 + i).head(spot.sequence, head) for i in range(2))
-        self._q = b.stack(F32, size * width)  # [dimension][query]
-        self._scores = b.stack(F32, (_SEGMENT + _SUMS) * width)  # [position][query]
-        self._sums = b.stack(F32, (width + _QUERIES_PER_SUM) * size)  # [query][dimension]
+    def row_and_head(lane: Value) -> tuple[Value, Value]:
+        query = first + lane.min(count - 1)  # Spare lanes repeat the last.
+        return query // layer.group, kv_head * layer.group + query % layer.group
 
-    def attend(self, is_capped: bool) -> None:
-        b = self._b
-        layer = self._layer
-        width = self._width
-        positions = b.stack(I32, width)
-        per_query = b.stack(F32, 2 * width)
-        self._load(positions, per_query)
-        own = positions.load(width)
-        best = b.variable(per_query.load(width))
-        total = b.variable((best.value > _LOWEST).select(b.constant(F32[width], 1), 0))
-        stop = positions[width - 1].to(I64) + 1
-        start = (positions[0].to(I64) + 1 - layer.window).max(0) // _SEGMENT * _SEGMENT
-        with b.loop(start, stop, _SEGMENT) as segment:
-            count = (stop - segment).min(_SEGMENT)
-            self._score(segment, count)
-            earlier = best.value
-            with b.loop(0, count) as key:
-                score = (self._scores + key * width).load(width)
-                if is_capped:
-                    score = ALL_FUNCTIONS["tanh"](score / layer.softcap) * layer.softcap
-                distance = own - (segment + key).to(I32)
-                seen = ((distance >= 0) & (distance < layer.window.to(I32))).select(score, _LOWEST)
-                self._scores[key * width] = seen
-                best.value = best.value.max(seen)
-            fading = numerics.exp(earlier - best.value)
-            per_query.store(fading)
-            total.value *= fading
-            with b.loop(0, count) as key:
-                score = (self._scores + key * width).load(width)
-                odds = score.eq(_LOWEST).select(b.constant(F32[width], 0), numerics.exp(score - best.value))
-                self._scores[key * width] = odds
-                total.value += odds
-            self._add_values(segment, count, per_query)
-        per_query.store(1 / total.value)
-        with b.loop(0, self._count) as lane:
-            row, head = self._row_and_head(lane)
-            self._call.y[row][head * self._size] = (self._sums + lane * self._size).load(self._size) * per_query[lane]
+    def segment_at(start: Value, length: Value) -> Segment:
+        def adjust(score: Value, key: Value) -> Value:
+            if is_capped:
+                score = ALL_FUNCTIONS["tanh"](score / layer.softcap) * layer.softcap
+            distance = own_positions - (start + key).to(I32)
+            return ((distance >= 0) & (distance < layer.window.to(I32))).select(score, UNSEEN)
 
-    def _row_and_head(self, lane: Value) -> tuple[Value, Value]:
-        """Spare lanes repeat the last query."""
-        query = self._first + lane.min(self._count - 1)
-        group = self._layer.group
-        return query // group, self._head * group + query % group
+        keys, values = (floats_at(part, start, length) for part in range(2))
+        return Segment(keys, values, size, size, adjust, prefetches=bits == FLOAT_BITS)
 
-    def _load(self, positions: Value, sinks: Value) -> None:
-        b = self._b
-        layer = self._layer
-        sinks.store(b.constant(F32[2 * self._width], _LOWEST))
-        with b.loop(0, self._width) as lane:
-            row, head = self._row_and_head(lane)
-            q = self._call.q[row] + head * self._size
-            scale = layer.scale
-            with b.loop(0, self._size) as dimension:
-                self._q[dimension * self._width + lane] = q[dimension] * scale
-            positions[lane] = self._call.spot(row).position.to(I32)
-            with b.when(layer.sinks.ne(0)):
-                sinks[lane] = layer.sinks[head]
-        with b.loop(0, self._count + (_QUERIES_PER_SUM - 1)) as lane:
-            self._sums[lane * self._size] = b.constant(F32[self._size], 0)
+    def floats_at(part: int, start: Value, length: Value) -> Value:
+        row_bytes = size * bits // 8
+        rows = cached[part] + start * row_bytes
+        if bits == FLOAT_BITS:
+            return rows.view(F32)
+        floats = b.stack(F32, SEGMENT * size)
+        with b.loop(0, length) as index:
+            floats[index * size] = decoded(rows + index * row_bytes, layer.scales_of(part, kv_head, size), bits, size)
+        return floats
 
-    def _score(self, segment: Value, count: Value) -> None:
-        b = self._b
-        size = self._size
-        width = self._width
-        together = min(_SUMS * b.target.lanes // width, 8)
-        with b.loop(0, count, together) as first:
-            keys = [self._keys + (segment + (first + i).min(count - 1)) * size for i in range(together)]
-            scores = [b.variable(b.constant(F32[width], 0)) for _ in keys]
-            with b.loop(0, size, _UNROLLED) as start:
-                ahead = (segment + first) * size + start * together
-                for line in range(0, _UNROLLED * together, CACHE_LINE // F32.nbytes):
-                    (self._keys + ahead + (2 * together * size + line)).prefetch()
-                    (self._values + ahead + line).prefetch(level=2)
-                for dimension in (start + i for i in range(_UNROLLED)):
-                    q = (self._q + dimension * width).load(width)
-                    for score, key in zip(scores, keys, strict=True):
-                        score.value = b.target.fma(q, key[dimension].splat(width), score.value)
-            for i, score in enumerate(scores):
-                self._scores[(first + i) * width] = score.value
+    def y(lane: Value) -> Value:
+        row, head = row_and_head(lane)
+        return call.y[row] + head * size
 
-    def _add_values(self, segment: Value, count: Value, fading: Value) -> None:
-        b = self._b
-        size = self._size
-        strip = _SUMS // _QUERIES_PER_SUM * b.target.lanes
-        with b.loop(0, self._count, _QUERIES_PER_SUM) as first:
-            lanes = [first + i for i in range(_QUERIES_PER_SUM)]
-            factors = [lane.min(self._width - 1) for lane in lanes]
-            for start in range(0, size, strip):
-                length = min(strip, size - start)
-                places = [self._sums + (lane * size + start) for lane in lanes]
-                sums = [b.variable(place.load(length) * fading[f]) for place, f in zip(places, factors, strict=True)]
-                with b.loop(0, count) as key:
-                    value = (self._values + ((segment + key) * size + start)).load(length)
-                    for total, lane in zip(sums, factors, strict=True):
-                        odds = self._scores[key * self._width + lane].splat(length)
-                        total.value = b.target.fma(odds, value, total.value)
-                for place, total in zip(places, sums, strict=True):
-                    place.store(total.value)
+    spot = call.spot(first // layer.group)
+    cached = [Cache.of(spot, layer.index * 2 + part).head(spot, kv_head) for part in range(2)]
+    queries = Queries(b, size, width, count)
+    positions = b.stack(I32, width)
+    with b.loop(0, width) as lane:
+        row, head = row_and_head(lane)
+        queries.set_query(lane, call.q[row] + head * size, layer.scale)
+        positions[lane] = call.spot(row).position.to(I32)
+        with b.when(layer.sinks.ne(0)):
+            queries.set_sink(lane, layer.sinks[head])
+    own_positions = positions.load(width)
+    oldest = (positions[0].to(I64) + 1 - layer.window).max(0)
+    queries.attend(oldest, positions[width - 1].to(I64) + 1, segment_at, y)

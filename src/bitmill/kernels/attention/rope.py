@@ -15,6 +15,7 @@ from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
 from bitmill.simd.types import F32
+from bitmill.simd.values import Value
 
 
 class _Call(Call):
@@ -39,16 +40,19 @@ def step(head_size: int, x: Place, rotations: Place, y: Place, *, interleaved: b
 def rotate(b: Builder, interleaved: bool) -> None:
     with row_function(b, _Call) as (call, row, columns):
         job = _Heads(call.settings)
-        half = job.half
-        cosines = call.rotations[row]
-        sines = cosines + half
+        angles = (call.rotations[row], call.rotations[row] + job.half)
         with b.loop(*columns, job.head_size) as head:
-            x = call.x[row] + head
-            y = call.y[row] + head
-            for i, lanes in each_vector(b, half, 1 if interleaved else LANES):
-                first, second = (i * 2, i * 2 + 1) if interleaved else (i, i + half)
-                low, high, cos, sin = (at.load(lanes) for at in (x + first, x + second, cosines + i, sines + i))
-                y[first] = low * cos - high * sin
-                y[second] = high * cos + low * sin
-            for i, lanes in each_vector(b, job.head_size - half * 2):
-                y[half * 2 + i] = (x + half * 2 + i).load(lanes)
+            rotate_head(b, call.x[row] + head, call.y[row] + head, job.head_size, angles, job.half, interleaved)
+
+
+def rotate_head(
+    b: Builder, x: Value, y: Value, size: Value, angles: tuple[Value, Value], half: Value, interleaved: bool
+) -> None:
+    cosines, sines = angles
+    for i, lanes in each_vector(b, half, 1 if interleaved else LANES):
+        first, second = (i * 2, i * 2 + 1) if interleaved else (i, i + half)
+        low, high, cos, sin = (at.load(lanes) for at in (x + first, x + second, cosines + i, sines + i))
+        y[first] = low * cos - high * sin
+        y[second] = high * cos + low * sin
+    for i, lanes in each_vector(b, size - half * 2):
+        y[half * 2 + i] = (x + half * 2 + i).load(lanes)

@@ -12,7 +12,9 @@ stays in the nearest cache while all the rows pass, a lane is a column, and noth
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from bitmill.kernels.attention.spots import Spot
 from bitmill.kernels.tokens import TokensCall
 from bitmill.kernels.vectors import each_vector
 from bitmill.quant.floats import Floats
@@ -24,7 +26,7 @@ from bitmill.simd import jit, numerics
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import CACHE_LINE, Field, Record
 from bitmill.simd.types import F32, FLOATS
-from bitmill.simd.values import Value
+from bitmill.simd.values import Operand, Value
 
 _WIDEST_STRIP = 32
 _CHAINS = 2  # Sums over the even and the odd rows of S are in flight together.
@@ -81,9 +83,13 @@ def step(
     D: Floats | None,
     limits: tuple[float, float],
     state_offset: int,
+    on_host: bool,
     **places: Place,
 ) -> Step:
-    """The step is Mamba-2 if it has `D`. Otherwise it is DeltaNet, and needs `beta` among the places."""
+    """The step is Mamba-2 if it has `D`. Otherwise it is DeltaNet, and needs `beta` among the places.
+
+    On a host, `tokens` are spots, and the offset is an index.
+    """
     settings = _Scan.fill(
         key_heads=heads.key_heads,
         value_heads=heads.value_heads,
@@ -98,7 +104,7 @@ def step(
         state_offset=state_offset,
     )
     return Step(
-        jit.native(scan, math.gcd(heads.value_size, _WIDEST_STRIP), D is None),
+        jit.native(scan, math.gcd(heads.value_size, _WIDEST_STRIP), D is None, on_host),
         settings,
         _Call.bind(**{"beta": places["dt"]} | places),
         scratch_per_row=2 * heads.value_heads * F32.nbytes,
@@ -106,7 +112,7 @@ def step(
     )
 
 
-def scan(b: Builder, width: int, is_delta: bool) -> None:
+def scan(b: Builder, width: int, is_delta: bool, on_host: bool) -> None:
     def find_gates(b: Builder, call: _Call, row: Value) -> None:
         job = _Scan(call.settings)
         decays, factors = call.gates(row)
@@ -123,43 +129,75 @@ def scan(b: Builder, width: int, is_delta: bool) -> None:
     strips = job.value_heads * job.value_size // width
     with parallel_rows(b, call, strips, call.rows * job.key_size * width, is_last=True) as (b, call, strip, _):
         with b.loop(0, call.rows) as row:
-            _advance(b, call, row, strip, width, is_delta)
+            _advance(
+                b,
+                call,
+                row,
+                strip,
+                width,
+                is_delta,
+                (_host_strip if on_host else _own_strip)(b, call, row, strip, width),
+            )
 
 
-def _advance(b: Builder, call: _Call, row: Value, strip: Value, width: int, is_delta: bool) -> None:
-    fma = b.target.fma
+class _Strip(NamedTuple):
+    """Some columns of S."""
+
+    before: Value
+    after: Value
+    stride: Operand
+    ahead: Value  # What is worth prefetching meanwhile.
+
+
+def _own_strip(b: Builder, call: _Call, row: Value, strip: Value, width: int) -> _Strip:
     job = _Scan(call.settings)
     token = call.token(row)
+    state = (token.state + job.state_offset).view(F32) + strip * job.key_size * width
+    with b.when(token.position.eq(0)), b.loop(0, job.key_size) as i:
+        state[i * width] = b.constant(F32[width], 0)
+    # With one row for each sequence, the state comes from memory, and its next strip is needed next.
+    is_last = call.token((row + 1).min(call.rows - 1)).state.ne(token.state) | row.eq(call.rows - 1)
+    return _Strip(state, state, width, state + is_last.select(job.key_size * width, 0))
+
+
+def _host_strip(b: Builder, call: _Call, row: Value, strip: Value, width: int) -> _Strip:
+    """A host keeps each head's S whole."""
+    job = _Scan(call.settings)
+    head_floats = job.key_size * job.value_size
+    before, after = Spot(call.tokens[row]).states(job.state_offset, job.value_heads * head_floats)
+
+    def start_of(strip: Value) -> Value:
+        return strip * width // job.value_size * head_floats + strip * width % job.value_size
+
+    return _Strip(before + start_of(strip), after + start_of(strip), job.value_size, before + start_of(strip + 1))
+
+
+def _advance(b: Builder, call: _Call, row: Value, strip: Value, width: int, is_delta: bool, state: _Strip) -> None:
+    fma = b.target.fma
+    job = _Scan(call.settings)
     size = job.key_size
     head = strip * width // job.value_size
     key_head = head // job.run % job.key_heads
     q, k = (each[row] + key_head * size for each in (call.q, call.k))
     v = (call.v[row] + strip * width).load(width)
     decay, factor = (gates[head] for gates in call.gates(row))
-    state = (token.state + job.state_offset).view(F32) + strip * size * width
-    with b.when(token.position.eq(0)), b.loop(0, size) as i:
-        state[i * width] = v.like(0)
 
     if is_delta:
         recalled = [b.variable(v.like(0)) for _ in range(_CHAINS)]
         with b.loop(0, size, _CHAINS) as first:
             for i, total in ((first + chain, total) for chain, total in enumerate(recalled)):
-                total.value = fma((state + i * width).load(width), k[i], total.value)
+                total.value = fma((state.before + i * state.stride).load(width), k[i], total.value)
         u = (v - (recalled[0].value + recalled[1].value) * decay) * factor
     else:
         u = v * factor
 
-    # With one row for each sequence, the state comes from memory, and its next strip is needed next.
-    ahead = state + (call.token((row + 1).min(call.rows - 1)).state.ne(token.state) | row.eq(call.rows - 1)).select(
-        size * width, 0
-    )
     outputs = [b.variable(v.like(0)) for _ in range(_CHAINS)]
     with b.loop(0, size, _CHAINS) as first:
-        for line in range(0, _CHAINS * width, CACHE_LINE // F32.nbytes):
-            (ahead + first * width + line).prefetch(level=2)
         for i, total in ((first + chain, total) for chain, total in enumerate(outputs)):
-            new = fma(u, k[i], (state + i * width).load(width) * decay)
-            state[i * width] = new
+            for line in range(0, width, CACHE_LINE // F32.nbytes):
+                (state.ahead + i * state.stride + line).prefetch(level=2)
+            new = fma(u, k[i], (state.before + i * state.stride).load(width) * decay)
+            state.after[i * state.stride] = new
             total.value = fma(new, q[i], total.value)
     y = outputs[0].value + outputs[1].value
     call.y[row][strip * width] = y if is_delta else fma(v, job.D[head], y)

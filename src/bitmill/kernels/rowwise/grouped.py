@@ -13,8 +13,8 @@ from bitmill.simd.types import F32
 
 class _Groups(Record):
     count = Field()
-    columns = Field()  # Of a group in x.
-    stride = Field()  # These two place it in y.
+    columns = Field()  # Of a group in x, or of its part that is taken.
+    stride = Field()  # These two place the narrower's group in the wider.
     offset = Field()
 
 
@@ -31,15 +31,24 @@ def copy_step(groups: int, offset: int, x: Place, y: Place) -> Step:
     """Each group of x goes into the same group of y, from its column `offset` on."""
     assert offset + x.width // groups <= y.width // groups
     settings = _Groups.fill(count=groups, columns=x.width // groups, stride=y.width // groups, offset=offset)
-    return alone(RowStep(jit.native(copy), settings, _Copy.bind(x=x, y=y), [y], x.width // 2))
+    return alone(RowStep(jit.native(copy, False), settings, _Copy.bind(x=x, y=y), [y], x.width // 2))
 
 
-def copy(b: Builder) -> None:
+def take_step(groups: int, offset: int, x: Place, y: Place) -> Step:
+    """Each group of y is the same group of x, from its column `offset` on."""
+    assert offset + y.width // groups <= x.width // groups
+    settings = _Groups.fill(count=groups, columns=y.width // groups, stride=x.width // groups, offset=offset)
+    return alone(RowStep(jit.native(copy, True), settings, _Copy.bind(x=x, y=y), [y], y.width // 2))
+
+
+def copy(b: Builder, from_wider: bool) -> None:
     with row_function(b, _Copy) as (call, row, _):
         job = _Groups(call.settings)
         with b.loop(0, job.count) as group:
-            x = call.x[row] + group * job.columns
-            y = call.y[row] + (group * job.stride + job.offset)
+            in_narrower = group * job.columns
+            in_wider = group * job.stride + job.offset
+            x = call.x[row] + (in_wider if from_wider else in_narrower)
+            y = call.y[row] + (in_narrower if from_wider else in_wider)
             for i, lanes in each_vector(b, job.columns):
                 y[i] = (x + i).load(lanes)
 

@@ -67,7 +67,7 @@ def write(path: Path, roots: list[Memory]) -> Image:
             kinds[first + index] = _FUNCTION if offset is None else _OFFSET
             words[first + index] = functions.setdefault(address, len(functions)) if offset is None else offset
     with path.open("wb") as file:
-        for array in (words, kinds, *arrays):
+        for array in (words.view(np.uint8), kinds, *arrays):
             file.write(array.reshape(-1).view(np.uint8).data)
             file.write(bytes(-array.nbytes % CACHE_LINE))
     content = np.memmap(path, mode="r")

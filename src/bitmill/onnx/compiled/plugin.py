@@ -13,9 +13,9 @@ from bitmill.onnx.calling import NativeApi, give_null, nothing
 from bitmill.onnx.compiled import cpu_features
 from bitmill.onnx.compiled.image import Image, checksum
 from bitmill.onnx.compiled.libc import addresses, libc, text
-from bitmill.onnx.regions.run import Fused, Port
+from bitmill.onnx.regions.records import Fused, Port
 from bitmill.onnx.runner import Runner
-from bitmill.runtime.pool import MAX_THREADS
+from bitmill.runtime.workers import MAX_THREADS
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
 from bitmill.simd.target import Target

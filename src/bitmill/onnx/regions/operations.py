@@ -5,7 +5,10 @@ from typing import Any
 
 from bitmill.graph.operations import Operation
 from bitmill.kernels.attention.pages import Heads
+from bitmill.kernels.recurrent.scan import ScanHeads
 from bitmill.onnx.graph_view import Node
+
+HEAD_MULTIPLE = 8  # Of the size of attention's heads.
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,9 +20,10 @@ class Gather(Operation):
 
 @dataclass(frozen=True)
 class RopeTables:
-    cosines: str  # A constant, as [position][pair].
+    cosines: str  # [position][pair]
     sines: str
     by_ids: bool  # Whether positions are an input of the graph, and not places in the cache.
+    axes: tuple[int, ...] = ()  # For M-RoPE: the axis of the position ids that each pair follows.
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,16 +36,62 @@ class TableRope(Operation):
 
 
 @dataclass(frozen=True, eq=False)
-class GroupQuery(Operation):
-    """Causal attention of q, k and v, on a cache that the caller holds."""
+class BiasedLayerNorm(Operation):
+    weights: str
+    epsilon: float
+    bias: str | None
+
+
+@dataclass(frozen=True, eq=False)
+class Bidirectional(Operation):
+    """An encoder's attention of q, k and v."""
+
+    head_size: int
+    scale: float
+    is_masked: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Stateful(Operation):
+    """An operation on tensors that the host holds from one run to the next."""
+
+    past: tuple[str, ...]
+    present: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupQuery(Stateful):
+    """Causal attention of q, k and v, on a cache of keys and one of values."""
 
     heads: Heads
     scale: float
     window: int | None
     softcap: float
     sinks: str | None
-    past: tuple[str, str]  # Keys and values.
-    present: tuple[str, str]
+    evicts: bool  # Whether its caches drop what has left the window.
+    cache_bits: int
+    cache_scales: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Recurrence(Stateful):
+    shape: tuple[int, ...]  # Of one sequence's state.
+
+
+@dataclass(frozen=True, eq=False)
+class CausalConv(Recurrence):
+    weights: str
+    bias: str | None
+    function: str
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule(Recurrence):
+    """Gated DeltaNet, from the inputs of `Scan`."""
+
+    heads: ScanHeads
+    A: str
+    dt_bias: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,3 +101,5 @@ class MoeNode(Operation):
     node: Node
     constants: dict[str, str]  # By the operator's names for them.
     attributes: dict[str, Any]
+    by_sigmoids: bool = False  # Whether they take the place of the node's own softmax.
+    bias: str | None = None  # What is added to those, to choose the experts.

@@ -6,8 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.graph.operations import Rows
-from bitmill.onnx.graph_view import FLOAT32, Node, View
+from bitmill.onnx.graph_view import FLOAT32, INT32, INT64, Node, View
 from bitmill.onnx.regions.region import Region, RegionValue, Unsupported
+from bitmill.onnx.regions.terms import Constant, Flat, Heads, Outside
+
+_MAX_LISTED = 8
 
 
 class NodeReader:
@@ -31,6 +34,7 @@ class NodeReader:
         if name == region.origin and not region.nodes and columns and self.view.types.get(name, FLOAT32) == FLOAT32:
             region.rows = region.rows or region.new_rows(columns)
             region.values[name] = RegionValue(region.rows)
+        self.require(name not in region.terms, "what its input is made of")
         if name not in region.values:
             is_other = self.view.types.get(name, FLOAT32) != FLOAT32
             raise Unsupported("it is not in float32" if is_other else "an input of it comes from ONNX Runtime's nodes")
@@ -40,6 +44,25 @@ class NodeReader:
         value = self.value(index, columns)
         self.require(value.form in forms and columns in (None, value.rows.columns), "the shape of its input")
         return value.rows
+
+    def operand(self, index: int) -> Any:
+        """Returns an input as a `Term` holds it."""
+        name = self._name(index)
+        if name in self.region.terms:
+            return self.region.terms[name]
+        if value := self.region.values.get(name):
+            forms = {"": value.rows, "flat": Flat(value.rows), "heads": Heads(value.rows, value.group)}
+            return forms.get(value.form, value)
+        if not self.is_constant(index):
+            self.require(name not in self._dependent, "an input that comes from ONNX Runtime's nodes")
+            return Outside(name)
+        if self.view.types.get(name) in (FLOAT32, INT32, INT64):
+            array = self.constant(index)
+            if array.dtype.kind == "i" and array.ndim <= 1 and array.size <= _MAX_LISTED:
+                return array.tolist()
+            if array.shape in ((), (1,)):
+                return array.item()
+        return Constant(name)
 
     def is_constant(self, index: int) -> bool:
         return self.node.input(index) in self.view.constants
@@ -93,7 +116,10 @@ class NodeReader:
 
     def require(self, condition: bool, what: str) -> None:
         if not condition:
-            raise Unsupported(f"bitmill does not take {what}")
+            raise self.refusal(what)
+
+    def refusal(self, what: str) -> Unsupported:
+        return Unsupported(f"bitmill does not take {what}")
 
     def finish(self) -> None:
         self.require(not self._unread_inputs, f"its input {min(self._unread_inputs, default=0)}")

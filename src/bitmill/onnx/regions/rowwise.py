@@ -1,31 +1,66 @@
 """The operators that work on each row by itself, with no matrix."""
 
+import math
 from collections.abc import Callable
 
 from bitmill.graph import operations as ops
 from bitmill.graph.operations import Rows
 from bitmill.kernels.rowwise.activation import Activation
+from bitmill.onnx.regions.operations import BiasedLayerNorm
 from bitmill.onnx.regions.reading import NodeReader
+
+_AGAINST_ZERO = 1e-37  # An epsilon that changes nothing, but leaves a row of zeros as it is.
 
 
 def rms_norm(r: NodeReader) -> None:
     r.only(axis=(-1,), stash_type=(1,))
     size = len(r.floats(1, rank=1))
     x = r.value(0, size)
-    r.require(x.form in ("", "groups") and (x.group or x.rows.columns) == size, "weights that are broadcast")
+    r.require(x.form in ("", "groups", "heads") and (x.group or x.rows.columns) == size, "weights that are broadcast")
     r.give(_normalized(r, x.rows, 1, r.attribute("epsilon", 1e-5), x.group or None), form=x.form, group=x.group)
 
 
+def l2_norm(r: NodeReader) -> None:
+    r.only(axis=(-1,), p=(2,))
+    x = r.value(0)
+    r.require(x.form in ("", "groups", "heads"), "the shape of its input")
+    size = x.group or x.rows.columns
+    y = r.region.add(ops.RmsNorm, [x.rows], x.rows.columns, None, _AGAINST_ZERO, size, size**-0.5, True)
+    r.give(y, form=x.form, group=x.group)
+
+
 def skip_rms_norm(r: NodeReader) -> None:
+    total = _skip_sum(r, bias=3)
+    r.give(_normalized(r, total, 2, r.attribute("epsilon", 1e-12), None))
+    r.give(total, 3)
+
+
+def layer_norm(r: NodeReader) -> None:
+    r.only(axis=(-1,), stash_type=(1,))
+    r.give(_layer_normalized(r, r.rows(0, len(r.floats(1, rank=1))), 1, r.attribute("epsilon", 1e-5)))
+
+
+def skip_layer_norm(r: NodeReader) -> None:
+    total = _skip_sum(r, bias=4)
+    r.give(_layer_normalized(r, total, 2, r.attribute("epsilon", 1e-12)))
+    r.give(total, 3)
+
+
+def _skip_sum(r: NodeReader, bias: int) -> Rows:
     size = len(r.floats(2, rank=1))
     r.require(bool(r.region.nodes), "a sum of ONNX Runtime's own results")
     x, skip = r.rows(0, size), r.rows(1, size)
-    if r.node.input(3):  # It joins the matrix that made one of the two.
+    if r.node.input(bias):  # It joins the matrix that made one of the two.
         is_in_x = isinstance(r.region.makers.get(x), ops.MatMul)
-        x, skip = (_with_bias(r, x, 3), skip) if is_in_x else (x, _with_bias(r, skip, 3))
-    total = _sum(r, x, skip)
-    r.give(_normalized(r, total, 2, r.attribute("epsilon", 1e-12), None))
-    r.give(total, 3)
+        x, skip = (_with_bias(r, x, bias), skip) if is_in_x else (x, _with_bias(r, skip, bias))
+    return _sum(r, x, skip)
+
+
+def _layer_normalized(r: NodeReader, x: Rows, weights: int, epsilon: float) -> Rows:
+    """The bias is the next input."""
+    bias = r.node.input(weights + 1) or None
+    r.require(not bias or len(r.floats(weights + 1, rank=1)) == x.columns, "a bias that is broadcast")
+    return r.region.add(BiasedLayerNorm, [x], x.columns, r.constant_name(weights), epsilon, bias)
 
 
 def _normalized(r: NodeReader, x: Rows, weights: int, epsilon: float, group: int | None) -> Rows:
@@ -36,7 +71,8 @@ def add(r: NodeReader) -> None:
     if constant := [index for index in range(2) if r.is_constant(index)]:
         r.give(_with_bias(r, r.rows(1 - constant[0]), constant[0]))
     else:
-        r.give(_sum(r, *_two_alike(r)))
+        first = r.rows(0)
+        r.give(_sum(r, first, r.rows(1, first.columns)))
 
 
 def _sum(r: NodeReader, one: Rows, other: Rows) -> Rows:
@@ -55,26 +91,43 @@ def _with_bias(r: NodeReader, x: Rows, index: int) -> Rows:
     return region.add(ops.MatMul, linear.inputs, x.columns, region.named(matrix._replace(bias=r.constant_name(index))))
 
 
+def gated_add(r: NodeReader) -> None:
+    x = r.rows(0)
+    r.give(_sum(r, x, r.region.add(ops.Weigh, [r.rows(1, x.columns), r.rows(2, 1)], x.columns)))
+
+
 def mul(r: NodeReader) -> None:
-    region = r.region
     if constant := [index for index in range(2) if r.is_constant(index)]:
-        r.give(_activated(r, r.rows(1 - constant[0]), "identity", scale=r.number(constant[0])))
+        r.give(_scaled(r, r.rows(1 - constant[0]), r.number(constant[0])))
         return
-    pair = _two_alike(r)
+    form = r.value(0).form
+    r.require(form in ("", "transposed"), "the shape of its input")
+    first = r.rows(0, forms=(form,))
+    r.give(_product(r, (first, r.rows(1, first.columns, forms=(form,)))), form=form)
+
+
+def div(r: NodeReader) -> None:
+    x = r.rows(0)
+    r.require(r.is_constant(1) and r.number(1) != 0, "a divisor that is not one number")
+    r.give(_scaled(r, x, 1 / r.number(1)))
+
+
+def _scaled(r: NodeReader, x: Rows, factor: float) -> Rows:
+    match r.region.makers.get(x):
+        case ops.Activate((inner,), function=function, slope=slope, scale=scale) if math.frexp(factor)[0] == 0.5:
+            return _activated(r, inner, function, slope, scale * factor)  # A power of two changes no rounding.
+    return _activated(r, x, "identity", scale=factor)
+
+
+def _product(r: NodeReader, pair: tuple[Rows, Rows]) -> Rows:
+    region = r.region
     for gate, up in (pair, pair[::-1]):
         match region.makers.get(gate):
             case ops.Activate((x,), function="sigmoid", slope=1, scale=1) if x is up:
-                r.give(_activated(r, x, "silu"))
-                return
+                return _activated(r, x, "silu")
             case ops.Activate((x,), function=function, slope=1, scale=1):
-                r.give(region.add(ops.Glu, [x, up], up.columns, Activation(function)))
-                return
-    r.give(region.add(ops.Glu, pair, pair[0].columns, Activation("identity")))
-
-
-def _two_alike(r: NodeReader) -> tuple[Rows, Rows]:
-    first = r.rows(0)
-    return first, r.rows(1, first.columns)
+                return region.add(ops.Glu, [x, up], up.columns, Activation(function))
+    return region.add(ops.Glu, pair, pair[0].columns, Activation("identity"))
 
 
 def activation(function: str) -> Callable[[NodeReader], None]:
@@ -103,48 +156,6 @@ def clip(r: NodeReader) -> None:
     x = r.rows(0)
     r.require(r.is_constant(1) and r.is_constant(2) and -r.number(1) == r.number(2) > 0, "limits that are not opposite")
     r.give(r.region.add(ops.Clip, [x], x.columns, r.number(2)))
-
-
-def identity(r: NodeReader) -> None:
-    r.give(r.rows(0))
-
-
-def reshape(r: NodeReader) -> None:
-    """Takes a Reshape into heads for their norm and back, or into a matrix for a router."""
-    x = r.value(0)
-    r.only(allowzero=(0,))
-    r.require(r.is_constant(1), "a shape that is found at run time")
-    columns = x.rows.columns
-    match x.form, r.constant(1).tolist():
-        case "", [-1, last] if last == columns:
-            r.give(x.rows, form="flat")
-        case "", [0, -1, int(size)] | [0, 0, -1, int(size)] if size > 0 and columns % size == 0:
-            r.share("rank", 3)
-            r.give(x.rows, form="groups", group=size)
-        case "groups", shape if shape == [0, -1, columns] or (shape == [0, 0, -1] and _keeps_tokens_apart(r)):
-            r.give(x.rows)
-        case _:
-            r.require(False, "this shape")
-
-
-def _keeps_tokens_apart(r: NodeReader) -> bool:
-    """Whether the reshape into groups kept the axis of tokens."""
-    name = r.node.inputs[0]
-    for node in reversed(r.region.nodes):
-        if name in node.outputs:
-            if node.operator == "Reshape":
-                return len(r.view.constants[node.inputs[1]]()) == 4
-            name = node.inputs[0]
-    return False
-
-
-def flatten(r: NodeReader) -> None:
-    x = r.rows(0)
-    r.only(axis=(2, -1))
-    r.require("axis" in r.node.attributes, "axis=1")
-    if r.attribute("axis") == 2:
-        r.share("rank", 3)
-    r.give(x, form="flat")
 
 
 def softmax(r: NodeReader) -> None:

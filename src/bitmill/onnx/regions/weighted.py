@@ -7,8 +7,9 @@ import numpy as np
 
 from bitmill.base import checks
 from bitmill.graph import operations as ops
-from bitmill.onnx.graph_view import FLOAT32, INT32, INT64, UINT8
+from bitmill.onnx.graph_view import FLOAT32, INT4, INT32, INT64, UINT4, UINT8
 from bitmill.onnx.regions.operations import Gather, MoeNode
+from bitmill.onnx.regions.patterns import sigmoid_routing
 from bitmill.onnx.regions.reading import NodeReader
 from bitmill.onnx.regions.region import NodeMatrix
 from bitmill.onnx.tensors import nbits, qmoe
@@ -49,10 +50,10 @@ def gather_block_quantized(r: NodeReader) -> None:
     bits = r.attribute("bits", 4)
     block_size = r.attribute("block_size", 128)
     r.only(gather_axis=(0, -2), quantize_axis=(1, -1))
-    r.require(r.view.types.get(r.node.input(0)) == UINT8 and bits in (2, 4, 8), "a table that is not packed in uint8")
+    kind = r.view.types.get(r.node.input(0))
+    r.require((kind == UINT8 and bits in (2, 4, 8)) or (kind in (INT4, UINT4) and bits == 4), "a table of this type")
     r.require(r.view.types.get(r.node.input(2)) == FLOAT32, "scales that are not float32")
-    r.require(r.region.origin == r.node.input(1) and r.view.types.get(r.region.origin) in (INT32, INT64), "its indices")
-    r.from_outside(1, r.view.types[r.region.origin])
+    _require_ids(r)
     shape = r.constant(0).shape
     r.require(len(shape) == 2 and 0 < shape[0] <= checks.MAX_OUTPUTS, "a table of this shape")
     columns = shape[1] * 8 // bits
@@ -64,6 +65,10 @@ def gather_block_quantized(r: NodeReader) -> None:
     def read() -> Quantized:
         codes = r.constant(0).reshape(shape[0], columns // block_size, -1)
         zeros = r.constant(3) if has_zeros else None
+        if kind == INT4:  # Adding 8 to a signed nibble flips its top bit.
+            codes, zeros = codes ^ 0x88, None if zeros is None else zeros ^ 0x88
+        elif kind == UINT4 and zeros is None:
+            zeros = np.zeros_like(r.constant(2))
         return nbits.read_nbits(
             codes, r.constant(2), zeros, None, K=columns, N=shape[0], block_size=block_size, bits=bits
         )
@@ -72,10 +77,27 @@ def gather_block_quantized(r: NodeReader) -> None:
     r.give(r.region.add(Gather, [], columns, r.region.named(NodeMatrix(r.node, read))))
 
 
+def gather(r: NodeReader) -> None:
+    """Takes an embedding in floats. A session does not, since ONNX Runtime maps it and reads only the rows it needs."""
+    r.only(axis=(0,))
+    _require_ids(r)
+    columns = r.floats(0, rank=2).shape[1]
+    r.give(r.region.add(Gather, [], columns, r.region.named(NodeMatrix(r.node, partial(r.constant, 0)))))
+
+
+def _require_ids(r: NodeReader) -> None:
+    r.require(r.region.origin == r.node.input(1) and r.view.types.get(r.region.origin) in (INT32, INT64), "its indices")
+    r.from_outside(1, r.view.types[r.region.origin])
+
+
 def mixture(r: NodeReader) -> None:
     roles = qmoe.INPUTS if r.node.operator == "QMoE" else qmoe.FLOAT_INPUTS
     x = r.rows(0)
-    logits = r.rows(1, forms=("", "flat"))
+    sigmoids = sigmoid_routing(r, r.operand(1), r.attribute("k", 1))
+    logits, bias = sigmoids or (r.rows(1, forms=("", "flat")), None)
+    if sigmoids:
+        r.only(use_sparse_mixer=(0,))
+        r.require(r.attribute("normalize_routing_weights") == 1 and not r.node.input(_ROUTER_WEIGHTS), "this routing")
     attributes = {name: r.attribute(name) for name in qmoe.ATTRIBUTES if name in r.node.attributes}
     if r.node.operator == "MoE":  # ONNX Runtime ignores it, and nothing would say that bitmill does not.
         r.only(use_sparse_mixer=(0,), swiglu_limit_after_activation=(0,))
@@ -86,4 +108,4 @@ def mixture(r: NodeReader) -> None:
     connected = {role: index for index, role in enumerate(roles) if r.node.input(index)}
     constants = {role: r.constant_name(index) for role, index in connected.items() if role not in qmoe.ACTIVATIONS}
     r.changes["has_weights"] = True
-    r.give(r.region.add(MoeNode, [x, logits], x.columns, r.node, constants, attributes))
+    r.give(r.region.add(MoeNode, [x, logits], x.columns, r.node, constants, attributes, bool(sigmoids), bias))

@@ -1,6 +1,6 @@
 """Whole models in onnxruntime-genai, with and without bitmill. Needs the `oracle` extra.
 
-python benchmarks/onnx_model.py [--write] FOLDER [LABEL=GENAI_FOLDER ...]
+python benchmarks/genai.py [--write] FOLDER [LABEL=GENAI_FOLDER ...]
 
 SmolLM2 is exported into FOLDER by genai's own builder, unless it is there already.
 """
