@@ -6,6 +6,7 @@ TEXT has a paragraph on each line, as WikiText does. The peers sort by length, w
 """
 
 import os
+import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from bitmill.checkpoints.store.hub import locate
 from bitmill.cli.bench.timing import wait_for_quiet
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
-EXPORTED = ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx")
+EXPORTED = "Xenova/all-MiniLM-L6-v2"
 LONGEST = 256
 PARAGRAPHS = 1000
 BATCHES = (1, 4, 16, 32)
@@ -33,10 +34,12 @@ THREADS = 2
 ROUNDS = 3
 
 
-def onnx_runtime():
+def onnx_runtime(model, *, registered=False):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(hf_hub_download(*EXPORTED), options)
+    if registered:
+        bitmill.onnx.register(options)
+    session = onnxruntime.InferenceSession(model, options)
     tokenizer = tokenizers.Tokenizer.from_file(str(locate(MODEL) / "tokenizer.json"))
     tokenizer.no_padding()
     tokenizer.enable_truncation(LONGEST)
@@ -71,12 +74,16 @@ def at_its_best(embed, texts):
     return partial(embed, texts, batch_size=BATCHES[np.median(seconds, axis=0).argmin()])
 
 
-def compare(texts):
+def compare(texts, folder):
+    floats, int8 = (hf_hub_download(EXPORTED, f"onnx/{name}.onnx") for name in ("model", "model_quantized"))
+    bitmill.quantize_model(floats, blocks := folder / "model.onnx")
     bitmill.set_num_threads(THREADS)
     torch.set_num_threads(THREADS)
     contenders = {
         "bitmill, 8 bits": partial(bitmill.load_encoder(MODEL).embed, texts),
-        "ONNX Runtime, int8": at_its_best(onnx_runtime(), texts),
+        "ONNX Runtime with bitmill, 8 bits": at_its_best(onnx_runtime(blocks, registered=True), texts),
+        "ONNX Runtime, 8 bits": at_its_best(onnx_runtime(blocks), texts),
+        "ONNX Runtime, int8": at_its_best(onnx_runtime(int8), texts),
         "sentence-transformers, float32": at_its_best(SentenceTransformer(str(locate(MODEL))).encode, texts),
     }
     seconds = {name: [] for name in contenders}
@@ -103,7 +110,8 @@ def main():
     arguments = parser.parse_args()
     lines = map(str.strip, arguments.text.read_text(encoding="utf-8-sig").splitlines())
     texts = [line for line in lines if line and not line.startswith("=")][:PARAGRAPHS]
-    report.deliver("embed", compare(texts), "onnxruntime", arguments.write)
+    with tempfile.TemporaryDirectory() as folder:
+        report.deliver("embed", compare(texts, Path(folder)), "onnxruntime", arguments.write)
 
 
 if __name__ == "__main__":

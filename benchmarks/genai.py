@@ -2,7 +2,7 @@
 
 python benchmarks/genai.py [--write] FOLDER [LABEL=GENAI_FOLDER ...]
 
-SmolLM2 is exported into FOLDER by genai's own builder, unless it is there already.
+The models are exported into FOLDER, unless they are there already: SmolLM2 by genai's own builder, and Granite by bitmill.
 """
 
 import json
@@ -22,10 +22,12 @@ import report
 from onnx import numpy_helper
 
 import bitmill
+from bitmill.checkpoints.store.hub import locate
 from bitmill.cli.bench.timing import wait_for_quiet
 from bitmill.onnx.tensors.nbits import read_nbits, write_nbits
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL, LARGE = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "1.7B"))
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 THREADS = 2
 PROMPT = 256
 ANSWER = 48
@@ -33,12 +35,12 @@ ROUNDS = 5
 IDS = np.random.default_rng(0).integers(100, 40000, PROMPT + ANSWER).astype(np.int32)
 
 
-def export(folder):
+def export(model, folder, *options):
     if not (folder / "model.onnx").exists():
-        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", MODEL, "-p", "int4", "-e", "cpu"]
-        subprocess.run(
-            [*builder, "-o", folder, "-c", folder / "cache", "--extra_options", "hf_token=false"], check=True
-        )
+        builder = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-i", locate(model), "-p", "int4"]
+        places = ["-o", folder, "-c", folder / "cache"]
+        subprocess.run([*builder, "-e", "cpu", *places, "--extra_options", "hf_token=false", *options], check=True)
+    return folder
 
 
 def rewritten(folder, destination, change):
@@ -111,10 +113,18 @@ def main():
     parser.add_argument("folder", type=Path)
     parser.add_argument("others", nargs="*")
     arguments = parser.parse_args()
-    export(four := arguments.folder / "4-bit")
+    four = export(SMALL, arguments.folder / "4-bit")
+    if not (granite := arguments.folder / "granite").exists():
+        bitmill.quantize_model(GRANITE, granite / "model.onnx")
     two = rewritten(four, arguments.folder / "2-bit", to_two_bits)
     lut = {"mlas.use_lut_gemm": "1"}
-    models = [("SmolLM2, 4 bits", four, {}), ("SmolLM2, 2 bits, LUT on", two, lut)]
+    models = [
+        ("SmolLM2-135M, 4 bits", four, {}),
+        ("The same, with a pruned head", export(SMALL, arguments.folder / "pruned", "prune_lm_head=true"), {}),
+        ("SmolLM2-135M, 2 bits, LUT on", two, lut),
+        ("SmolLM2-1.7B, 4 bits", export(LARGE, arguments.folder / "big"), {}),
+        ("Granite, 4 bits", granite, {}),
+    ]
     models += [(label, Path(folder), lut) for label, _, folder in (each.rpartition("=") for each in arguments.others)]
     rows = (whole_model(name, folder, **options) for name, folder, options in models)
     report.deliver("onnx model", rows, "onnxruntime-genai", arguments.write)

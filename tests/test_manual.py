@@ -1,5 +1,6 @@
 import re
 import shlex
+import sys
 from pathlib import Path
 
 import manual
@@ -9,6 +10,7 @@ import pytest
 import summary
 import typer
 from calibrating import write_text
+from onnx_nets import Net
 from ort_oracle import nbits_case, one_node
 from serving import serving
 from starlette.testclient import TestClient
@@ -43,6 +45,18 @@ def test_the_api_page():
 def test_the_onnx_page(onnx_case):
     names = manual.run(*(block for block in manual.examples("docs/onnx.md") if "genai" not in block))
     assert error(names["session"].run(None, onnx_case[0])[0], onnx_case[1]) < 2e-6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="compiles only there")
+def test_the_onnx_pages_commands(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    net = Net(x=np.ones((1, 32), np.float32))
+    onnx.save(net.model(net("MatMul", "x", net.floats(32, 32))), "model.onnx")
+    for command in manual.examples("docs/onnx.md", "sh"):
+        assert CliRunner().invoke(app, shlex.split(command)[1:], catch_exceptions=False).exit_code == 0
+    assert set(re.findall(r"^\| `(\w+\.(?:onnx|bitmill|so))`", manual.text_of("docs/onnx.md"), re.MULTILINE)) == {
+        file.name for file in Path("compiled").iterdir()
+    }
 
 
 def test_the_quantizing_page(tmp_path, monkeypatch, one_thread):
@@ -99,7 +113,7 @@ def test_links_flags_and_files_exist(page):
     group = typer.main.get_command(app)
     parameters = [parameter for command in (group, *group.commands.values()) for parameter in command.params]
     flags = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)} | {"--help", "--write"}
-    assert set(re.findall(r"`(--[a-z-]+)", text)) <= flags
+    assert set(re.findall(r"`(--[a-z_-]+)", text)) <= flags | {"--extra_options"}  # Of genai's builder.
     for file in re.findall(r"`([\w/]+/\w+\.py)`", text):
         assert (manual.ROOT / file).exists() or (manual.ROOT / "src/bitmill" / file).exists(), file
 

@@ -7,76 +7,15 @@ import numpy as np
 import onnxruntime
 import ort_oracle
 import pytest
-from onnx import helper, numpy_helper
-from ort_oracle import nbits_case, qmoe_case, to_model, value_info
+from onnx_nets import VERSION, Net, attend, attention_net, empty
+from ort_oracle import nbits_case, qmoe_case
 from ort_sessions import hooked, session
 from support import error, gaussian, same_bits
 
 import bitmill
 from bitmill.onnx import placement, provider
 
-VERSION = int(onnxruntime.__version__.split(".")[1])
 pytestmark = pytest.mark.skipif(VERSION < 24, reason="takes no plugin providers")
-STANDARD = [
-    "Add",
-    "Mul",
-    "Sigmoid",
-    "Tanh",
-    "Relu",
-    "Gelu",
-    "Clip",
-    "Reshape",
-    "Flatten",
-    "Softmax",
-    "MatMul",
-    "Neg",
-    "SimplifiedLayerNormalization",
-]
-
-
-class Net:
-    """Arrays become constants, and a node's name is that of its first output."""
-
-    def __init__(self, **feed):
-        self.feed, self.nodes, self.constants, self.rng = feed, [], [], np.random.default_rng(0)
-
-    def __call__(self, operator, *inputs, outputs=None, **attributes):
-        outputs = outputs or [f"{operator}{len(self.nodes)}"]
-        domain = "" if operator in STANDARD else "com.microsoft"
-        names = list(map(self._name, inputs))
-        self.nodes.append(helper.make_node(operator, names, outputs, outputs[0], domain=domain, **attributes))
-        return outputs[0]
-
-    def _name(self, given):
-        if given is None or isinstance(given, str):
-            return given or ""
-        self.constants.append(numpy_helper.from_array(np.asarray(given), f"constant{len(self.constants)}"))
-        return self.constants[-1].name
-
-    def project(self, x, inputs, outputs):
-        tensors, attributes, _ = nbits_case(self.rng, 1, outputs, inputs, 32, 4)
-        return self("MatMulNBits", x, tensors["B"], tensors["scales"] / np.float32(inputs**0.5 / 3), **attributes)
-
-    def floats(self, *shape):
-        return gaussian(self.rng, *shape)
-
-    def model(self, *outputs):
-        declared = [value_info(name, array) for name, array in self.feed.items()]
-        results = [value_info(name, np.float32(0)) for name in outputs]
-        return to_model(helper.make_graph(self.nodes, "net", declared, results, self.constants))
-
-    def sessions(self, *outputs, stays=()):
-        model = self.model(*outputs)
-        ours = session(model)
-        placements = bitmill.onnx.placements(ours)
-        assert sorted(each.operator for each in placements if each.reason or not each.kernel) == sorted(stays)
-        return ours, session(model, ort_oracle.options())
-
-    def check(self, *outputs, stays=()):
-        for found, expected in zip(
-            *(each.run(None, self.feed) for each in self.sessions(*outputs, stays=stays)), strict=True
-        ):
-            assert found.shape == expected.shape and error(found, expected) < 1e-5
 
 
 @pytest.fixture
@@ -106,6 +45,75 @@ def test_rms_norms(net, bias, gives_sum):
     inputs = [change, "x", net.floats(64), *[net.floats(64)] * bias]
     net("SkipSimplifiedLayerNormalization", *inputs, outputs=outputs, epsilon=0.2)
     net.check(*filter(None, outputs))
+
+
+def test_layer_norms_and_splits(net):
+    y = net("LayerNormalization", net.project("x", 64, 64), net.floats(64), net.floats(64), epsilon=0.1)
+    net("SkipLayerNormalization", net.project(y, 64, 64), y, *net.floats(3, 64), outputs=["z", "", "", "sum"])
+    net("Split", "z", [16, 48], axis=-1, outputs=["first", "rest"])
+    net("Split", net("Reshape", y, [0, 0, 4, 16]), axis=-1, num_outputs=2, outputs=["low", "high"])
+    high = net("Reshape", net("LpNormalization", "high"), [0, 0, -1])
+    net.check("sum", "first", net("Div", "rest", np.float32(3)), high)
+
+
+@pytest.mark.skipif(VERSION < 32, reason="has no recurrent operators")
+def test_recurrent_layers_have_the_same_bits_however_a_text_is_cut(net):
+    states = {"taps": net.floats(2, 96, 3), "state": net.floats(2, 4, 8, 16)}
+    net.feed |= states
+    across = net("Transpose", net.project("x", 64, 96), perm=[0, 2, 1])
+    weights = (net.floats(96, 1, 4), net.floats(96))
+    net("CausalConvWithState", across, *weights, "taps", outputs=["mixed", "new_taps"], activation="silu")
+    net("Split", net("Transpose", "mixed", perm=[0, 2, 1]), [16, 16, 64], axis=-1, outputs=["q", "k", "v"])
+    k = net("Reshape", net("LpNormalization", net("Reshape", "k", [0, 0, 2, 8])), [0, 0, -1])
+    gates = (net.project("x", 64, 4), net.floats(4), -abs(net.floats(4)), net.project("x", 64, 4))
+    net("LinearAttentionGate", *gates, outputs=["decay", "beta"])
+    settings = {"q_num_heads": 2, "kv_num_heads": 4, "update_rule": "gated_delta"}
+    net("LinearAttention", "q", k, "v", "state", "decay", "beta", outputs=["read", "new_state"], **settings)
+    outputs = (net("GatedRMSNorm", "read", net.floats(16), net.project("x", 64, 64)), "new_taps", "new_state")
+    net.check(*outputs)
+    ours = net.sessions(*outputs)[0]
+    whole = ours.run(None, net.feed)[0]
+    for start, stop in itertools.pairwise([0, 2, 2, 3, 5]):
+        y, states["taps"], states["state"] = ours.run(None, states | {"x": net.feed["x"][:, start:stop]})
+        assert same_bits(y, whole[:, start:stop])
+    with pytest.raises(Exception, match="past_state"):
+        ours.run(None, net.feed | {"state": net.floats(1, 4, 8, 16)})
+
+
+def encoder_net(sequences, tokens, mask_shape):
+    """A layer of BERT, as PyTorch writes it out."""
+    net = Net(x=gaussian(np.random.default_rng(1), sequences, tokens, 64))
+    net.feed["mask"] = np.where(net.floats(*mask_shape) > 1, np.finfo(np.float32).min, net.floats(*mask_shape))
+    x = net("LayerNormalization", "x", net.floats(64))
+    heads = net("Concat", net("Shape", "x", end=2), [-1, 24], axis=0)
+    orders = ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    q, k, v = (net("Transpose", net("Reshape", net.project(x, 64, 48), heads), perm=each) for each in orders)
+    odds = net("Softmax", net("Add", net("Div", net("MatMul", q, k), np.float32(5)), "mask"), axis=3)
+    y = net.project(net("Reshape", net("Transpose", net("MatMul", odds, v), perm=orders[0]), [0, 0, 48]), 48, 64)
+    y = net("Add", y, "x")
+    erf = net("Erf", net("Div", y, np.float32(2**0.5)))
+    y = net("Mul", net("Mul", y, net("Add", erf, np.float32(1))), np.float32(0.5))
+    centred = net("Sub", y, net("ReduceMean", y, [-1]))
+    spread = net("Sqrt", net("Add", net("ReduceMean", net("Pow", centred, np.float32(2)), [-1]), np.float32(0.1)))
+    return net, net("Add", net("Mul", net("Div", centred, spread), net.floats(64)), net.floats(64))
+
+
+@pytest.mark.parametrize(
+    ("sequences", "tokens", "mask_shape"),
+    [(3, 7, (3, 1, 1, 7)), (5, 150, (5, 1, 150, 150)), (2, 700, (2, 1, 700)), (2, 1, (1,))],
+)
+def test_an_encoder_that_is_written_out(sequences, tokens, mask_shape, target):
+    net, y = encoder_net(sequences, tokens, mask_shape)
+    net.check(y, stays=["Shape", "Concat"])
+    with pytest.raises(Exception, match="mask cannot be broadcast"):
+        session(net.model(y)).run(None, net.feed | {"mask": net.floats(tokens + 1)})
+
+
+def test_a_pattern_stays_if_one_of_its_parts_is_read():
+    net, y = encoder_net(2, 5, (5,))
+    odds = next(node.output[0] for node in net.nodes if node.op_type == "Softmax")
+    found, expected = (session(net.model(y, odds), each).run(None, net.feed) for each in (None, ort_oracle.options()))
+    assert max(map(error, found, expected)) < 1e-5
 
 
 @pytest.mark.parametrize(("into", "back"), [([0, -1, 16], [0, -1, 48]), ([0, 0, -1, 16], [0, 0, -1])])
@@ -150,30 +158,6 @@ def test_rotary_embedding(net, interleaved, settings, positions):
     for wrong in ([5], [-1], [[0] * 5, [9] * 5], [0, 1]):
         with pytest.raises(Exception, match="needs a position"):
             net.sessions(y)[0].run(None, net.feed | {"positions": np.array(wrong)})
-
-
-def attention_net(heads=(6, 2, 32), packed=False, turned=0, sinks=False, **attributes):
-    queries, kv_heads, size = heads
-    cache = np.zeros((1, kv_heads, 0, size), np.float32)
-    net = Net(x=cache[0], keys=cache, values=cache, last=np.zeros(1, np.int32), total=np.zeros((), np.int32))
-    widths = [queries * size, kv_heads * size, kv_heads * size]
-    qkv = [net.project("x", 32, sum(widths)), None, None] if packed else [net.project("x", 32, n) for n in widths]
-    angles = net.floats(700, turned // 2)
-    more = [np.cos(angles), np.sin(angles)] if turned else [None, None]
-    more += [None, None, net.floats(queries)] if sinks else []
-    settings = {"num_heads": queries, "kv_num_heads": kv_heads, "do_rotary": int(turned > 0)} | attributes
-    net("GroupQueryAttention", *qkv, "keys", "values", "last", "total", *more, outputs=["y", "k", "v"], **settings)
-    return net
-
-
-def attend(made, x, caches, lengths, total):
-    feed = {"x": x, "last": np.array(lengths, np.int32) - 1, "total": np.array(total, np.int32)}
-    y, *caches = made.run(None, feed | dict(zip(("keys", "values"), caches, strict=True)))
-    return y, caches
-
-
-def empty(net, sequences):
-    return [np.repeat(net.feed["keys"], sequences, axis=0)] * 2
 
 
 ATTENTIONS = [
@@ -248,6 +232,23 @@ def test_lengths_that_do_not_fit_the_cache_are_refused(shape, lengths, total):
     net = attention_net(turned=32)
     with pytest.raises(Exception, match=r"bitmill's (GroupQueryAttention|RoPE)"):
         attend(net.sessions("y", "k", "v")[0], net.floats(1, 1, 32), [net.floats(*shape)] * 2, lengths, total)
+
+
+@pytest.mark.skipif(VERSION < 32, reason="has no sliding_window_cache")
+@pytest.mark.parametrize("capacity", [7, 12])
+def test_a_windowed_cache_has_the_bits_of_a_whole_one_and_stocks_layout(capacity):
+    settings = {"turned": 32, "local_window_size": 7}
+    net, whole_net = attention_net(**settings, sliding_window_cache=1), attention_net(**settings)
+    (ours, stock), x = net.sessions("y", "k", "v"), net.floats(1, 90, 32)
+    whole, _ = attend(whole_net.sessions("y", "k", "v")[0], x, empty(net, 1), [90], 90)
+    caches = [np.zeros((1, 2, capacity, 32), np.float32)] * 2
+    for start, stop in itertools.pairwise([0, 5, *range(6, 22), 25, 70, 71, 90]):
+        expected, stocks = attend(stock, x[:, start:stop], caches, [stop], stop)
+        y, caches = attend(ours, x[:, start:stop], caches, [stop], stop)
+        assert same_bits(y, whole[:, start:stop]) and error(y, expected) < 1e-5
+        assert error(caches[0][:, :, : min(stop, 7)], stocks[0][:, :, : min(stop, 7)]) < 1e-5
+    with pytest.raises(Exception, match="disagree"):
+        attend(ours, x[:, :1], [cache[:, :, :6] for cache in caches], [1], 1)
 
 
 def test_attention_that_bitmill_lacks_stays():

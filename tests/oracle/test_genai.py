@@ -1,8 +1,10 @@
 """A real model, exported by onnxruntime-genai's builder."""
 
+import os
 import subprocess
 import sys
 
+import c_host
 import manual
 import numpy as np
 import onnx
@@ -10,7 +12,8 @@ import onnxruntime
 import onnxruntime_genai as og
 import ort_oracle
 import pytest
-from support import error
+from ort_sessions import hooked
+from support import error, same_bits
 
 import bitmill
 from bitmill.checkpoints.store.hub import locate
@@ -53,3 +56,17 @@ def test_float_logits_match_stock_and_genai_answers(folder, monkeypatch):
     while not generator.is_done():
         generator.generate_next_token()
     assert "Paris" in tokenizer.decode(generator.get_sequence(0))
+
+
+@pytest.mark.skipif("ORT_INCLUDE" not in os.environ, reason="needs ONNX Runtime's headers")
+def test_a_program_in_c_gets_the_bits_of_register(folder, tmp_path):
+    bitmill.onnx.compile(folder / "model.onnx", tmp_path / "compiled")
+    run = c_host.run(c_host.build(tmp_path), tmp_path / "compiled", 20, 4, tmp_path / "logits")
+    assert {"model.bitmill", "libbitmill_provider.so"} < run.mapped
+    assert not [name for name in run.mapped if "python" in name.lower() or "llvm" in name.lower()]
+
+    registered = onnxruntime.InferenceSession(folder / "model.onnx", hooked())
+    feed = {"input_ids": np.arange(100, 124)[None], "attention_mask": np.ones((1, 24), np.int64)}
+    feed |= {each.name: np.zeros((1, 3, 0, 64), np.float32) for each in registered.get_inputs()[2:]}
+    expected = registered.run(["logits"], feed)[0][0, 19:]
+    assert same_bits(np.fromfile(tmp_path / "logits", np.float32).reshape(expected.shape), expected)

@@ -15,6 +15,7 @@ from bitmill.calibration.data.synthetic import write_synthetic_set
 from bitmill.calibration.effort import EFFORTS
 from bitmill.calibration.grids.candidates import OWN
 from bitmill.calibration.grids.hessian import uniform
+from bitmill.calibration.onnx_matrices import is_onnx_file, quantize_onnx
 from bitmill.calibration.passes import scores
 from bitmill.calibration.passes.budget import Inventory
 from bitmill.calibration.passes.fitting import fit
@@ -26,6 +27,7 @@ from bitmill.calibration.resume import ResumeCheckpoint
 from bitmill.calibration.stages import Stages
 from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint
+from bitmill.checkpoints.genai.onnx_file import OnnxFile
 from bitmill.checkpoints.opening import find_checkpoint
 from bitmill.checkpoints.stored import folder
 from bitmill.runtime.pool import get_num_threads
@@ -54,6 +56,7 @@ def quantize_model(
     or `bits_per_weight` alone, that mix is the whole text. Otherwise weights are rounded to nearest.
     `bits_per_weight` is a budget for the whole model, 4.5 by default, and `bits` one width in its place.
     `effort` is "quick" or "thorough". Without `trellis`, a folder has only evenly spaced levels.
+    An ONNX file keeps its graph, and its matrices are rounded to nearest.
     `progress(what, done, total)` is called along the way.
     """
     choices = QuantizeOptions(bits, bits_per_weight, calibration, calibrate, mix, effort, trellis, seed)
@@ -62,6 +65,8 @@ def quantize_model(
     seed = int(seed)
     output = Path(output).expanduser()
     progress = progress or silently
+    if is_onnx_file(hub_name_or_path):
+        return quantize_onnx(OnnxFile(Path(hub_name_or_path).expanduser()), output, choices, overwrite, progress)
     target = choices.destination(output, overwrite=overwrite)
     source = find_checkpoint(hub_name_or_path)
     if source.is_quantized:

@@ -38,12 +38,15 @@ def quantize(
     as_json: options.JsonFlag = False,
 ) -> None:
     """Save a float model, quantized, as a self-contained folder, or for llama.cpp or ONNX Runtime."""
-    from bitmill.calibration.quantize_options import QuantizeOptions  # Here, so that the other commands start sooner.
+    # Here, so that the other commands start sooner.
+    from bitmill.calibration.onnx_matrices import is_onnx_file
+    from bitmill.calibration.quantize_options import QuantizeOptions
 
     options.use_threads(threads)
     choices = QuantizeOptions(parse_bits(bits), bits_per_weight, calibration, calibrate, mix, effort, trellis, seed)
-    choices.destination(output.expanduser(), overwrite=overwrite)  # Refuses a bad one before any download.
-    fetching.fetch(model, choices.bits)
+    if not is_onnx_file(model):
+        choices.destination(output.expanduser(), overwrite=overwrite)  # Refuses a bad one before any download.
+        fetching.fetch(model, choices.bits)
     with terminal.progress_callback() as progress:
         report = bitmill.quantize_model(model, output, **asdict(choices), overwrite=overwrite, progress=progress)
     terminal.note(f"Wrote {output}: {report.nbytes / 1e6:.1f} MB, at {report.bits_per_weight:.2f} bits per weight.")

@@ -7,7 +7,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-FLOAT32, UINT8, INT8, INT32, INT64, UINT4, INT4 = 1, 2, 3, 6, 7, 21, 22  # ONNX's element types.
+FLOAT32, UINT8, INT8, INT32, INT64, FLOAT16, UINT4, INT4 = 1, 2, 3, 6, 7, 10, 21, 22  # ONNX's element types.
 
 
 @dataclass(frozen=True, eq=False)

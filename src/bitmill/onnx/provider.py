@@ -8,6 +8,7 @@ import functools
 import sys
 from collections.abc import Hashable
 from ctypes import c_size_t, c_void_p
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -34,7 +35,16 @@ IN_ORDER = (NAME, CPU)  # If the second is not named, ONNX Runtime warns of each
 _ERRORS_ONLY = 3
 _SPARE_SLOTS = 64  # Functions that we lack are null.
 
-_providers: dict[int, tuple[Memory, Choice, list[Memory]]] = {}  # With the regions that each has compiled.
+
+@dataclass
+class _Provider:
+    table: Memory
+    choice: Choice
+    regions: list[Memory] = field(default_factory=list)
+    partition: Partition | None = None  # From claiming its regions until compiling them.
+
+
+_providers: dict[int, _Provider] = {}
 keep_forever(_providers)
 
 
@@ -65,7 +75,11 @@ def release_provider(b: Builder) -> None:
 
 @functools.cache
 def _release() -> int:
-    return callback(lambda provider: _providers.pop(provider) and 0, 1)
+    def release(provider: int) -> int:
+        del _providers[provider]
+        return 0
+
+    return callback(release, 1)
 
 
 def create_factories(name: int, api_base: int, logger: int, factories: int, maximum: int, count: int) -> int:
@@ -86,7 +100,7 @@ def _factory(api: Api) -> Memory:
         factory: int, devices: int, metadata: int, count: int, options: int, log: int, out: int
     ) -> None:
         table = _table(functions)
-        _providers[table.address] = (table, Choice.of(functools.partial(api.setting, options)), [])
+        _providers[table.address] = _Provider(table, Choice.of(functools.partial(api.setting, options)))
         c_size_t.from_address(out).value = table.address
 
     name = jit.native(name_of)
@@ -116,7 +130,7 @@ def _claim(api: Api, provider: int, handle: int, support: int) -> None:
         return
     try:
         graph = SessionGraph(api, handle)
-        partition = Partition(graph.view)
+        partition = _providers[provider].partition = Partition(graph.view)
     except Exception as error:  # ONNX Runtime would only log it, and go on without regions.
         creation.failure = error
         raise
@@ -130,14 +144,16 @@ def _claim(api: Api, provider: int, handle: int, support: int) -> None:
 
 
 def _compile(api: Api, provider: int, graphs: int, fused_nodes: int, count: int, results: int, contexts: int) -> None:
-    _, choice, kept = _providers[provider]
+    own = _providers[provider]
+    choice, kept = own.choice, own.regions
+    whole, own.partition = own.partition, None
     handles, fused, records = ((c_size_t * count).from_address(each) for each in (graphs, fused_nodes, results))
     ports = []
     tables: dict[Hashable, Packed] = {}
     for index in range(count):
         graph = SessionGraph(api, handles[index])
         inputs, outputs = (graph.names("Node", kind, fused[index]) for kind in ("Inputs", "Outputs"))
-        (region,) = Partition(graph.view).regions
+        (region,) = Partition(graph.view, whole=whole).regions
         assert len(region.nodes) == len(graph.view.nodes)
         with arena.together():
             built = RegionPlan(graph.view, region, [name for name in outputs if name in region.values], choice, tables)

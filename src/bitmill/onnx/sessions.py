@@ -84,7 +84,7 @@ def _create(create: Callable[[], None], fuses: bool) -> str | None:
         return str(refusal)
     if any(each.kernel for each in creation.placements.values()):
         return None
-    return "it has no MatMulNBits or QMoE on the CPU. Use a model that is quantized in blocks."
+    return "it has no MatMulNBits or QMoE on the CPU. For a float model, run `bitmill quantize MODEL -o FILE.onnx`."
 
 
 def _refusal(create: Callable[[], None], *, fuses: bool = False, stands_aside: bool = False) -> Exception | None:

@@ -16,7 +16,7 @@ from bitmill.quant.quantized import Quantized
 
 MICROSOFT = "com.microsoft"
 _IN_MICROSOFTS_DOMAIN = ("MatMulNBits", "QMoE", "GatherBlockQuantized", "GroupQueryAttention")
-_INT8_ACTIVATIONS = 4
+INT8_ACTIVATIONS = 4
 _INT32 = 6
 _HEAD_MULTIPLE = 16
 
@@ -126,7 +126,7 @@ class Translation:
             return self._node("Add", y, *bias) if bias else y
         shape = {"N": weights.shape[0], "K": weights.shape[1], "bits": weights.bits, "block_size": weights.block_size}
         inputs = [x, *self._matrix(name, weights), *(["", "", *bias] if bias else [])]
-        return self._node("MatMulNBits", *inputs, accuracy_level=_INT8_ACTIVATIONS, **shape)
+        return self._node("MatMulNBits", *inputs, accuracy_level=INT8_ACTIVATIONS, **shape)
 
     def _norm(self, norm: ops.RmsNorm, x: str) -> str:
         groups = self._node("Reshape", x, self._integers([0, 0, -1, norm.group])) if norm.group else x

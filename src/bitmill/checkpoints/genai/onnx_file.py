@@ -35,7 +35,7 @@ class OnnxFile(TensorFile):
                 or not (model := onnx.load_from_string(path.read_bytes())).graph.node
             ):
                 raise DecodeError("it holds no graph")
-            self._graph = model.graph
+            self.model = model
             places = {
                 entry.value
                 for tensor in model.graph.initializer
@@ -52,14 +52,14 @@ class OnnxFile(TensorFile):
 
     def view(self) -> View:
         """Returns the graph with its constants folded. From now on, `files` has those of its external data too."""
-        graph = self._graph
+        graph = self.model.graph
         tensors: dict[str, Any] = {}
         nodes = self._plain_nodes(graph, tensors)
         places = {e.value for tensor in tensors.values() for e in tensor.external_data if e.key == "location"}
         self.files = [self.path, *(file_beside(self.path, place) for place in sorted(places))]
         types = {each.name: each.type.tensor_type.elem_type for each in graph.input}
         types |= {name: tensor.data_type for name, tensor in tensors.items()}
-        constants = {name: partial(self._array, tensor) for name, tensor in tensors.items()}
+        constants = {name: partial(self.array, tensor) for name, tensor in tensors.items()}
         fold_constants(view := View(nodes, {**constants}, types, {each.name for each in graph.output}))
         return view
 
@@ -77,7 +77,7 @@ class OnnxFile(TensorFile):
                     self._plain_nodes(attribute.g, tensors)
                     attributes[attribute.name] = [each.name for each in attribute.g.output]
                 elif attribute.HasField("t"):
-                    attributes[attribute.name] = self._array(attribute.t)
+                    attributes[attribute.name] = self.array(attribute.t)
             nodes.append(Node(node.name, node.op_type, node.domain, tuple(node.input), tuple(node.output), attributes))
         return nodes
 
@@ -110,12 +110,12 @@ class OnnxFile(TensorFile):
         sizes = {role: math.prod(tensor.dims) * self._dtype(tensor).itemsize for role, tensor in tensors.items()}
 
         def read(convert: Callable[[dict[str, Any]], Quantized]) -> Quantized:
-            return convert(attributes | {role: self._array(tensor) for role, tensor in tensors.items()})
+            return convert(attributes | {role: self.array(tensor) for role, tensor in tensors.items()})
 
         for role, tensor in tensors.items():
             if "bias" in role:
                 self.entries[names[role]] = TensorEntry(
-                    partial(self._array, tensor), self._dtype(tensor).name, sizes[role]
+                    partial(self.array, tensor), self._dtype(tensor).name, sizes[role]
                 )
             elif role == "B" or role.endswith("experts_weights"):
                 prefix = role.removesuffix("B").removesuffix("_experts_weights")
@@ -126,21 +126,37 @@ class OnnxFile(TensorFile):
     def _dtype(self, tensor: Any) -> np.dtype[Any]:
         return np.dtype(self._onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type))
 
-    def _array(self, tensor: Any) -> NDArray[Any]:
+    def array(self, tensor: Any) -> NDArray[Any]:
         is_packed = tensor.data_type in (INT4, UINT4)
         shape = packed_shape(tensor.dims) if is_packed else tuple(tensor.dims)
         if tensor.data_location != self._onnx.TensorProto.EXTERNAL:
             if is_packed:
                 return np.frombuffer(tensor.raw_data or bytes(tensor.int32_data), np.uint8).reshape(shape)
             return self._onnx.numpy_helper.to_array(tensor)
-        place = {entry.key: entry.value for entry in tensor.external_data}
         dtype = np.dtype(np.uint8) if is_packed else self._dtype(tensor)
+        if dtype.hasobject or min(tensor.dims, default=1) <= 0:
+            raise ValueError(f"{tensor.name} cannot be external data.")
+        return self._stored(tensor, math.prod(shape) * dtype.itemsize).view(dtype).reshape(shape)
+
+    def inlined(self, tensor: Any) -> Any:
+        """Brings any external data into the tensor, and returns it."""
+        if tensor.data_location == self._onnx.TensorProto.EXTERNAL:
+            lengths = [int(entry.value) for entry in tensor.external_data if entry.key == "length"]
+            tensor.raw_data = (self._stored(tensor, lengths[0]) if lengths else self.array(tensor)).tobytes()
+            tensor.ClearField("data_location")
+            tensor.ClearField("external_data")
+        return tensor
+
+    def all_files(self) -> list[Path]:
+        return [self.path, *(file.path for file in self._external.values())]
+
+    def _stored(self, tensor: Any, nbytes: int) -> NDArray[np.uint8]:
+        place = {entry.key: entry.value for entry in tensor.external_data}
         file = self._external.get(place.get("location")) or SourceFile(file_beside(self.path, place.get("location")))
         start = int(place.get("offset", 0))
-        nbytes = math.prod(shape) * dtype.itemsize
-        if dtype.hasobject or min(start, nbytes - 1, *tensor.dims) < 0 or start + nbytes > file.size:
+        if min(start, nbytes) < 0 or start + nbytes > file.size:
             raise ValueError(f"{tensor.name} does not fit in {file.path.name}.")
-        return file.read(start, nbytes).view(dtype).reshape(shape)
+        return file.read(start, nbytes)
 
 
 def _matmul_weights(node: dict[str, Any]) -> Quantized:

@@ -3,9 +3,7 @@
 import contextlib
 import importlib.util
 import json
-import re
 import shutil
-import uuid
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,6 +13,7 @@ from bitmill.base import atomic
 from bitmill.base.model_files import ModelFile
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.exporter import Exporter
+from bitmill.checkpoints.genai import external_data
 from bitmill.checkpoints.genai.graph_writer import MICROSOFT, Translation, inexpressible
 from bitmill.graph.operations import Attention
 from bitmill.graph.recording import Graph
@@ -23,8 +22,6 @@ from bitmill.text.processor import TextProcessor
 _BESIDE = (ModelFile.GENAI_CONFIG, ModelFile.TOKENIZER, ModelFile.TOKENIZER_CONFIG)
 _OPSET = 21
 _IR_VERSION = 10
-_LARGEST_INLINE = 1024  # Bytes. Shapes must lie in the model's own file.
-_ALIGNMENT = 64
 
 
 class OnnxExporter(Exporter):
@@ -37,13 +34,13 @@ class OnnxExporter(Exporter):
 
     @staticmethod
     def paths(path: Path) -> list[Path]:
-        return [*(path.parent / name for name in (*_BESIDE, f"{path.name}.data")), path]
+        return [*(path.parent / name for name in _BESIDE), external_data.data_path(path), path]
 
     def write(self, model: Checkpoint, path: Path) -> int:
         graph = model.graph()
         config, tokenizer, tokenizer_config, data, _ = self.paths(path)
         with data.open("wb") as file:
-            description, nbytes = _described(graph, model, file, data.name)
+            description, nbytes = _described(graph, model, file)
         path.write_bytes(description)
         processor = TextProcessor(model.text, model.config)
         config.write_text(json.dumps(_genai_config(graph, processor, path.name), indent=1), encoding="utf-8")
@@ -53,52 +50,27 @@ class OnnxExporter(Exporter):
         return nbytes
 
     def install(self, staged: Path, path: Path) -> None:
-        """A model must never meet another's data. So an old one first gives way to an interim copy of the new."""
-        config, *others, _ = zip(self.paths(staged), self.paths(path), strict=True)
-        interim = re.compile(rf"{re.escape(path.name)}\.[0-9a-f]{{32}}\.data")
-        if path.exists():
-            own_data = path.with_name(f"{path.name}.{uuid.uuid4().hex}.data")
-            shutil.copyfile(others[-1][0], copy := staged.with_name(own_data.name))
-            shutil.copymode(path, copy)
-            atomic.install(copy, own_data)
-            copy.write_bytes(_with_data_in(staged, own_data.name))
-            # Another model's tokenizer and settings must not be used with it meanwhile.
-            with contextlib.suppress(FileNotFoundError):
-                if any(new.read_bytes() != old.read_bytes() for new, old in (config, *others[:-1])):
-                    shutil.copymode(config[1], config[0])
-                    config[1].unlink()
-            atomic.install(copy, path)
-        for new, old in (*others, (staged, path), config):
+        """Another model's tokenizer and settings must not be used with it, so those go first and come last."""
+        config, *texts, _, _ = zip(self.paths(staged), self.paths(path), strict=True)
+        with contextlib.suppress(FileNotFoundError):
+            if any(new.read_bytes() != old.read_bytes() for new, old in (config, *texts)):
+                shutil.copymode(config[1], config[0])
+                config[1].unlink()
+        for new, old in texts:
             atomic.install(new, old)
-        for file in (file for file in path.parent.iterdir() if interim.fullmatch(file.name)):
-            file.unlink()
+        external_data.install(staged, path)
+        atomic.install(*config)
 
 
-def _with_data_in(model_file: Path, data_name: str) -> bytes:
-    import onnx
-
-    model = onnx.load_from_string(model_file.read_bytes())
-    for tensor in model.graph.initializer:
-        for entry in tensor.external_data:
-            entry.value = data_name if entry.key == "location" else entry.value
-    return bytes(model.SerializeToString())
-
-
-def _described(graph: Graph, model: Checkpoint, data: BinaryIO, data_name: str) -> tuple[bytes, int]:
+def _described(graph: Graph, model: Checkpoint, data: BinaryIO) -> tuple[bytes, int]:
     """The model's own file, and the bytes of its tensors. The larger ones go to `data`."""
-    from onnx import TensorProto, external_data_helper, helper, numpy_helper
+    from onnx import TensorProto, helper, numpy_helper
 
     initializers = []
     sizes = []
 
     def keep(name: str, array: NDArray[Any]) -> None:
-        tensor = numpy_helper.from_array(array, name)
-        if array.nbytes > _LARGEST_INLINE:
-            data.write(bytes(-data.tell() % _ALIGNMENT))
-            external_data_helper.set_external_data(tensor, data_name, data.tell(), array.nbytes)
-            data.write(tensor.raw_data)
-            tensor.ClearField("raw_data")
-        initializers.append(tensor)
+        initializers.append(external_data.move_out(numpy_helper.from_array(array, name), data))
         sizes.append(array.nbytes)
 
     def caches(name: str, length: str) -> list[Any]:

@@ -13,6 +13,7 @@ from bitmill.onnx.regions import attention, patterns, recurrent, rowwise, shapin
 from bitmill.onnx.regions.operations import Stateful
 from bitmill.onnx.regions.reading import NodeReader
 from bitmill.onnx.regions.region import Region, Unsupported
+from bitmill.onnx.regions.sizes import OutsideSizes
 from bitmill.onnx.regions.terms import Constant, Outside, Term
 
 MAX_OUTPUTS = 60  # Of one region, caches aside.
@@ -62,8 +63,11 @@ _PARTS = {"": patterns.PARTS, "com.microsoft": {"LinearAttentionGate"}}
 
 
 class Partition:
-    def __init__(self, view: View, *, takes_float_tables: bool = False) -> None:
+    def __init__(self, view: View, *, takes_float_tables: bool = False, whole: "Partition | None" = None) -> None:
+        """`whole` is the partition of a larger graph, if this one is one of its regions."""
         self.view = view
+        self._is_whole = whole is None
+        self.sizes: OutsideSizes = whole.sizes if whole else OutsideSizes(view)
         tables = {"Gather": weighted.gather} if takes_float_tables else {}
         self._operators = {"": _STANDARD | tables, "com.microsoft": _MICROSOFTS}
         self._why_term: dict[Node, str] = {}
@@ -112,11 +116,17 @@ class Partition:
         return list(dict.fromkeys(region_of.values()))
 
     def _join(self, node: Node, region: Region, dependent: list[str]) -> None:
+        # A BERT's mask is made from the shape of its first norm's result, which must therefore precede the region.
+        is_norm = node.operator in ("LayerNormalization", "ReduceMean")
+        is_residual = any(reader.operator == "Add" for reader in self._readers[region.origin])
+        if is_norm and not region.nodes and self._is_whole and not is_residual:
+            raise Unsupported("it comes before the layers")
         try:
             self._translate(self._operators.get(node.domain, {}).get(node.operator, _lacking), node, region, dependent)
         except Unsupported as why:
-            # Only a layer norm may start a region with a part. Others would draw in what comes before the layers.
-            if node.operator not in _PARTS.get(node.domain, ()) or not (region.nodes or node.operator == "ReduceMean"):
+            # Only a norm may start a region with a part. Others would draw in what comes before the layers.
+            measures_origin = node.operator == "Shape" and node.input(0) == region.origin
+            if node.operator not in _PARTS.get(node.domain, ()) or measures_origin or not (region.nodes or is_norm):
                 raise
             self._why_term[node] = str(why)
             try:
@@ -127,7 +137,7 @@ class Partition:
     def _translate(
         self, translate: Callable[[NodeReader], None], node: Node, region: Region, dependent: list[str]
     ) -> None:
-        reading = NodeReader(self.view, node, region, dependent)
+        reading = NodeReader(self.view, node, region, dependent, self.sizes)
         made = len(region.makers)
         try:
             translate(reading)

@@ -12,7 +12,8 @@ from bitmill.onnx.graph_view import FLOAT32
 from bitmill.onnx.regions.operations import HEAD_MULTIPLE, BiasedLayerNorm, Bidirectional, MoeNode
 from bitmill.onnx.regions.reading import NodeReader
 from bitmill.onnx.regions.region import Region
-from bitmill.onnx.regions.terms import BATCH, TOKENS, Constant, Flat, Heads, Outside, Term, sizes
+from bitmill.onnx.regions.sizes import BATCH, TOKENS, sizes
+from bitmill.onnx.regions.terms import Constant, Flat, Heads, Outside, Term
 
 # The operators that may be parts of them.
 PARTS = {
@@ -78,7 +79,7 @@ def _attention(r: NodeReader, term: Term) -> Rows | None:
             pass
         case _:
             return None
-    match _permuted(merged, _BY_HEAD):
+    match _unreshaped(_permuted(merged, _BY_HEAD)):
         case Term("MatMul", [odds, values]):
             scores = _softmax_of(odds)
         case _:
@@ -114,8 +115,20 @@ def _permuted(term: Any, order: list[int]) -> Any:
     return None
 
 
+def _unreshaped(term: Any) -> Any:
+    """Looks through a Reshape that changes nothing."""
+    match term:
+        case Term("Reshape", [x, shape]):
+            match sizes(Term("Shape", (x,), term.node)):
+                case [batch, heads, *rest] if sizes(shape) in ([batch, heads, *rest], [batch, -1, *rest]):
+                    return x
+    return term
+
+
 def _softmax_of(odds: Any) -> Any:
     match odds:
+        case Term("Where", [Term("IsNaN", [tested]), 0, kept]) if tested is kept:  # Only padding can be all masked.
+            return _softmax_of(kept)
         case Term("Softmax", [scores]) if odds.has(axis=(None, [3, -1])):
             return scores
     return None

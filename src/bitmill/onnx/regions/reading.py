@@ -6,17 +6,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.graph.operations import Rows
-from bitmill.onnx.graph_view import FLOAT32, INT32, INT64, Node, View
+from bitmill.onnx.graph_view import FLOAT32, Node, View
 from bitmill.onnx.regions.region import Region, RegionValue, Unsupported
-from bitmill.onnx.regions.terms import Constant, Flat, Heads, Outside
-
-_MAX_LISTED = 8
+from bitmill.onnx.regions.sizes import OutsideSizes
+from bitmill.onnx.regions.terms import Flat, Heads, Outside, constant_operand
 
 
 class NodeReader:
     """Every input and attribute must be read, since any could change the result."""
 
-    def __init__(self, view: View, node: Node, region: Region, dependent: list[str]) -> None:
+    def __init__(self, view: View, node: Node, region: Region, dependent: list[str], sizes: OutsideSizes) -> None:
         """`dependent` are those of its inputs that depend on the region."""
         self.view = view
         self.node = node
@@ -24,6 +23,7 @@ class NodeReader:
         self.results: dict[str, RegionValue] = {}
         self.changes: dict[str, Any] = {}  # To the region, if the node joins it.
         self._dependent = dependent
+        self._sizes = sizes
         self._unread_inputs = {index for index, name in enumerate(node.inputs) if name}
         self._unread_attributes = set(node.attributes)
 
@@ -55,14 +55,9 @@ class NodeReader:
             return forms.get(value.form, value)
         if not self.is_constant(index):
             self.require(name not in self._dependent, "an input that comes from ONNX Runtime's nodes")
-            return Outside(name)
-        if self.view.types.get(name) in (FLOAT32, INT32, INT64):
-            array = self.constant(index)
-            if array.dtype.kind == "i" and array.ndim <= 1 and array.size <= _MAX_LISTED:
-                return array.tolist()
-            if array.shape in ((), (1,)):
-                return array.item()
-        return Constant(name)
+            known = self.region.rows and self._sizes.of(name, self.region.origin, self.region.rows)
+            return Outside(name) if known is None else known
+        return constant_operand(self.view, name)
 
     def is_constant(self, index: int) -> bool:
         return self.node.input(index) in self.view.constants

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 from bitmill.graph import operations as ops
 from bitmill.onnx.regions.reading import NodeReader
-from bitmill.onnx.regions.terms import BATCH, TOKENS, sizes
+from bitmill.onnx.regions.sizes import BATCH, TOKENS, sizes
 
 
 def identity(r: NodeReader) -> None:
