@@ -80,7 +80,7 @@ def compare(texts, folder):
     bitmill.set_num_threads(THREADS)
     torch.set_num_threads(THREADS)
     contenders = {
-        "bitmill, 8 bits": partial(bitmill.load_encoder(MODEL).embed, texts),
+        "bitmill, 8 bits": partial(bitmill.load_encoder(MODEL).embed, texts, truncate=True),
         "ONNX Runtime with bitmill, 8 bits": at_its_best(onnx_runtime(blocks, registered=True), texts),
         "ONNX Runtime, 8 bits": at_its_best(onnx_runtime(blocks), texts),
         "ONNX Runtime, int8": at_its_best(onnx_runtime(int8), texts),

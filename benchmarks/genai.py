@@ -2,7 +2,7 @@
 
 python benchmarks/genai.py [--write] FOLDER [LABEL=GENAI_FOLDER ...]
 
-The models are exported into FOLDER, unless they are there already: SmolLM2 by genai's own builder, and Granite by bitmill.
+Models that FOLDER lacks are exported into it: SmolLM2 by genai's own builder, and Granite by bitmill.
 """
 
 import json

@@ -63,7 +63,7 @@ def speed_ups():
         return row(work, decode, "ONNX Runtime", decode["Speed-up"], prefill["Speed-up"])
 
     (many,) = latest("engine batches", {"Model": "granite-Q4_0", "Requests": "16"})
-    (genai,) = latest("onnx model", {"Model": "SmolLM2, 4 bits"})
+    (genai,) = latest("onnx model", {"Model": "SmolLM2-135M, 4 bits"})
     (encoder,) = latest("embed", {"Engine": "ONNX Runtime, int8"})
     square = {"N x K": "4096 x 4096"}
     return [
@@ -141,6 +141,8 @@ TABLES = {
         ),
         "cores": cores,
         "genai": lambda: selection("onnx model", "Model", "Decode speed-up", "Prefill speed-up", "Resident MB"),
+        "compiled": lambda: selection("compiled", "Model", "Session, seconds", "Peak MB", "Decode speed-up"),
+        "encoder": lambda: selection("embed", "Engine", "Paragraphs/s", "Lowest cosine with float32"),
         "pytorch": lambda: selection("pytorch", "Model", "Tokens/s", "Floats", "torchao"),
     },
     "docs/quantizing.md": {
