@@ -27,13 +27,12 @@ def gguf(folder, metadata=None, **options):
 @pytest.mark.parametrize(
     ("config", "key"),
     [
-        ({"next_years_key": False}, "next_years_key"),
+        ({"next_years_key": False, "transformers_version": "99.0.0"}, "next_years_key"),
+        ({"its_own_key": False, "auto_map": {"AutoModel": "own.Model"}}, "its_own_key"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0, "alpha": 1000}}, "alpha"),
         ({"rope_interleaved": True}, "rope_interleaved"),
         ({"is_causal": False}, "is_causal"),
         ({"sliding_window": 16}, "sliding_window"),
-        ({"clip_qkv": 1.0}, "clip_qkv"),
-        ({"logits_scaling": 2.0}, "logits_scaling"),
         ({"position_embedding_type": "alibi"}, "position_embedding_type"),
         ({"no_repeat_ngram_size": 2}, "no_repeat_ngram_size"),
     ],
@@ -50,6 +49,11 @@ def test_a_config_key_that_is_not_applied(tmp_path, config, key, monkeypatch):
 def test_keys_that_are_known_to_be_harmless(tmp_path):
     notes = {"_name_or_path": "x", "attention_dropout": 0.1, "unsloth_fixed": True, "rope_interleaved": False}
     folder = write_model(tmp_path, **notes, sliding_window=700, unheard_of=None, num_beams=1, pad_token_id=0)
+    assert error(logits(folder), llama_logits(random_tensors(), IDS)) < 2e-3
+
+
+def test_keys_that_transformers_does_not_read_for_the_family(tmp_path):
+    folder = write_model(tmp_path, transformers_version="4.52.3", qkv_bias=False, clip_qkv=1.0, logits_scaling=2.0)
     assert error(logits(folder), llama_logits(random_tensors(), IDS)) < 2e-3
 
 
@@ -80,7 +84,7 @@ def test_an_unknown_key_of_the_tokenizer_warns(tmp_path):
         {"llama.expert_weights_scale": 2.5},
         {"llama.embedding_scale": 12.0},
         {"llama.pooling_type": 9},
-        {"general.type": "adapter"},
+        {"general.type": "mmproj"},
         {"general.sampling.mirostat": 2},
     ],
 )

@@ -162,7 +162,7 @@ def test_a_folder_of_each_version_as_its_release_wrote_it(version):
     assert hashlib.sha256(b"".join(map(np.ndarray.tobytes, floats))).hexdigest().startswith(DIGESTS[version])
     with warnings.catch_warnings(record=True, action="always") as caught:
         model = bitmill.load(KEPT / f"version{version}", kernel="float")
-    assert len(caught) == (2 if version < 3 else 0)
+    assert len(caught) == (version < 3)
     # That release's logits, which carry the rounding of its float16 KV cache.
     assert error(model.logits(range(40, 48))[-2:], np.load(KEPT / f"version{version}.npy")) < np.finfo(np.float16).eps
     assert model.generate("Hi", max_tokens=3)

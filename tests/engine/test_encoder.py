@@ -32,7 +32,10 @@ def test_golden_hidden_states_and_scores(case, tmp_path):
     assert (
         error(rows_of(embedder, ENCODER_IDS, second_text)[RECORDED[0].ravel(), ::4], np.array(golden["hidden"])) < 2e-4
     )
-    assert rows_of(ranker, ENCODER_IDS, second_text)[0, 0] == pytest.approx(golden["score"], abs=1e-3)
+    if "score" in golden:
+        request = ranker.loaded.ranking_request("", [], False)
+        chunk = ScheduledTokens(request.decoder.sequence(), list(ENCODER_IDS), len(ENCODER_IDS), second_text)
+        assert request.pool(request.decoder.hidden_states([chunk]))[0] == pytest.approx(golden["score"], abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -105,8 +108,8 @@ def test_wrong_uses_say_what_to_do(tmp_path):
     ]:
         with pytest.raises(kind, match=message):
             use()
-    dense = write_encoder(tmp_path / "dense", pooling={"pooling_mode": "mean"}, modules=["Dense"])
-    with pytest.raises(bitmill.FormatError, match="the module Dense"):
+    dense = write_encoder(tmp_path / "dense", pooling={"pooling_mode": "mean"}, modules=["LSTM"])
+    with pytest.raises(bitmill.FormatError, match="the module LSTM"):
         bitmill.load_encoder(dense)
 
 

@@ -61,6 +61,14 @@ LATENT = {"kv_lora_rank": 64, "qk_rope_head_dim": 8, "qk_nope_head_dim": 32, "v_
 LATENT |= {"num_key_value_heads": 4, "q_lora_rank": 40}
 TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
 QWEN_TOWER = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 1, "out_hidden_size": 96}
+GEMMA2 = {"sliding_window": 37, "head_dim": 32, "query_pre_attn_scalar": 32}
+GEMMA3N = SHARED_KV | {"sliding_window": 37, "head_dim": 16, "final_logit_softcapping": 2.0, "laurel_rank": 8}
+GEMMA3N |= {"vocab_size_per_layer_input": 250, "hidden_size_per_layer_input": 32, "pad_token_id": 0}
+GEMMA3N |= {"activation_sparsity_pattern": [0.8, 0.5, 0.0, 0.0]}
+OLMO_ROPES = {"full_attention": {"rope_type": "yarn"} | TRAINED}
+OLMO_ROPES["sliding_attention"] = {"rope_type": "default", "rope_theta": 5000.0}
+M_ROPE = {"rope_type": "default", "rope_theta": 5000.0, "mrope_section": [4, 4, 4]}
+QWEN3_VL = {"head_dim": 24, "rope_parameters": M_ROPE, "vision_config": QWEN_TOWER | {"deepstack_visual_indexes": [0]}}
 
 # A name is the model_type, and perhaps a hyphen and what is special.
 CASES = {
@@ -126,10 +134,24 @@ CASES = {
     "deepseek_v2-groups": LATENT | GROUPED | {"topk_method": "group_limited_greedy", "attention_bias": True},
     "deepseek_v3": LATENT | GROUPED | {"first_k_dense_replace": 1, "rope_parameters": YARN},
     "glm4_moe_lite": LATENT | ROUTED,
+    "kimi_k2": LATENT | ROUTED | {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1},
+    "gemma2": GEMMA2 | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 2.0},
+    "gemma3n_text": GEMMA3N,
+    "olmo2": {},
+    "olmo3": ALTERNATING | {"rope_parameters": OLMO_ROPES},
+    "qwen2_vl": {"rope_parameters": M_ROPE, "vision_config": QWEN_TOWER | {"embed_dim": 8}},
+    "qwen2_5_vl": {"rope_parameters": M_ROPE, "vision_config": QWEN_TOWER},
+    "qwen3_vl": QWEN3_VL,
+    "qwen3_vl_moe": QWEN3_VL | QWEN_EXPERTS | {"moe_intermediate_size": 40},
 }
 ENCODER_SIZES = {"vocab_size": 258, "hidden_size": 96, "intermediate_size": 80, "num_hidden_layers": 2}
 ENCODER_SIZES |= {"num_attention_heads": 4, "max_position_embeddings": 200, "pad_token_id": 1}
-ENCODERS = ("bert", "xlm-roberta", "mpnet")
+ENCODERS = {name: {} for name in ("bert", "roberta", "xlm-roberta", "camembert", "mpnet", "nomic_bert")}
+ENCODERS["distilbert"] = {"hidden_dim": 80}
+ENCODERS["modernbert"] = {"local_attention": 74, "classifier_pooling": "mean", "global_attn_every_n_layers": 2}
+ENCODERS["modernbert"] |= dict.fromkeys(("bos_token_id", "eos_token_id", "cls_token_id", "sep_token_id"), 0)
+ENCODERS["embeddinggemma"] = ALTERNATING | {"head_dim": 32, "num_key_value_heads": 2, "sliding_window": 74}
+ENCODERS["embeddinggemma"] |= {"use_bidirectional_attention": True}
 ENCODER_IDS = np.maximum(IDS, 2)  # RoBERTa counts no position for padding.
 
 

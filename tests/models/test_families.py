@@ -15,7 +15,8 @@ from bitmill.models import FAMILIES, MULTIMODAL, family_named
 
 
 def test_every_family_has_a_case():
-    assert {*map(model_type, CASES), *ENCODERS} - set(MULTIMODAL) == set(FAMILIES)
+    types = {*map(model_type, CASES), *ENCODERS}
+    assert {MULTIMODAL.get(name, name) for name in types} == set(FAMILIES)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -110,7 +111,6 @@ def test_tensors_that_text_does_not_use(case, unused, tmp_path):
     ("case", "change", "message"),
     [
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma4_text", {"per_layer_config": {"0": {"head_dim": 32}}}, "per_layer_config"),
         ("gemma4_text", {"num_kv_shared_layers": 1}, "num_kv_shared_layers"),
         ("qwen3_next", {"linear_num_key_heads": 4}, "linear_num_key_heads must divide"),
@@ -131,6 +131,7 @@ def test_settings_that_do_not_fit(case, change, message, tmp_path):
 def test_a_multimodal_models_own_settings_count(tmp_path):
     folder = write_case(tmp_path, golden := read_golden("qwen3_5"))
     golden["config"]["text_config"]["next_year"] = 1
+    golden["config"]["transformers_version"] = "99.0"
     (folder / "config.json").write_text(json.dumps(golden["config"]))
     with pytest.raises(bitmill.FormatError, match="next_year"):
         bitmill.load(folder)

@@ -9,15 +9,22 @@ from pathlib import Path
 import torch
 from safetensors.numpy import load_file
 from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
 )
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.masking_utils import sdpa_mask
 
 sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 
 from families import CASES, ENCODER_IDS, ENCODER_SIZES, ENCODERS, GOLDEN, IDS, RECORDED, SIZES, model_type, write_case
+
+STAND_INS = {"kimi_k2": "deepseek_v3"}  # Its published code is a copy of that.
 
 
 def describe(case, folder):
@@ -28,7 +35,7 @@ def describe_settings(kind, settings, folder):
     """The config and the tensors' shapes, as the installed transformers saves them."""
     if "vision_config" in settings:
         settings = {"vision_config": settings.pop("vision_config"), "text_config": settings}
-    config = AutoConfig.for_model(kind, **settings)
+    config = AutoConfig.for_model(STAND_INS.get(kind, kind), **settings)
     model_class(config).from_config(config).save_pretrained(folder)
     tensors = load_file(folder / "model.safetensors")
     integers = {name: tensor.tolist() for name, tensor in tensors.items() if tensor.dtype.kind == "i"}
@@ -49,17 +56,27 @@ def their_logits(folder, **options):
 
 
 @torch.no_grad()
+def attention_with_float16_kv(module, q, k, v, *arguments, **options):
+    return sdpa_attention_forward(module, q, k.half().float(), v.half().float(), *arguments, **options)
+
+
 def describe_encoder(case, folder):
     """With its last hidden states, and its classifier's score."""
-    config = AutoConfig.for_model(case, **ENCODER_SIZES, num_labels=1)
-    AutoModelForSequenceClassification.from_config(config).save_pretrained(folder)
+    name = "gemma3_text" if case == "embeddinggemma" else case
+    kind = AutoModel if case in ("embeddinggemma", "nomic_bert") else AutoModelForSequenceClassification
+    kind.from_config(AutoConfig.for_model(name, **ENCODER_SIZES | ENCODERS[case], num_labels=1)).save_pretrained(folder)
     shapes = {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
     golden = {"config": json.loads((folder / "config.json").read_text()), "shapes": shapes}
-    model = AutoModelForSequenceClassification.from_pretrained(write_case(folder, golden))
+    # Gemma normalizes what attention gives, so the rounding of keys and values shows in full.
+    AttentionInterface.register("float16_kv", attention_with_float16_kv)
+    AttentionMaskInterface.register("float16_kv", sdpa_mask)
+    attention = "float16_kv" if case == "embeddinggemma" else None
+    model = kind.from_pretrained(write_case(folder, golden), attn_implementation=attention)
     types = {"token_type_ids": (torch.arange(len(IDS)) >= 40).long()[None]} if case == "bert" else {}
     output = model(torch.from_numpy(ENCODER_IDS)[None], output_hidden_states=True, **types)
     hidden = output.hidden_states[-1][0, RECORDED[0].ravel(), ::4].numpy()
-    return golden | {"hidden": hidden.astype(float).round(5).tolist(), "score": round(output.logits.item(), 5)}
+    score = "logits" in output and round(output.logits.item(), 5)
+    return golden | {"hidden": hidden.astype(float).round(5).tolist(), "score": score}
 
 
 def record(case, folder):
@@ -68,6 +85,7 @@ def record(case, folder):
     else:
         golden = describe(case, folder)
         golden["logits"] = their_logits(write_case(folder, golden))[RECORDED].astype(float).round(5).tolist()
+        golden["config"]["model_type"] = model_type(case)
     parts = ",\n".join(f'"{key}": {json.dumps(value)}' for key, value in golden.items() if value)
     (GOLDEN / f"{case}.json").write_text(f"{{\n{parts}\n}}\n", encoding="utf-8")
 

@@ -7,7 +7,7 @@ left. So a key that nobody has heard of cannot be ignored by accident.
 import copy
 import os
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Self
@@ -104,9 +104,16 @@ class Config:
         if not isinstance(value, np.ndarray) and value in neutral:
             self.allow(key)
 
+    def accept(self, keys: Iterable[str]) -> None:
+        """Accepts some of the `unaccounted` keys."""
+        self._accounted.update(keys)
+
+    @property
+    def unaccounted(self) -> list[str]:
+        return [key for key, value in self.entries.items() if value is not None and key not in self._accounted]
+
     def finish(self) -> None:
-        left = [key for key, value in self.entries.items() if value is not None and key not in self._accounted]
-        if not left:
+        if not (left := self.unaccounted):
             return
         listed = ", ".join(f"{key:.80}={self.entries[key]!r:.40}" for key in left[:8])
         problem = f"bitmill does not apply {listed}, which may change the model's output."

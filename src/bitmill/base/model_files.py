@@ -3,6 +3,8 @@
 from enum import StrEnum
 from pathlib import Path
 
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
 
 class ModelFile(StrEnum):
     CONFIG = "config.json"

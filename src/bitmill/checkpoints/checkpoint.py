@@ -4,7 +4,7 @@ import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,7 @@ class Checkpoint:
     loaded: dict[str, TensorEntry]  # and those among them that running it brings into memory, by our names.
     is_quantized: bool
     predicts: bool = True  # Or else it is wanted for its embeddings.
+    adapter_files: list[Path] = field(default_factory=list)
 
     @property
     def float_weights(self) -> int:
@@ -57,7 +58,7 @@ class Checkpoint:
             if isinstance(weights, Gguf)
             else present_in(weights.path if weights.path.is_dir() else weights.path.parent)
         )
-        return weights.files + beside
+        return weights.files + beside + self.adapter_files
 
     @property
     def is_causal(self) -> bool:
@@ -65,8 +66,8 @@ class Checkpoint:
 
     @property
     def is_meant_to_write(self) -> bool:
-        """A decoder whose files say how to pool is meant for embedding."""
-        return self.is_causal and not SentenceSettings.read(self.config).modes
+        """A decoder whose files say how to pool is meant for embedding, and one with a classifier for ranking."""
+        return self.is_causal and "classifier" not in self.tensors and not SentenceSettings.read(self.config).modes
 
     def graph(self) -> Graph:
         """Refuses a setting or a tensor that the family has no place for."""

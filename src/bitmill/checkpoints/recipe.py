@@ -39,6 +39,7 @@ _RULES: dict[Role, _Rule | None] = {
     # These stay in floats.
     Role.ROUTER: None,
     Role.CLASSIFIER: None,
+    Role.ADAPTER: None,
     Role.ROTATION: None,
 }
 _WIDE_BLOCK = 64  # At its usual width, an encoder needs no zero points and fewer scales, which is faster.

@@ -17,7 +17,7 @@ from bitmill.checkpoints.stored.tensors import MANIFEST, StoredTensors
 from bitmill.checkpoints.tensor_file import TensorFile
 from bitmill.graph.tensors import Tensor
 
-_BY_SUFFIX = {".gguf": Gguf, ".onnx": OnnxFile, ".safetensors": PackedCheckpoint}
+_BY_SUFFIX = {".gguf": Gguf, ".onnx": OnnxFile, ".safetensors": PackedCheckpoint, ".bin": PackedCheckpoint}
 
 
 def load_weights(path: str | os.PathLike[str]) -> Mapping[str, Tensor]:

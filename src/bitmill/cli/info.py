@@ -37,7 +37,7 @@ def info(
     if path is None:
         _show_machine(as_json)
         return
-    tensors = _tensors_of(open_weights(fetching.fetch(path, any_family=True)))
+    tensors = _tensors_of(open_weights(fetching.fetch(path)))
     try:
         model = _described(path)
     except (ValueError, TypeError, OSError) as error:  # Its tensors are still worth seeing.

@@ -33,6 +33,7 @@ class LoadOptions:
         excludes_minimum=True,
         when_unset="what the machine has",
     ).field()
+    adapter: str | os.PathLike[str] | None = Option(str, "A LoRA adapter's folder, GGUF file or name.").field()
     draft: str | os.PathLike[str] | None = Option(
         str,
         "For speculative decoding: auto, none, mtp, a drafter or a smaller model.",
@@ -47,6 +48,8 @@ class LoadOptions:
         for name in ("kv_gb", "memory_gb"):
             if getattr(self, name) is not None:
                 options_of(self)[name].checked_number(name, getattr(self, name))
+        if not isinstance(self.adapter, str | os.PathLike | None) or self.adapter == "":
+            raise TypeError(f"adapter must be a path or a Hugging Face name, not {self.adapter!r}.")
         if not isinstance(self.draft, str | os.PathLike | None):
             raise TypeError(f'draft must be "auto", "mtp", None or the name of a smaller model, not {self.draft!r}.')
 

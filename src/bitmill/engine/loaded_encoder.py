@@ -24,9 +24,12 @@ _POOLINGS: dict[str, Callable[[Floats, Floats], Floats]] = {
 
 
 class LoadedEncoder:
-    def __init__(self, inputs: EncoderInputs, settings: SentenceSettings, decoder: Decoder) -> None:
+    def __init__(
+        self, inputs: EncoderInputs, settings: SentenceSettings, decoder: Decoder, classifies_mean: bool
+    ) -> None:
         self._inputs = inputs
         self._settings = settings
+        self._classifies_mean = classifies_mean
         self.decoder = decoder
         self.context = inputs.longest
         self.nbytes = decoder.weights.nbytes
@@ -46,7 +49,8 @@ class LoadedEncoder:
             rows = self.decoder.logits(hidden)
             first = min(skipped, len(rows) - 1)
             positions = np.arange(first + 1, len(rows) + 1, dtype=np.float32)
-            return np.concatenate([_POOLINGS[mode](rows[first:], positions) for mode in modes])
+            vector = np.concatenate([_POOLINGS[mode](rows[first:], positions) for mode in modes])
+            return np.tanh(vector, dtype=np.float64).astype(np.float32) if settings.ends_in_tanh else vector
 
         return PoolingRequest(
             self.decoder,
@@ -69,8 +73,9 @@ class LoadedEncoder:
             self.decoder,
             _strings("documents", documents),
             partial(self._inputs.pairs, query, truncate=truncate),
-            lambda rows: self.decoder.logits(rows[:1])[0],
+            lambda rows: self.decoder.logits((rows.mean(axis=0) if self._classifies_mean else rows[0])[None])[0],
             takes_max=np.array([True]),
+            only_last=self.decoder.graph.is_causal,
         )
 
     def _prompt(self, name: str | None) -> str:

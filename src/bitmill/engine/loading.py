@@ -16,7 +16,7 @@ from bitmill.engine.weight_loading import load_decoder
 from bitmill.models import read_config
 from bitmill.text.processor import TextProcessor
 from bitmill.text.sentences import SentenceSettings
-from bitmill.text.tokenizers.encoder_inputs import EncoderInputs
+from bitmill.text.tokenizers.encoder_inputs import EncoderInputs, PromptedInputs
 from bitmill.text.tokenizers.tokenizer import Tokenizer
 
 
@@ -29,7 +29,7 @@ class Loader:
 
     def language_model(self) -> LoadedModel:
         options = self.options
-        source = find_checkpoint(self.name, options.revision)
+        source = find_checkpoint(self.name, options.revision, options.adapter)
         if not source.is_causal:
             raise ValueError(
                 f"{self.name} is an encoder, and writes no text. Use bitmill.load_encoder, or `bitmill embed`."
@@ -55,5 +55,6 @@ class Loader:
         )
         stated = source.text.tokenizer_config.get("model_max_length", (int, float), family.context)
         longest = max(int(min(settings.longest or stated, family.context)), 4)
-        inputs = EncoderInputs(tokenizer, longest, lowercases=settings.lowercases, separators=family.separators)
-        return LoadedEncoder(inputs, settings, decoder)
+        kind = PromptedInputs if family.is_causal else EncoderInputs
+        inputs = kind(tokenizer, longest, lowercases=settings.lowercases, separators=family.separators)
+        return LoadedEncoder(inputs, settings, decoder, family.classifies_mean)

@@ -14,6 +14,7 @@ def look_up(operation: LookUp, weights: Weights, texts: list[tuple[list[int], li
         rows = np.concatenate([_hashed(n_grams, weights, earlier, new) for earlier, new in texts])
     else:
         rows = np.concatenate([new for _, new in texts])
+        rows[rows >= operation.rows] = 0
     return weights.tables[operation.table].take(rows.ravel()).reshape(len(rows), -1)
 
 

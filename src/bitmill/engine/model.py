@@ -130,6 +130,8 @@ def load(hub_name_or_path: str | os.PathLike[str], **options: Any) -> Model:
 
     `memory_gb` is all that the model may hold. A mixture that is larger reads its experts from disk as they are needed.
 
+    `adapter` is a LoRA adapter's folder, GGUF file or Hugging Face name.
+
     `draft` chooses the draft tokens of speculative decoding, which changes only the speed. "auto" looks them up in the
     text so far, and asks the model's multi-token head, or a drafter that lies beside it on disk. "mtp" insists on one
     of those two. The name of a drafter or of a smaller model asks that, and None turns it off.

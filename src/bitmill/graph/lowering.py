@@ -116,7 +116,8 @@ class Lowering:
                 frame.columns[operation] = self._target.column_of(layer) if self._target else 0
                 frame.column_count = len(self._target.layers) if self._target else 0
             case ops.Attention(heads=heads):
-                memory = LayerMemory(heads.kv_heads * heads.layout(frame.kv_bits).nbytes, operation.window)
+                window = operation.window if self.graph.is_causal else None
+                memory = LayerMemory(heads.kv_heads * heads.layout(frame.kv_bits).nbytes, window)
                 # An encoder's layer is done with its keys and values when the next one starts.
                 frame.columns[operation] = self._column(operation if self.graph.is_causal else memory, memory)
                 if index := operation.index:

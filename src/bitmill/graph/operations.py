@@ -82,6 +82,7 @@ class Rope:
     delay: int = 0  # A token is rotated as if it stood so many positions earlier.
     growth: float = 0.0  # The amplitude is multiplied by 1 + growth * ln(1 + position // period).
     period: int = 1
+    axes: tuple[int, ...] = ()  # For M-RoPE: whether each pair follows time, height or width.
 
     @property
     def dimensions(self) -> int:
@@ -147,6 +148,7 @@ class LookUp(Operation):
 
     table: str
     n_grams: NGrams | None
+    rows: int = 0  # Without n-grams. Tokens from this one on take the first row.
 
 
 @dataclass(frozen=True, eq=False)
@@ -225,6 +227,13 @@ class LayerNorm(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class GaussianTopK(Operation):
+    """relu(x - mean(x) - cutoff * the standard deviation of x)"""
+
+    cutoff: float
+
+
+@dataclass(frozen=True, eq=False)
 class Activate(Operation):
     """scale * function(slope * x). `gain` names a tensor of one number, which multiplies the scale."""
 
@@ -274,7 +283,8 @@ class ApplyRope(Operation):
 class Attention(Operation):
     """softmax(scale * q @ k.T) @ v, over the token itself and the earlier ones of its sequence, within a window.
 
-    In an encoder, it is over all the sequence's tokens. Its inputs are q, k and v, and then the index's q and k.
+    In an encoder, it is over the sequence's tokens that are less than a window away.
+    Its inputs are q, k and v, and then the index's q and k.
     With a `source` it has only q, and reads the keys and values that the source has cached.
     """
 
@@ -286,6 +296,7 @@ class Attention(Operation):
     index: Index | None = None
     bias: str | None = None  # A score's, as [bucket][head].
     buckets: tuple[int, ...] = ()  # For each position of a key less that of a query, from minus the context on.
+    softcap: float = 0.0  # Scores become softcap * tanh(score / softcap).
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,7 +1,7 @@
 """Records the operations of a forward function."""
 
 import math
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import replace
 from itertools import accumulate
 from typing import TypeVar
@@ -16,6 +16,7 @@ from bitmill.kernels.recurrent.scan import ScanHeads
 from bitmill.kernels.rowwise.activation import Activation
 
 Kind = TypeVar("Kind", bound=Operation)
+LOW_RANK = ("_lora_a", "_lora_b")  # What a LoRA's factors add to the name of their matrix.
 
 
 class Graph:
@@ -68,8 +69,8 @@ class Graph:
     def embed(self, table: str, *, scale: float = 1) -> Rows:
         return self._record(ops.Embed((), self._rows(self.hidden_size), self._use(table), scale))
 
-    def look_up(self, table: str, columns: int) -> Rows:
-        return self._record(ops.LookUp((), self._rows(columns), self._use(table), None))
+    def look_up(self, table: str, columns: int, rows: int) -> Rows:
+        return self._record(ops.LookUp((), self._rows(columns), self._use(table), None, rows))
 
     def input_hidden_states(self, columns: int | None = None) -> Rows:
         return self._record(ops.InputHiddenStates((), self._rows(columns or self.hidden_size)))
@@ -100,7 +101,10 @@ class Graph:
         return self.concat(*[x] * times)
 
     def linear(self, x: Rows, weights: str, columns: int | None = None) -> Rows:
-        return self._record(ops.MatMul((x,), self._rows(columns), self._use_with_bias(weights)))
+        """Adds any LoRA's product too."""
+        y = self._record(ops.MatMul((x,), self._rows(columns), self._use_with_bias(weights)))
+        down, up = (weights + suffix for suffix in LOW_RANK)
+        return y + self.linear(self.linear(x, down), up) if self.has(down) else y
 
     def head_linear(self, x: Rows, weights: str, *, heads: int, size: int) -> Rows:
         return self._record(ops.HeadMatMul((x,), self._rows(heads * size), self._use(weights), heads))
@@ -123,8 +127,10 @@ class Graph:
         )
 
     def layer_norm(self, x: Rows, weights: str) -> Rows:
-        self._use(f"{weights}_bias")
-        return self._record(ops.LayerNorm((x,), self._like(x), self._use(weights), self._epsilon))
+        return self._record(ops.LayerNorm((x,), self._like(x), self._use_with_bias(weights), self._epsilon))
+
+    def gaussian_top_k(self, x: Rows, cutoff: float) -> Rows:
+        return self._record(ops.GaussianTopK((x,), self._like(x), cutoff))
 
     def add(self, x: Rows, change: Rows, scale: float) -> Rows:
         """Written `x + change`, or `x + scale * change`."""
@@ -171,6 +177,7 @@ class Graph:
         index: tuple[Index, Rows, Rows] | None = None,
         bias: str | None = None,
         buckets: tuple[int, ...] = (),
+        softcap: float = 0,
     ) -> Rows:
         """`index` comes with its own q and k. All layers share the tensor `bias`."""
         q.width.join(Width(heads.queries * heads.size))
@@ -186,6 +193,7 @@ class Graph:
             index=index[0] if index else None,
             bias=bias and self._use(bias, in_layer=False),
             buckets=buckets,
+            softcap=softcap,
         )
         return self._record(operation)
 
@@ -231,6 +239,8 @@ class Graph:
 
     def finish(self, role_of: Callable[[str], Role | None]) -> None:
         """Refuses a tensor that was not used, and a matrix whose role the family does not state."""
+        if any(name.endswith(LOW_RANK) for name in self._tensors):
+            self.stages = list(map(grouped_by_input, self.stages))
         matrices = [each.table for each in self.all_of(ops.Embed)]
         matrices += [each.weights for each in self.operations if isinstance(each, ops.MatMul | ops.HeadMatMul)]
         matrices += [name for each in self.all_of(ops.Experts) for name in each.projections]
@@ -317,3 +327,11 @@ class Graph:
     def _use_with_bias(self, name: str) -> str:
         self._unused.discard(f"{self._prefix}{name}_bias")
         return self._use(name)
+
+
+def grouped_by_input(operations: Iterable[Operation]) -> list[Operation]:
+    """Makes neighbours of the matrices that share an input, so that they become one step."""
+    together: dict[object, list[Operation]] = {}
+    for operation in operations:
+        together.setdefault(operation.inputs if isinstance(operation, ops.MatMul) else operation, []).append(operation)
+    return [operation for group in together.values() for operation in group]

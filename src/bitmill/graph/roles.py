@@ -12,4 +12,5 @@ class Role(Enum):
     EXPERT_INPUT = auto()  # A routed expert's gate or up projection.
     ROUTER = auto()  # It has a few outputs, which choose or weigh experts, heads or streams.
     CLASSIFIER = auto()  # A part of a cross-encoder's head.
+    ADAPTER = auto()  # One of the two factors of a LoRA.
     ROTATION = auto()  # It undoes calibration's rotation of the residual stream.

@@ -27,6 +27,7 @@ from bitmill.simd.types import F32, I32, I64, Type
 _IN_PLACE = (
     ops.RmsNorm,
     ops.LayerNorm,
+    ops.GaussianTopK,
     ops.Add,
     ops.Clip,
     ops.Activate,
@@ -109,7 +110,10 @@ class _Walk:
                 factors = vectors[name] if name else np.ones(group, np.float32)
                 return [norm.step(factors * operation.scale, group, operation.epsilon, x, y)]
             case ops.LayerNorm(weights=name), [x]:
-                return [norm.layer_norm_step(vectors[name], vectors[f"{name}_bias"], operation.epsilon, x, y)]
+                bias = vectors.get(f"{name}_bias", np.zeros(x.width, np.float32))
+                return [norm.layer_norm_step(vectors[name], bias, operation.epsilon, x, y)]
+            case ops.GaussianTopK(), [x]:
+                return [norm.gaussian_top_k_step(operation.cutoff, x, y)]
             case ops.Add(), [x, change]:
                 return [elementwise.add_step(operation.scale, x, change, y)]
             case ops.Clip(), [x]:
@@ -156,6 +160,8 @@ class _Walk:
             y=y,
             by_distance=None if bias is None else bias[list(operation.buckets)].T.copy(),
             visible=visible,
+            softcap=operation.softcap,
+            is_causal=frame.graph.is_causal,
         )
         return [*steps, attending]
 

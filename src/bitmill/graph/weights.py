@@ -92,7 +92,7 @@ class _Reader:
                 self._floats(name, (operation.shares_weights and operation.group) or output.columns)
             case ops.LayerNorm(weights=name):
                 self._floats(name, output.columns)
-                self._floats(f"{name}_bias", output.columns)
+                self._floats(f"{name}_bias" if f"{name}_bias" in self._tensors else None, output.columns)
             case ops.Activate(gain=name):
                 self._floats(name, 1)
             case ops.Attention(heads=heads):
@@ -153,7 +153,7 @@ class _Reader:
 
     def _table(self, operation: ops.LookUp) -> None:
         n_grams = operation.n_grams
-        rows = self._graph.vocabulary
+        rows = operation.rows
         with _blaming(self._graph, operation.table):
             if n_grams:
                 for name, count in zip(n_grams.tensors, (n_grams.longest, n_grams.heads, n_grams.heads), strict=True):

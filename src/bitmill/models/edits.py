@@ -19,7 +19,9 @@ Indices = NDArray[np.intp]
 class Edits:
     """Names leave out the layer, and a change holds in each layer that has the tensor."""
 
-    def __init__(self, source: str, tensors: LazyTensors, *, is_gguf: bool) -> None:
+    def __init__(self, source: str, tensors: LazyTensors, *, is_gguf: bool, has_added_one: bool = False) -> None:
+        """`has_added_one` says that a converter has done what `add_one` does, as llama.cpp's always has."""
+        self._has_added_one = is_gguf or has_added_one
         self.tensors = dict(tensors)
         self.is_gguf = is_gguf
         self._source = source
@@ -43,6 +45,17 @@ class Edits:
                         raise FormatError(f"{self._source}: two tensors stand for {own}.")
                     self.tensors[own] = partial(self._changed, whole, read, function)
 
+    def fold(self, name: str, into: str, function: Callable[[Any, Any], Loaded]) -> None:
+        """Replaces two tensors of a layer by one, which has the second's name."""
+        for whole in list(self.tensors):
+            if (match := re.fullmatch(rf"(\d+\.){name}", whole)) and (target := match[1] + into) in self.tensors:
+                with_first = partial(_with_first, function, self.tensors.pop(whole))
+                self.tensors[target] = partial(self._changed, target, self.tensors[target], with_first)
+
+    def move_into(self, layer: int, name: str) -> None:
+        for whole in {name, f"{name}_bias"} & self.tensors.keys():
+            self.tensors[f"{layer}.{whole}"] = self.tensors.pop(whole)
+
     def cut(self, name: str, parts: dict[str, Indices]) -> None:
         """Cuts a tensor into parts, which between them take each of its rows once."""
         total = sum(indices.size for indices in parts.values())
@@ -62,7 +75,7 @@ class Edits:
 
     def add_one(self, pattern: str) -> None:
         """Adds one to the weights of norms, which safetensors files of some families store centred on zero."""
-        if not self.is_gguf:
+        if not self._has_added_one:
             self.change(pattern, lambda weights: floats_of(weights) + np.float32(1))
 
     def recurrent_forms(self) -> None:
@@ -101,6 +114,10 @@ def _rows(indices: Indices, total: int, tensor: Any) -> Loaded:
     return rows_of(tensor, np.s_[indices[0] : indices[-1] + 1] if is_one_run else indices)
 
 
+def _with_first(function: Callable[[Any, Any], Loaded], read: Callable[[], Loaded], second: Any) -> Loaded:
+    return function(read(), second)
+
+
 def _half(which: int, tensor: Any) -> Loaded:
     count, odd = divmod(tensor.shape[0], 2)
     if odd:
@@ -109,6 +126,6 @@ def _half(which: int, tensor: Any) -> Loaded:
 
 
 def _by_channel(weights: Any) -> Loaded:
-    """MLX's [channel][tap][1] is left to be refused, because its converter also shifts the norms."""
+    """Takes PyTorch's [channel][1][tap], and MLX's [channel][tap][1]."""
     floats = floats_of(weights)
-    return floats[:, 0] if floats.ndim == 3 and floats.shape[1] == 1 else floats
+    return floats.reshape(len(floats), -1) if floats.ndim == 3 and 1 in floats.shape[1:] else floats

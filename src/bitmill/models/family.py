@@ -6,11 +6,13 @@ forward function gives, after the layer's number. A projection's bias adds `_bia
 
 import abc
 from collections.abc import Callable, Collection
+from itertools import count, takewhile
 from typing import Any, ClassVar
 
 from bitmill.base import checks
 from bitmill.base.config import Config
-from bitmill.graph.recording import Graph
+from bitmill.graph.operations import Rows
+from bitmill.graph.recording import LOW_RANK, Graph
 from bitmill.graph.roles import Role
 from bitmill.kernels.attention.pages import LARGEST_HEAD, Heads
 from bitmill.kernels.rowwise.activation import Activation
@@ -20,8 +22,10 @@ from bitmill.models.rope.scaling import yarn_context
 
 MAX_LAYERS = 1024
 MAX_CONTEXT = 1 << 24
+MAX_ENCODER_CONTEXT = 1 << 15  # A text goes through each layer in one piece.
 MAX_HEADS = 4096
-_ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "relu2": "relu2", "gelu": "exact_gelu"}
+_ACTIVATIONS = {"relu": "relu", "relu2": "relu2", "gelu": "exact_gelu"}
+_ACTIVATIONS |= dict.fromkeys(("silu", "swish", "swiglu"), "silu")
 _ACTIVATIONS |= dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), "gelu")
 
 Names = dict[str, str]  # From a pattern of a module to our name. One expert's or shard's ends in `#` and its number.
@@ -30,6 +34,7 @@ Names = dict[str, str]  # From a pattern of a module to our name. One expert's o
 class Family(abc.ABC):
     # For the entries that config.json leaves out. A family lists those in which it differs.
     defaults: ClassVar[dict[str, Any]] = {}
+    aliases: ClassVar[dict[str, str]] = {}  # From a common key to the one that its files may have instead.
     is_causal: ClassVar[bool] = True
     runs_mtp_head: ClassVar[bool] = False  # Whether `mtp_forward` is that of its published heads.
     separators: ClassVar[int] = 1  # Between the two texts of a pair.
@@ -38,8 +43,7 @@ class Family(abc.ABC):
 
     safetensors_names: ClassVar[Names]  # In a layer.
     safetensors_outside: ClassVar[Names]
-    # In safetensors: gate and up rows alternate, and fused float experts are stored [E, K, N].
-    interleaves_experts: ClassVar[bool] = False
+    interleaves_experts: ClassVar[bool] = False  # In safetensors, their gate and up rows alternate.
 
     gguf_architectures: ClassVar[tuple[str, ...]] = ()  # Its general.architecture, unless it goes as another's.
     gguf_names: ClassVar[Names]
@@ -48,6 +52,7 @@ class Family(abc.ABC):
     gguf_pre_tokenizer: ClassVar[str] = "default"  # If the file names none.
 
     epsilon: float
+    classifies_mean = False  # Whether a classifier takes the mean of a text's rows, and not one of them.
 
     def __init__(self, config: Config) -> None:
         self.source = config.source
@@ -70,7 +75,11 @@ class Family(abc.ABC):
     @classmethod
     def role_of(cls, name: str) -> Role | None:
         """Returns the role of a tensor, or None if it is no matrix."""
+        if name.endswith(LOW_RANK):
+            return Role.ADAPTER
         layer, _, rest = name.partition(".")
+        if layer == "dense" and rest.isdecimal():
+            return Role.BOTTLENECK
         return cls.roles.get(rest) if layer.isdecimal() else OUTSIDE.get(name) or cls.roles.get(name)
 
     def read_heads(self, config: Config) -> Heads:
@@ -84,7 +93,18 @@ class Family(abc.ABC):
 
     def graph(self, tensors: Collection[str], *, predicts: bool = True) -> Graph:
         """Refuses a checkpoint with these tensors, if it lacks one or has one too many."""
-        return self.recorded(self.forward, tensors, predicts=predicts and self.is_causal)
+
+        def with_dense_modules(g: Graph) -> Rows:
+            """Those of sentence-transformers follow the pooling. They are linear, and so may come before it."""
+            y = self.forward(g)
+            for name in takewhile(g.has, map("dense.{}".format, count())):
+                y = g.linear(y, name)
+            return y
+
+        if predicts and self.is_causal:
+            for_writing = [name for name in tensors if not name.startswith(("dense.", "classifier"))]
+            return self.recorded(self.forward, for_writing, predicts=True)
+        return self.recorded(with_dense_modules, tensors, predicts=False)
 
     def mtp_graph(self, tensors: Collection[str]) -> Graph:
         return self.recorded(self.mtp_forward, tensors, predicts=True)
@@ -109,7 +129,7 @@ class Family(abc.ABC):
         return g
 
     @abc.abstractmethod
-    def forward(self, g: Graph) -> object:
+    def forward(self, g: Graph) -> Rows:
         """The last operation that it records gives the model's output."""
 
 

@@ -13,8 +13,10 @@ _HARMLESS = """
     *attn_implementation* *flash_att* chunk_size_feed_forward is_decoder tie_encoder_decoder tokenizer_class *_token_id
     transformers.js_config unsloth_* is_llama_config max_sequence_length max_seq_len model_max_length seq_length
     pad_vocab_size_multiple experts_per_token initial_context_length sentence_embedding
+    converted_from_gguf
 """
-_NEUTRAL: dict[str, tuple[object, ...]] = {
+# Other programs, or other code of transformers than the family's, read these. They change nothing at these values.
+NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("is_encoder_decoder", "add_cross_attention", "use_mrope", "use_sliding_window"), (False,)),
     **dict.fromkeys(("rope_interleaved", "rope_traditional"), (False,)),
     "position_embedding_type": ("rope",),
@@ -25,5 +27,5 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 
 def allow_harmless_keys(config: Config) -> None:
     config.allow(" ".join([_HARMLESS, *generation_config.KEYS]))
-    for key, values in _NEUTRAL.items():
+    for key, values in NEUTRAL.items():
         config.require(key, *values)

@@ -20,5 +20,6 @@ OUTSIDE: Roles = {
     "head": Role.EMBEDDING,
     "merge": Role.BOTTLENECK,
     "unmerge": Role.BOTTLENECK,
+    "classifier": Role.CLASSIFIER,
     "before_head": Role.ROTATION,
 }

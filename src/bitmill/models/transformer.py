@@ -30,7 +30,11 @@ class Transformer(Family):
     epsilon_key: ClassVar[str] = "rms_norm_eps"
     has_partial_rope: ClassVar[bool] = False  # Whether RoPE may leave the end of a head alone.
 
-    safetensors_outside: ClassVar[Names] = {"embed_tokens": "embedding", "norm": "norm", "lm_head": "head"}
+    safetensors_outside: ClassVar[Names] = {
+        "embed_tokens": "embedding",
+        "norm": "norm",
+        "lm_head": "head",
+    }
     safetensors_names: ClassVar[Names] = {
         r"input_layernorm": "attention_norm",
         r"self_attn\.([qkvo])_proj": r"\1",
@@ -136,7 +140,7 @@ class Transformer(Family):
 
     def head(self, g: Graph, x: Rows) -> Rows:
         if not g.predicts:
-            return x
+            return g.linear(x, "classifier", 1) if g.has("classifier") else x
         if g.has("before_head"):  # Calibration leaves this, where it cannot rotate a tied head.
             x = g.linear(x, "before_head", self.hidden_size)
         logits = g.linear(x, "embedding" if self.may_tie and not g.has("head") else "head", self.vocabulary)

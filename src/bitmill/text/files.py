@@ -10,6 +10,9 @@ from bitmill.base.errors import FormatError
 from bitmill.base.files import read_text
 from bitmill.base.model_files import ModelFile
 from bitmill.text import generation_config
+from bitmill.text.templates.formats import built_in
+from bitmill.text.tokenizers import ranks
+from bitmill.text.tokenizers.pieces import sentence_piece_decoder
 
 # tokenizer.json repeats or replaces these, or they are about batches, which bitmill never pads or cuts.
 _HARMLESS = """
@@ -18,7 +21,7 @@ _HARMLESS = """
     model_max_length max_length stride truncation* pad* model_input_names vocab_size *_token *_token_id
     tokenizer_class processor_class auto_map backend name_or_path *_file is_local local_files_only use_fast
     fast_tokenizer trust_remote_code unsloth_* response_schema response_template tool_parser_type
-    tokenize_chinese_chars strip_accents do_basic_tokenize never_split
+    tokenize_chinese_chars strip_accents do_basic_tokenize never_split pretokenize_regex
     chat_template chat_starts_with_bos opening_messages
     added_tokens_decoder additional_special_tokens extra_special_tokens
 """
@@ -48,6 +51,11 @@ def read_text_files(folder: Path, config: Config) -> TextFiles:
     if (template := folder / ModelFile.TOOL_USE_TEMPLATE).exists() and isinstance(entries.get("chat_template"), str):
         named = {"default": entries["chat_template"], "tool_use": read_text(template)}
         entries["chat_template"] = [{"name": name, "template": source} for name, source in named.items()]
+    has_tokenizer = (folder / ModelFile.TOKENIZER).exists()
+    tekken = not has_tokenizer and (folder / ranks.TEKKEN).exists() and ranks.from_tekken(folder / ranks.TEKKEN)
+    if tekken:  # Its makers' library writes the prompts.
+        usual = built_in("tekken13" if '"[ARGS]"' in tekken else "tekken")
+        entries = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": usual} | entries
     # transformers saves here any keyword that it was ever given, so one that is unknown only warns.
     tokenizer_config = Config(own.source, entries, lenient=True)
     tokenizer_config.allow(_HARMLESS)
@@ -60,6 +68,10 @@ def read_text_files(folder: Path, config: Config) -> TextFiles:
     else:  # Older models keep these in config.json.
         inherited = {key: value for key, value in config.entries.items() if key in generation_config.KEYS}
         answering = Config(config.source, inherited, lenient=config.lenient)
+    if tekken:
+        return TextFiles(tekken, tokenizer_config, answering)
+    if not has_tokenizer and (folder / ranks.TIKTOKEN).exists():
+        return TextFiles(ranks.from_tiktoken(folder / ranks.TIKTOKEN, own), tokenizer_config, answering)
     return TextFiles(_as_its_class_says(read_text(folder / ModelFile.TOKENIZER), own), tokenizer_config, answering)
 
 
@@ -77,9 +89,3 @@ def _as_its_class_says(tokenizer: str, settings: Config) -> str:
     description["pre_tokenizer"] = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": False}
     description["decoder"] = sentence_piece_decoder(has_prefix)
     return json.dumps(description)
-
-
-def sentence_piece_decoder(has_prefix: bool) -> dict[str, Any]:
-    spaces = {"type": "Replace", "pattern": {"String": "▁"}, "content": " "}
-    prefix = [{"type": "Strip", "content": " ", "start": 1, "stop": 0}] if has_prefix else []
-    return {"type": "Sequence", "decoders": [spaces, {"type": "ByteFallback"}, {"type": "Fuse"}, *prefix]}

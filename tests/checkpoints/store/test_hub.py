@@ -113,7 +113,7 @@ def test_a_repositorys_only_file_needs_no_name(hub):
     ("config", "message"),
     [
         ({"model_type": "novel"}, "'novel'"),
-        ({"novel": 1}, "novel=1"),
+        ({"novel": 1, "transformers_version": "99.0"}, "novel=1"),
         ({"quantization_config": {"quant_method": "x"}}, "'x'"),
     ],
 )
@@ -126,7 +126,7 @@ def test_a_refusal_comes_before_the_weights(hub, config, message):
 
 def test_so_it_does_for_gguf(hub):
     write_llama(only_gguf(hub, "m.gguf") / "m.gguf", random_tensors(), architecture="novel")
-    with pytest.raises(FormatError, match="'novel' is unknown"):
+    with pytest.raises(FormatError, match="does not run the architecture 'novel'"):
         bitmill.load("owner/tiny/m.gguf")
     assert hub.downloads == []
 

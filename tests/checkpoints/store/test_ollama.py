@@ -57,7 +57,7 @@ def test_its_parameters_and_messages_apply(store, file):
 
 @pytest.mark.parametrize(
     ("layers", "message"),
-    [({"adapter": "a"}, "kind 'adapter'"), ({"params": '{"tfs_z": 2}'}, "tfs_z"), ({"messages": "[1]"}, "a role")],
+    [({"novel": "a"}, "kind 'novel'"), ({"params": '{"tfs_z": 2}'}, "tfs_z"), ({"messages": "[1]"}, "a role")],
 )
 def test_what_is_not_applied_is_refused(store, layers, message):
     store("tiny", **layers)
@@ -72,13 +72,19 @@ def test_a_digest_cannot_name_another_file(store):
         bitmill.load("ollama:tiny")
 
 
-def test_a_template_only_in_go_refuses_chats(store, tmp_path):
-    bare = write_llama(tmp_path / "b.gguf", random_tensors(), metadata={"tokenizer.chat_template": ""})
-    store("tiny", model=bare.read_bytes(), template="Q: {{ .Prompt }} A:")
-    model = bitmill.load("ollama:tiny")
-    with pytest.raises(ValueError, match="only in the Go language"):
-        model.generate("Hi")
-    assert model.complete("Hi", raw=True, max_tokens=1).prompt_tokens < 4
+def prompt_of(model, chat="Hi"):
+    messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
+    return model.decode(model.loaded.processor.template.prompt(messages, 10_000)[0])
+
+
+def test_which_template_is_taken(store, tmp_path):
+    bare = write_llama(tmp_path / "b.gguf", random_tensors(), metadata={"tokenizer.chat_template": ""}).read_bytes()
+    store("go", model=bare, template="Q: {{ .Prompt }} A:")
+    store("both", template="Q: {{ .Prompt }} A:")
+    store("passed", template="{{ .Prompt }}")
+    store("none", model=bare)
+    assert prompt_of(bitmill.load("ollama:go")) == prompt_of(bitmill.load("ollama:both")) == "Q: Hi A:"
+    assert prompt_of(bitmill.load("ollama:passed")) == prompt_of(bitmill.load(tmp_path / "a.gguf"))
 
 
 def test_gptoss_is_gpt_oss(tmp_path):

@@ -42,7 +42,7 @@ def inexpressible(graph: Graph) -> str | None:
         return f"heads whose size is no multiple of {_HEAD_MULTIPLE}"
     for operation in graph.operations:
         match operation:
-            case ops.Attention(inputs=(q, k, _), bias=None):
+            case ops.Attention(inputs=(q, k, _), bias=None, softcap=0):
                 ropes = {each.rope if isinstance(each := makers[rows], ops.ApplyRope) else None for rows in (q, k)}
                 fits = len(ropes) == 1
             case ops.ApplyRope(rope=rope):

@@ -15,6 +15,7 @@ from bitmill.base.errors import FormatError
 from bitmill.base.files import SourceFile, file_beside
 from bitmill.checkpoints.gguf import companions
 from bitmill.checkpoints.gguf.blocks import BlockBytes
+from bitmill.checkpoints.gguf.file_names import gguf_type
 from bitmill.checkpoints.gguf.header import Header, TensorInfo, read_header
 from bitmill.checkpoints.gguf.types import BLOCK_TYPES, F8_E4M3, I2_S, PLAIN_TYPES, read_i2_s
 from bitmill.checkpoints.tensor_file import TensorEntry, TensorFile
@@ -24,6 +25,7 @@ from bitmill.quant.floats import small_float
 from bitmill.quant.quantized import from_fp8
 
 DRAFTER_PREFIX = "mtp-"
+_SIDECAR = re.compile(rf"mmproj|(^|/)(\.|{DRAFTER_PREFIX}|(dflash|dspark|eagle3)-)", re.IGNORECASE)
 _SPLIT = re.compile(r"(.*)-\d{5}-of-(\d{5})(\.gguf)", re.IGNORECASE)
 
 
@@ -36,9 +38,7 @@ def part_names(name: str) -> list[str]:
 def whole_models(names: Iterable[str]) -> list[str]:
     """Returns each model's first part among these files. A projector, a drafter or an importance matrix is none."""
     models = (
-        name
-        for name in names
-        if not re.search(rf"mmproj|(^|/)(\.|{DRAFTER_PREFIX})|imatrix\.gguf$", name, re.IGNORECASE)
+        name for name in names if not _SIDECAR.search(name) and (gguf_type(name) or "imatrix" not in name.lower())
     )
     return sorted({part_names(name)[0] for name in models})
 

@@ -7,7 +7,8 @@ from pathlib import PurePosixPath
 from bitmill.base.memory import room_for_weights
 
 _TYPE = re.compile(
-    r"(.*?)[-_.]?((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|MXFP4(?:_MOE)?|NVFP4|BF16|FP?16|FP?32))(?:-\d{5}-of-\d{5})?\.gguf",
+    r"(.*?)[-_.]?((?:UD-)?(?:[IT]?Q\d(?:_[A-Z0-9]+)*|MXFP4(?:_MOE)?|NVFP4|BF16|FP?16|FP?32))"
+    r"(?:[-.]imat(?:rix)?)?(?:-\d{5}-of-\d{5})?\.gguf",
     re.IGNORECASE,
 )
 # About 4 bits lose little, and decode fastest of all that do. Wider types come before narrower ones.

@@ -19,7 +19,7 @@ Keys = dict[str, Any]  # A file's metadata.
 
 MAX_ITEMS = 1 << 20  # Strings in one array. The largest vocabularies have half as many merges.
 MAX_ENTRIES = 1 << 16  # Keys, and tensors.
-_MAX_HEADER_BYTES = 256 << 20
+MAX_HEADER_BYTES = 256 << 20
 _FIRST_READ = 2 << 20
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _LENGTH = struct.Struct("<Q")
@@ -55,12 +55,13 @@ def is_gguf(path: Path) -> bool:
         return file.read(4) == b"GGUF"
 
 
-def first_keys(start: bytes) -> dict[str, Any]:
-    """The keys that lie whole in the first bytes of a file."""
-    cursor = _Cursor(Path(), len(start), lambda first, nbytes: start[first : first + nbytes])
-    with contextlib.suppress(FormatError):
-        cursor.keys(whole=False)
-    return cursor.metadata
+def keys_of(size: int, read: Callable[[int, int], bytes]) -> Keys:
+    """Reads a file of this size only as far as its keys go. If they are damaged, it returns none."""
+    cursor = _Cursor(Path(), size, read)
+    with contextlib.suppress(FormatError, struct.error):
+        cursor.keys()
+        return cursor.metadata
+    return {}
 
 
 class _Cursor:
@@ -69,17 +70,17 @@ class _Cursor:
         self._read = read
         self._content = b""  # As much of the file as has been needed.
         self._at = 4
-        self._end = min(size, _MAX_HEADER_BYTES)
+        self._end = min(size, MAX_HEADER_BYTES)
         self._reading = "the header"
         self._strings_left = 2 * MAX_ITEMS
         self.metadata: dict[str, Any] = {}
 
-    def keys(self, *, whole: bool = True) -> int:
+    def keys(self) -> int:
         """Returns the number of tensors, which come next."""
         if (version := self._number("I")) not in (2, 3):
             raise FormatError(f"{self._path} has GGUF version {version}. bitmill reads little-endian versions 2 and 3.")
-        tensor_count = self._count(MAX_ENTRIES, 24 * whole)
-        key_count = self._count(MAX_ENTRIES, 13 * whole)
+        tensor_count = self._count(MAX_ENTRIES, 24)
+        key_count = self._count(MAX_ENTRIES, 13)
         for _ in range(key_count):
             key = self._string()
             self._reading = f"the key {key:.80}"

@@ -4,7 +4,8 @@ from typing import Any
 
 from bitmill.base.config import Config
 from bitmill.checkpoints.gguf.companions import HADAMARD
-from bitmill.models import FAMILIES, family_named
+from bitmill.models import FAMILIES, family_named, unknown_architecture
+from bitmill.models.transformers_keys import FROM_GGUF
 
 _DESCRIPTIONS = """
     name author version organization finetune basename description quantized_by size_label license* url doi uuid
@@ -33,7 +34,6 @@ _YARN = {
     "original_context_length": "original_max_position_embeddings",
     "yarn_beta_fast": "beta_fast",
     "yarn_beta_slow": "beta_slow",
-    "yarn_attn_factor": "attention_factor",
     "yarn_log_multiplier": "mscale_all_dim",
 }
 _NUMBER = (int, float)
@@ -44,7 +44,7 @@ _RANKS = 4
 def model_type_of(metadata: Config) -> str:
     known = {name: model_type for model_type in FAMILIES for name in family_named(model_type).gguf_architectures}
     if (name := metadata.get("general.architecture", str)) not in known:
-        raise metadata.refuse(f"the architecture {name!r} is unknown. From GGUF, bitmill runs {', '.join(known)}.")
+        raise unknown_architecture(name)
     return known[name]
 
 
@@ -62,6 +62,7 @@ def config_of(metadata: Config, of_rope: dict[str, list[float]]) -> dict[str, An
     head_size = own.count("attention.key_length", hidden_size // (heads or 1))
     config = {
         "model_type": model_type,
+        FROM_GGUF: True,
         "hidden_size": hidden_size,
         "num_hidden_layers": own.count("block_count") - mtp_layers(metadata),
         "max_position_embeddings": own.get("context_length", int),
@@ -118,6 +119,7 @@ def _rope_scaling(own: Config) -> dict[str, Any]:
     factor = scaling.get("factor", _NUMBER, own.get("rope.scale_linear", _NUMBER))
     kind = scaling.get("type", str, "linear")
     entries = {"rope_type": "default" if kind == "none" else kind, "factor": factor or 1}
+    scaling.allow("yarn_attn_factor")  # The converter writes it, and llama.cpp does not read it.
     entries["amplitude_factor"] = scaling.get("attn_factor", _NUMBER)
     yarn = {name: scaling.get(key, _NUMBER) or None for key, name in _YARN.items()}
     yarn |= {"mscale": 1, "truncate": scaling.get("yarn_truncate", bool)}

@@ -1,12 +1,16 @@
 """Ollama's own converter spells some keys and tensors otherwise than llama.cpp's, and leaves the towers in."""
 
+import base64
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+
+import numpy as np
 
 from bitmill.base.config import Config
 from bitmill.checkpoints.gguf.header import Keys
+from bitmill.text.templates.formats import built_in
 
-_ARCHITECTURES = {"gptoss": "gpt-oss", "glm4moelite": "deepseek2"}
+_ARCHITECTURES = {"gptoss": "gpt-oss", "glm4moelite": "deepseek2", "olmo3": "olmo2", "qwen25vl": "qwen2vl"}
 _KEYS = {
     "rope.global.freq_base": "rope.freq_base",
     "rope.local.freq_base": "rope.freq_base_swa",
@@ -15,11 +19,13 @@ _KEYS = {
     "rope.scaling.extrapolation_factor": "rope.scaling.yarn_ext_factor",
     "rope.scaling.mscale_all_dim": "rope.scaling.yarn_log_multiplier",
     "rope.scaling_beta": "attention.temperature_scale",
+    "rope.mrope_section": "rope.dimension_sections",
+    "mrope_sections": "rope.dimension_sections",
     "norm_top_k_prob": "expert_weights_norm",
 }
-# About images and sound. In text, all of RoPE's axes have the same position.
+# About images and sound.
 _UNUSED_KEYS = re.compile(
-    r"(clip\.)?(vision|audio|mm)\..*|image_token_\w+|vision_\w+_token_id|spatial_merge_size|(rope\.)?mrope_\w+"
+    r"(clip\.)?(vision|audio|mm)\..*|image_token_\w+|vision_\w+_token_id|spatial_merge_size|(rope\.)?mrope_interleaved"
 )
 _UNUSED_TENSORS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
 _MODULES = {
@@ -31,13 +37,8 @@ _MODULES = {
 }
 _PRE_TOKENIZERS = {"gptoss": "gpt-4o", "glm4moelite": "glm4", "mistral3": "tekken", "lfm2": "lfm2"}
 _LONG_CONTEXT = 131072
-# Gemma 3's files have no template. This is the trained format, with a system message before the first question.
-_GEMMA_TEMPLATE = (
-    "{% set system = messages[0].content ~ '\n\n' if messages[0].role == 'system' else '' %}"
-    "{% for m in messages[1 if system else 0:] %}<start_of_turn>{{ m.role | replace('assistant', 'model') ~ '\n' }}"
-    "{{ system if loop.first }}{{ m.content | trim }}<end_of_turn>{{ '\n' }}{% endfor %}"
-    "{{ '<start_of_turn>model\n' if add_generation_prompt }}"
-)
+_OUTSIDE = {"dense.0.weight": "dense_2.weight", "dense.1.weight": "dense_3.weight", "norm.weight": "output_norm.weight"}
+_LLAMA3_END = 128009
 
 
 def llama_cpp_tensor_name(name: str) -> str | None:
@@ -46,20 +47,23 @@ def llama_cpp_tensor_name(name: str) -> str | None:
         return None
     match = re.fullmatch(r"(blk\.\d+\.)(.+?)(\.weight|\.bias|)", name)
     if not match or match[2] not in _MODULES or (match[2] == "ssm_dt" and match[3]):
-        return name
+        return _OUTSIDE.get(name, name)
     return match[1] + _MODULES[match[2]] + match[3]
 
 
-def llama_cpp_keys(metadata: Config) -> Config:
+def llama_cpp_keys(metadata: Config, tensors: Collection[str] = ()) -> Config:
     """llama.cpp's files come out as they went in."""
     given = metadata.get("general.architecture", str, "")
-    architecture = _ARCHITECTURES.get(given, given)
+    embeds = given == "gemma3" and "dense.0.weight" in tensors
+    architecture = "gemma-embedding" if embeds else _ARCHITECTURES.get(given, given)
     common = {key: value for key, value in metadata.entries.items() if not key.startswith(f"{given}.")}
     own = {key.removeprefix(f"{given}."): value for key, value in metadata.entries.items() if key not in common}
     common["general.architecture"] = architecture
     if given in _PRE_TOKENIZERS and metadata.get("tokenizer.ggml.pre", str, "default") == "default":
         common["tokenizer.ggml.pre"] = _PRE_TOKENIZERS[given]
-    if given in _REPAIRS:
+    if embeds:
+        own.pop("attention.causal", None)
+    elif given in _REPAIRS:
         _REPAIRS[given](metadata.within(f"{given}."), own, common)
     if own.get("ssm.v_head_reordered") is True:  # As in llama.cpp. False is left to be refused.
         del own["ssm.v_head_reordered"]
@@ -70,8 +74,9 @@ def llama_cpp_keys(metadata: Config) -> Config:
 def _gemma3(keys: Config, own: Keys, common: Keys) -> None:
     """Published files leave out what Ollama assumes."""
     marks = {"mm.tokens_per_image", "rope.global.freq_base", "rope.local.freq_base"}
-    if marks & own.keys() or "attention.layer_norm_rms_epsilon" not in own:
-        common.setdefault("tokenizer.chat_template", _GEMMA_TEMPLATE)
+    has_flags = common.keys() & {"tokenizer.ggml.add_padding_token", "tokenizer.ggml.add_unknown_token"}
+    if marks & own.keys() or has_flags or "attention.layer_norm_rms_epsilon" not in own:
+        common.setdefault("tokenizer.chat_template", built_in("gemma3"))
         if keys.count("context_length") >= _LONG_CONTEXT:
             own.setdefault("rope.scaling.factor", 8.0)
 
@@ -95,9 +100,30 @@ def _glm_flash(keys: Config, own: Keys, common: Keys) -> None:
     own["attention.head_count_kv"] = 1
 
 
+def _llama3(keys: Config, own: Keys, common: Keys) -> None:
+    """Early files name no pre-tokenizer."""
+    is_llama3 = keys.whole().get("tokenizer.ggml.tokens", list, [])[_LLAMA3_END:][:1] == ["<|eot_id|>"]
+    if is_llama3 and keys.whole().get("tokenizer.ggml.pre", str, "default") == "default":
+        common["tokenizer.ggml.pre"] = "llama-bpe"
+
+
+def _ministral(keys: Config, own: Keys, common: Keys) -> None:
+    if keys.get("rope.scaling.mscale", (int, float)) == 1:  # Any other is left to be refused.
+        del own["rope.scaling.mscale"]
+
+
+def _arctic_embed(keys: Config, own: Keys, common: Keys) -> None:
+    """Some files spell SentencePiece's table in base 64, a letter at a time."""
+    if isinstance(letters := common.get(key := "tokenizer.ggml.precompiled_charsmap"), list):
+        common[key] = np.frombuffer(base64.b64decode("".join(letters)), np.uint8)
+
+
 _REPAIRS: dict[str, Callable[[Config, Keys, Keys], None]] = {
     "gemma3": _gemma3,
     "gemma4": _gemma4,
+    "llama": _llama3,
+    "mistral3": _ministral,
+    "bert": _arctic_embed,
     "gptoss": _gpt_oss,
     "glm4moelite": _glm_flash,
 }

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from bitmill.text.tokenizers.ranks import KIMI_WORDS
+
 
 @dataclass(frozen=True)
 class PreTokenizer:
@@ -54,16 +56,19 @@ _BY_NAMES = {
     "default": PreTokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", "[0-9]{3}")),
     "falcon": PreTokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9]{3}")),
     "gpt-2 phi-2 mpt olmo jais trillion gigachat mellum a.x-4.0 exaone4 granite-docling": PreTokenizer((_GPT2,)),
+    "modern-bert roberta-bpe jina-es jina-de jina-v1-en jina-v2-es jina-v2-de jina-v2-code": PreTokenizer((_GPT2,)),
     "smollm refact starcoder command-r codeshell exaone minerva-7b mellum2": PreTokenizer((_DIGIT, _GPT2)),
-    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2": PreTokenizer(
+    "llama3 llama-v3 llama-bpe falcon3 falcon-h1 midm-2.0 lfm2 jina-v5-nano": PreTokenizer(
         _words(_THREE_DIGITS), whole_words=True, adds_bos=True
     ),
     "glm4 glm5": PreTokenizer(_words(_THREE_DIGITS), whole_words=True),
     "smaug-bpe dbrx chatglm-bpe": PreTokenizer(_words(_THREE_DIGITS)),
-    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open": PreTokenizer(_words(_DIGIT)),
+    "qwen2 deepseek-r1-qwen stablelm2 megrez kormo hunyuan solar-open f2llmv2 domyn-edge": PreTokenizer(_words(_DIGIT)),
     "qwen35": PreTokenizer(_words(_DIGIT, r"\p{L}\p{M}")),
     "tekken pixtral": PreTokenizer(_cased_words(_DIGIT), whole_words=True, adds_bos=True),
-    "gpt-4o llama4 kanana2 minimax-m2": PreTokenizer(_cased_words(_THREE_DIGITS, f"{_ENDINGS}?")),
+    "gpt-4o llama4 kanana2 minimax-m2 talkie": PreTokenizer(_cased_words(_THREE_DIGITS, f"{_ENDINGS}?")),
+    "tekken-num3": PreTokenizer(_cased_words(_THREE_DIGITS), whole_words=True, adds_bos=True),
+    "kimi-k2": PreTokenizer((KIMI_WORDS,)),
     "deepseek-llm": PreTokenizer(_DEEPSEEK_LLM),
     "deepseek-coder": PreTokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _EAST_ASIAN, _DIGIT)),
     "deepseek-v3 hunyuan-dense": PreTokenizer(_DEEPSEEK_3),

@@ -1,17 +1,19 @@
 """A GGUF file as a checkpoint: its metadata becomes a config.json, and its tensors get bitmill's names."""
 
 import re
+from typing import Any
 
 from bitmill.base.config import Config
 from bitmill.checkpoints.checkpoint import Checkpoint, loaded_entries, own_name, renamed
 from bitmill.checkpoints.gguf.file import Gguf
-from bitmill.checkpoints.gguf.metadata import config_of, mtp_layers
+from bitmill.checkpoints.gguf.metadata import config_of, model_type_of, mtp_layers
 from bitmill.checkpoints.gguf.ollama_names import llama_cpp_keys, llama_cpp_tensor_name
 from bitmill.checkpoints.gguf.vocabulary import read_vocabulary
 from bitmill.models import read_config
 from bitmill.models.edits import Edits
 from bitmill.models.family import Family
 from bitmill.quant.quantized import Quantized
+from bitmill.text.files import TextFiles
 
 # Tensors that stand for settings of RoPE.
 _OF_ROPE = {
@@ -22,18 +24,27 @@ _OF_ROPE = {
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(.+?)(?:\.weight|(\.bias))?")
 
 
+def read_settings(metadata: Config, of_rope: dict[str, list[float]], sizes: dict[str, Any]) -> tuple[Config, TextFiles]:
+    """Accounts for every key. `of_rope` and `sizes` are the settings that only the tensors show."""
+    config = Config(metadata.source, config_of(metadata, of_rope) | sizes)
+    text = read_vocabulary(metadata, read_config(config).gguf_pre_tokenizer)
+    metadata.finish()
+    return config, text
+
+
 def from_gguf(file: Gguf) -> Checkpoint:
-    metadata = llama_cpp_keys(Config(str(file.path), file.metadata))
-    entries = config_of(metadata, {key: _numbers(file, name) for name, key in _OF_ROPE.items() if name in file})
+    metadata = llama_cpp_keys(Config(str(file.path), file.metadata), file)
+    if metadata.entries.get("general.type") == "adapter":
+        raise metadata.refuse("it is an adapter. Give it as adapter= or --adapter, beside its model.")
+    model_type_of(metadata)
     if "token_embd.weight" not in file:
         raise metadata.refuse("the tensor token_embd.weight is missing.")
-    entries["vocab_size"] = (file.entries["token_embd.weight"].shape or (0,))[0]
-    entries["tie_word_embeddings"] = "output.weight" not in file
-    config = Config(metadata.source, entries)
+    sizes = {"vocab_size": (file.entries["token_embd.weight"].shape or (0,))[0]}
+    sizes["tie_word_embeddings"] = "output.weight" not in file
+    of_rope = {key: _numbers(file, name) for name, key in _OF_ROPE.items() if name in file}
+    config, text = read_settings(metadata, of_rope, sizes)
     model = read_config(config)
-    text = read_vocabulary(metadata, model.gguf_pre_tokenizer)
     drafting = tuple(f"blk.{model.layers + layer}." for layer in range(mtp_layers(metadata)))
-    metadata.finish()
 
     used = {
         name: llama_cpp_tensor_name(name) for name in file if name not in _OF_ROPE and not name.startswith(drafting)

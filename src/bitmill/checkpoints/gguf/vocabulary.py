@@ -12,7 +12,8 @@ import numpy as np
 from bitmill.base.config import Config
 from bitmill.checkpoints.gguf.pre_tokenizers import PRE_TOKENIZERS
 from bitmill.checkpoints.gguf.sampling import generation_config_of
-from bitmill.text.files import TextFiles, sentence_piece_decoder
+from bitmill.text.files import TextFiles
+from bitmill.text.tokenizers.pieces import AS_BYTES, between, cut_at, sentence_piece_decoder
 
 NORMAL = 1
 UNKNOWN = 2
@@ -21,11 +22,18 @@ USER_DEFINED = 4
 UNUSED = 5
 BYTE = 6
 _LONGEST_PIECE = 256
+_SCHEMES = ("never", "first", "always")  # With scored pieces, llama.cpp goes by add_space_prefix all the same.
 _ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unknown": "unk", "seperator": "sep"}
 # Tokens for other tasks than ours, and a tidying of spaces that llama.cpp leaves out of answers.
 _HARMLESS = """
     padding_token_id cls_token_id mask_token_id fim_*_token_id prefix_token_id suffix_token_id middle_token_id
     token_type_count add_sep_token add_padding_token add_unknown_token add_mask_token clean_spaces
+"""
+# llama.cpp ends an answer at any of these too, since a file names only one or two.
+_ENDS = """
+    <|eot_id|> <|eom_id|> <|eot|> <|im_end|> <|end|> <|return|> <|call|> <end_of_turn> <|endoftext|> <|end_of_text|>
+    </s> <EOT> ▁<EOT> [EOT] [EOS] <end_of_utterance> <eos> <turn|> <|tool_response> <\uff5cend▁of▁sentence\uff5c>
+    <|fim_pad|> <fim-pad> <fim_pad> <|fim_repo|> <|repo_name|> <reponame> <|file_sep|>
 """
 _ESCAPED_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}
 
@@ -79,16 +87,23 @@ def read_vocabulary(metadata: Config, default_pre_tokenizer: str = "default") ->
     starts = settings.get("add_bos_token", bool, usually_starts) or kind == "gemma4"
     last = "eos" if settings.get("add_eos_token", bool, kind == "t5") else "sep" if kind == "bert" else None
     around = [roles.get("bos") if starts else None, roles.get(last or "")]
-    description["post_processor"] = _between(*(None if id is None else (tokens[id], id) for id in around))
+    description["post_processor"] = between(*(None if id is None else (tokens[id], id) for id in around))
 
     settings.allow(_HARMLESS)
+    settings.require("metaspace.prepend_scheme", *(("never",) if kind in ("gpt2", "gemma4") else _SCHEMES))
     settings.require("remove_extra_whitespaces", False)
     metadata.allow("tokenizer.chat_template.* tokenizer.chat_templates tokenizer.huggingface.json")
     eos_ids = [roles[role] for role in ("eos", "eot", "eom") if role in roles] + settings.several("eos_token_ids", int)
+    ends = added.keys() & _ENDS.split()
+    ends -= {"<|end|>"} if "<|return|>" in ends else set()  # In gpt-oss it ends only one of an answer's messages.
+    eos_ids += sorted(ids[token] for token in ends)
+    for_tools = metadata.get("tokenizer.chat_template.tool_use", str)
+    named_templates = [{"name": "default", "template": template}, {"name": "tool_use", "template": for_tools}]
+    templates = named_templates if template and for_tools else template
     generation = {"eos_token_id": eos_ids, "suppress_tokens": settings.several("suppress_tokens", int)}
     return TextFiles(
         json.dumps({"version": "1.0"} | description),
-        Config(metadata.source, named | {"chat_template": template, "chat_starts_with_bos": starts}),
+        Config(metadata.source, named | {"chat_template": templates, "chat_starts_with_bos": starts}),
         Config(metadata.source, generation | generation_config_of(metadata)),
     )
 
@@ -120,12 +135,11 @@ def _byte_pairs(vocabulary: _Vocabulary) -> dict[str, Any]:
     if name not in PRE_TOKENIZERS:
         raise settings.refuse(f"the pre-tokenizer {name!r} is unknown. bitmill has {', '.join(PRE_TOKENIZERS)}.")
     settings.allow("scores add_space_prefix")  # llama.cpp reads these only for SentencePiece.
-    as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-    cuts = list(map(_cut, PRE_TOKENIZERS[name].patterns))
+    cuts = list(map(cut_at, PRE_TOKENIZERS[name].patterns))
     return {
         "normalizer": {"type": "NFC"} if settings.get("normalizer.nfc", bool) else None,
-        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, as_bytes]},
-        "decoder": as_bytes,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": [*cuts, AS_BYTES]},
+        "decoder": AS_BYTES,
         "model": _listed_merges(vocabulary) | {"ignore_merges": PRE_TOKENIZERS[name].whole_words},
     }
 
@@ -136,7 +150,7 @@ def _gemma(vocabulary: _Vocabulary) -> dict[str, Any]:
     vocabulary.settings.require("add_space_prefix", False)
     return {
         "normalizer": _ESCAPED_SPACES,
-        "pre_tokenizer": _cut(r"\n+"),
+        "pre_tokenizer": cut_at(r"\n+"),
         "decoder": sentence_piece_decoder(has_prefix=False),
         "model": _listed_merges(vocabulary) | {"byte_fallback": True},
     }
@@ -221,20 +235,3 @@ _KINDS: dict[str, tuple[Callable[[_Vocabulary], dict[str, Any]], dict[str, int]]
     "bert": (_word_pieces, {"bos": 101, "sep": 102}),
     "t5": (_unigrams, {"eos": 1, "unk": 2}),
 }
-
-
-def _cut(pattern: str) -> dict[str, Any]:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
-
-
-def _between(first: tuple[str, int] | None, last: tuple[str, int] | None) -> dict[str, Any]:
-    """A post-processor that puts these tokens around a text."""
-    before, after = ([{"SpecialToken": {"id": each[0], "type_id": 0}}] if each else [] for each in (first, last))
-    a, b = ({"Sequence": {"id": name, "type_id": 0}} for name in "AB")
-    tokens = dict(filter(None, (first, last)))
-    return {
-        "type": "TemplateProcessing",
-        "single": [*before, a, *after],
-        "pair": [*before, a, b, *after],
-        "special_tokens": {token: {"id": token, "ids": [id], "tokens": [token]} for token, id in tokens.items()},
-    }

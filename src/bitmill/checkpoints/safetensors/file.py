@@ -1,4 +1,4 @@
-"""The tensors of a safetensors file, or of a folder of shards."""
+"""The tensors of a safetensors file, or of a folder of shards. Where a model has only PyTorch's files, those serve."""
 
 import math
 import re
@@ -8,16 +8,19 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
 from bitmill.base.errors import FormatError
 from bitmill.base.files import SourceFile, file_beside, read_json, require_inside
+from bitmill.checkpoints.safetensors.pytorch_file import Stored, read_index
 from bitmill.graph.tables import Span
 from bitmill.quant.floats import small_float
 
 WHOLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+PYTORCH = re.compile(r"pytorch_model(-\d{5}-of-\d{5})?\.bin")
 _SMALL_FLOATS = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"}
 _DTYPES = {"BOOL": "bool", "C64": "complex64"} | {f"F{bits}": f"float{bits}" for bits in (16, 32, 64)}
 _DTYPES |= {f"{name[0].upper()}{bits}": f"{name}{bits}" for name in ("int", "uint") for bits in (8, 16, 32, 64)}
@@ -28,7 +31,7 @@ def shards(path: Path) -> list[Path]:
         return [path]
     names = shard_names([file.name for file in path.iterdir()], lambda: path / INDEX)
     if not names:
-        raise FormatError(f"{path} holds no .safetensors file. bitmill does not read pickled checkpoints such as .bin.")
+        raise FormatError(f"{path} holds no .safetensors file, and no pytorch_model.bin.")
     return [file_beside(path / INDEX, name) for name in names]
 
 
@@ -38,7 +41,16 @@ def shard_names(files: Collection[str], index: Callable[[], Path]) -> list[str]:
     if WHOLE in files and not (WHOLE in listed and set(listed) <= set(files)):
         return [WHOLE]
     found = sorted(name for name in files if re.fullmatch(r"[^./][^/]*\.safetensors", name, re.IGNORECASE))
-    return listed or [name for name in found if not name.startswith("consolidated")] or found
+    own = [name for name in found if not name.startswith("consolidated")]
+    return listed or own or found or _pytorch_shards(files)
+
+
+def _pytorch_shards(files: Collection[str]) -> list[str]:
+    """Their names tell how many there are."""
+    first = min(filter(PYTORCH.fullmatch, files), default="")
+    if not (count := re.search(r"-of-(\d+)", first)):
+        return [first] if first else []
+    return [f"pytorch_model-{part:05}-of-{count[1]}.bin" for part in range(1, int(count[1]) + 1)]
 
 
 def _weight_map(index: Path) -> dict[str, str]:
@@ -58,8 +70,17 @@ class Safetensors(Mapping[str, NDArray[Any]]):
         self.types: dict[str, str] = {}
         self._homes: dict[str, SourceFile] = {}
         self._starts: dict[str, int] = {}
+        self._views: dict[str, Stored] = {}
         for shard in self.files:
-            self._add(shard)
+            (self._add_pytorch if shard.suffix == ".bin" else self._add)(shard)
+
+    def _add_pytorch(self, shard: Path) -> None:
+        source = SourceFile(shard)
+        for name, stored in read_index(shard).items():
+            self.shapes[name], self.types[name] = stored.shape, stored.type
+            self._starts[name] = stored.start
+            self._homes[name] = source
+            self._views[name] = stored
 
     def _add(self, shard: Path) -> None:
         source = SourceFile(shard)
@@ -86,7 +107,8 @@ class Safetensors(Mapping[str, NDArray[Any]]):
         return _nbytes(self.shapes[name], self.types[name])
 
     def span(self, name: str) -> Span:
-        if len(shape := self.shapes[name]) != 2 or not all(shape):
+        is_strided = name in self._views and self._views[name].strides != (*self.shapes[name][1:], 1)
+        if len(shape := self.shapes[name]) != 2 or not all(shape) or is_strided:
             raise ValueError(f"{name} has shape {list(shape)}, and not rows and columns.")
         return Span(self._homes[name], self._starts[name], shape[0], self.nbytes(name) // shape[0])
 
@@ -95,6 +117,10 @@ class Safetensors(Mapping[str, NDArray[Any]]):
         if (type := self.types[name]) not in _DTYPES and type not in _SMALL_FLOATS:
             raise FormatError(f"{home.path}: {name} has type {type}, which bitmill cannot read.")
         dtype = _DTYPES.get(type) or small_float(_SMALL_FLOATS[type])
+        if view := self._views.get(name):
+            items = home.read(view.start, _nbytes((view.items_spanned,), type)).view(dtype)
+            strides = [stride * items.itemsize for stride in view.strides]
+            return np.ascontiguousarray(np.lib.stride_tricks.as_strided(items, view.shape, strides)).reshape(view.shape)
         return home.read(self._starts[name], self.nbytes(name)).view(dtype).reshape(self.shapes[name])
 
     def __contains__(self, name: object) -> bool:

@@ -17,7 +17,9 @@ from bitmill.quant.quantized import Quantized
 _Layout = Callable[[LayerTensors, Config], Quantized]
 _DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16", "U32": "uint32"}
 # How a GPU should round activations, keys and values. bitmill finds its own scales for those.
-_OF_ACTIVATIONS = re.compile(r".*(\.(input|output|input_global|[qkv])_(scale|zero_point)|[._]activation_scale)")
+_OF_ACTIVATIONS = re.compile(
+    r".*(\.(input|output|input_global|[qkv])_(scale|zero_point)|[._]activation_scale|\.input_scale_ub)"
+)
 _SCALED = {
     "F8_E4M3": ("FP8", scaled_layers.fp8),
     "I8": ("INT8", scaled_layers.int8),

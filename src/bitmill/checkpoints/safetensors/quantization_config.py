@@ -22,7 +22,7 @@ _HISTORY = """
 """
 # What each layer's own tensors show.
 _EVIDENT = "bits group_size desc_act sym zero_point dynamic"
-SCALED_METHODS = ("compressed-tensors", "modelopt", "fp8")
+SCALED_METHODS = ("compressed-tensors", "modelopt", "fp8", "fbgemm_fp8")
 _COMPRESSED_FORMATS = [
     *(f"{kind}-quantized" for kind in ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")),
     *("mixed-precision", "dense"),
@@ -42,6 +42,9 @@ def read_quantization(folder: Path) -> Mapping[str, Any]:
     """The entries, all of which the layers' readers apply or need not apply, and what follows from them."""
     config = Config.read(folder / ModelFile.CONFIG, optional=True)
     entries = config.get("quantization", dict) or config.get("quantization_config", dict, {})
+    entries = entries or config.section("text_config").get("quantization_config", dict, {})
+    if "quant_algo" in entries:  # ModelOpt does not always name itself.
+        entries = {"quant_method": "modelopt", **entries}
     if (file := folder / ModelFile.GPTQ_CONFIG).exists():  # It may say more than config.json does.
         entries = {"quant_method": "gptq", **Config.read(file).entries, **entries}
     if not entries and (file := folder / ModelFile.MODELOPT_CONFIG).exists():  # Older ModelOpt writes only this.
@@ -90,7 +93,9 @@ def _mlx(settings: Config) -> None:
         if isinstance(own, dict) and own.keys() & {"bits", "group_size"}:  # One layer's settings.
             _mlx(section := settings.section(key))
             section.finish()
-        elif re.match(r"model\.|lm_head$", key):  # Whether a layer is quantized, which its tensors show.
+        elif re.match(
+            r"(language_)?model\.|backbone\.|lm_head$", key
+        ):  # Whether a layer is quantized, which its tensors show.
             settings.require(key, True, False)
 
 
@@ -115,6 +120,11 @@ def _fp8(settings: Config) -> Derived:
     settings.require("fmt", "e4m3")
     settings.require("expert_dtype", "fp8")
     return _block_sizes(settings, [_block(settings, "weight_block_size")])
+
+
+def _fbgemm(settings: Config) -> Derived:
+    settings.allow("activation_scale_ub modules_to_not_convert")
+    return _block_sizes(settings, [])
 
 
 def _compressed_tensors(settings: Config) -> Derived:
@@ -164,6 +174,7 @@ _READERS: dict[str | None, Callable[[Config], Derived | None]] = {
     "compressed-tensors": _compressed_tensors,
     "modelopt": _modelopt,
     "fp8": _fp8,
+    "fbgemm_fp8": _fbgemm,
     "bitsandbytes": _bitsandbytes,
     "bitnet": _bitnet,
     "mxfp4": _mxfp4,

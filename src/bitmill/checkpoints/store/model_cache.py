@@ -44,7 +44,7 @@ class CacheEntry:
         files = source.stored.files
         tuning = targets.current().tuning
         choice = (tuning.lut_widths, tuning.short_sums, tuning.winograd) if kernel == "auto" else kernel
-        own_files = [*files, *(drafter.stored.files if drafter else ())]
+        own_files = [*files, *source.adapter_files, *(drafter.stored.files if drafter else ())]
         model = [[str(file.resolve()) for file in own_files], choice, source.predicts, caches.code_digest()]
         stamps = caches.stamps([*source.files, *(drafter.files if drafter else ())])
         self._stem = f"{bits}-bit-{caches.digest(model)}"

@@ -10,7 +10,7 @@ from bitmill.base.files import read_json
 
 PREFIX = "ollama:"
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # Where its Linux service keeps them.
-_USED = ("model", "params", "system", "messages", "template")
+_USED = ("model", "params", "system", "messages", "template", "adapter", "config")
 _HARMLESS = ("license", "projector", "draft")
 
 
@@ -19,10 +19,12 @@ def is_named(model: object) -> bool:
 
 
 def layers_of(model: str) -> dict[str, Path]:
-    """Returns the layers of `ollama:NAME`, by kind."""
+    """Returns the layers of `ollama:NAME`, by kind. Its config counts as one."""
     store, manifest = _find(model.removeprefix(PREFIX))
     try:
-        listed = [(each["mediaType"].rpartition(".")[2], each["digest"]) for each in read_json(manifest)["layers"]]
+        entries = read_json(manifest)
+        listed = [(each["mediaType"].rpartition(".")[2], each["digest"]) for each in entries["layers"]]
+        listed += [("config", entries["config"]["digest"])] if "config" in entries else []
         is_sound = all(re.fullmatch("sha256[:-][0-9a-f]{64}", digest) for _, digest in listed)
     except (TypeError, KeyError, AttributeError):
         is_sound = False
@@ -33,6 +35,8 @@ def layers_of(model: str) -> dict[str, Path]:
         raise FormatError(f"{model} has a layer of kind {others[0]!r:.40}, which bitmill does not apply.")
     if kinds.count("model") != 1:
         raise FormatError(f"{model} is not one GGUF file on this machine. Choose a tag that is.")
+    if kinds.count("adapter") > 1:
+        raise FormatError(f"{model} has several adapters, and bitmill applies one.")
     layers = {kind: store / "blobs" / digest.replace(":", "-") for kind, digest in listed if kind in (*_USED, "draft")}
     if missing := [path for kind, path in layers.items() if kind in _USED and not path.is_file()]:
         raise FileNotFoundError(f"{model} needs {missing[0]}, which is missing. Pull the model again.")

@@ -1,4 +1,4 @@
-"""What Ollama keeps beside a model's file: its sampling settings, and the messages that open each chat."""
+"""What Ollama keeps beside a model's file: its template, its sampling settings, and each chat's first messages."""
 
 import json
 from dataclasses import replace
@@ -11,12 +11,14 @@ from bitmill.base.files import read_text
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.text.files import TextFiles
 from bitmill.text.sampling_params import NEUTRAL
+from bitmill.text.templates import formats, go
 from bitmill.text.templates.chat_template import OPENING_MESSAGES
 
-_ONLY_IN_GO = (
-    "{{ raise_exception('it is written only in the Go language, which bitmill does not run. For chats, use the GGUF "
-    "file of this model from Hugging Face. To continue a text, use raw.') }}"
+_NO_RENDERER = (
+    "{{ raise_exception('Ollama writes its prompts in code that bitmill does not have. For chats, use the GGUF file of "
+    "this model from Hugging Face. To continue a text, use raw.') }}"
 )
+_SMALL_GEMMA4_WIDTH = 2560  # Wider ones were trained to see an empty thought when they are not to think.
 _DEFAULTS = {"temperature": 0.8, "top_k": 40, "top_p": 0.9}
 _SAME_NAMES = (*NEUTRAL, "typical_p")
 _RENAMED = {"repeat_penalty": "repetition_penalty", "repeat_last_n": "penalty_last_n", "stop": "stop_strings"}
@@ -29,16 +31,29 @@ _HARMLESS = """
 
 def with_layers(source: Checkpoint, name: str, layers: dict[str, Path]) -> Checkpoint:
     text = source.text
-    has_template = "template" in layers and "".join(read_text(layers["template"]).split()) != "{{.Prompt}}"
-    entries = dict(text.tokenizer_config.entries)
-    if has_template and not entries.get("chat_template"):
-        entries["chat_template"] = _ONLY_IN_GO
+    entries = {**text.tokenizer_config.entries, "chat_template": _template(source, layers)}
     opening = [{"role": "system", "content": read_text(layers["system"])}] if "system" in layers else []
     opening += _messages(layers["messages"]) if "messages" in layers else []
     parameters = Config.read(layers["params"]) if "params" in layers else Config(name, {})
     sampling = {**_DEFAULTS, **text.generation_config.entries, **_sampling(parameters), "do_sample": True}
     tokenizer_config = Config(name, {**entries, OPENING_MESSAGES: opening})
     return replace(source, text=TextFiles(text.tokenizer, tokenizer_config, Config(name, sampling)))
+
+
+def _template(source: Checkpoint, layers: dict[str, Path]) -> Any:
+    """Ollama takes a renderer first, and then its own template, unless the file's can do more."""
+    in_file = source.text.tokenizer_config.entries.get("chat_template")
+    renderer = Config.read(layers["config"]).get("renderer", str) if "config" in layers else None
+    if renderer == "gemma4" and source.config.count("hidden_size") > _SMALL_GEMMA4_WIDTH:
+        renderer = "gemma4-large"
+    if renderer:
+        return formats.built_in(renderer) if renderer in formats.NAMES else in_file or _NO_RENDERER
+    own = read_text(layers["template"]) if "template" in layers else ""
+    if "".join(own.split()) in ("", "{{.Prompt}}"):
+        is_gpt_oss = source.config.entries.get("model_type") == "gpt_oss"
+        return in_file or (formats.built_in("harmony") if is_gpt_oss else "")
+    abilities = [(".Tools" in own, "tools" in str(in_file)), (".Thinking" in own, "think>" in str(in_file))]
+    return in_file if sum(theirs - ours for ours, theirs in abilities) > 0 else go.MARK + own
 
 
 def _sampling(parameters: Config) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from bitmill.kernels.attention.prefetch import STREAMS, PagePrefetcher
 from bitmill.kernels.attention.segment import Queries
 from bitmill.kernels.attention.shared_prefix import TileSequences, share_half
 from bitmill.kernels.attention.softmax import Softmax
+from bitmill.kernels.rowwise.activation import ALL_FUNCTIONS
 from bitmill.kernels.tokens import Token, TokensCall
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import RowsOf, parallel, parallel_rows, share
@@ -24,7 +25,7 @@ from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import BOOL, F32, FLOATS, I64
+from bitmill.simd.types import BOOL, F32, FLOATS, I32, I64
 from bitmill.simd.values import Value
 
 SEGMENT = 4 * PAGE
@@ -56,6 +57,8 @@ class _Attention(Paged):
     sinks = Field(FLOATS)  # For each query head, the score of a position that has no value.
     by_distance = Field(FLOATS)  # [query head][key's position - query's + reach], added to the scores.
     reach = Field()
+    softcap = Field(F32)  # In base 2.
+    ahead = Field()  # How far a query of an encoder's window sees each way.
 
 
 def step(
@@ -72,20 +75,28 @@ def step(
     y: Place,
     by_distance: Floats | None = None,
     visible: Place | None = None,
+    softcap: float = 0,
+    is_causal: bool = True,
 ) -> Step:
     """The tokens' own keys and values must be in their pages.
 
     `by_distance` has, for each head, a score's bias for each distance from minus the context to plus the context.
     """
     assert (q.width, y.width) == (heads.queries * heads.size, heads.queries * heads.value_size)
-    adjustment = "mask" if visible else None if by_distance is None else "distance"
+    is_band = bool(window) and not is_causal
+    ahead = window - 1 if window and is_band else 0
+    wanted = {"mask": visible, "distance": by_distance is not None, "softcap": softcap, "band": is_band}
+    assert sum(map(bool, wanted.values())) <= 1
+    adjustment = next((name for name, is_wanted in wanted.items() if is_wanted), None)
     group = heads.queries // heads.kv_heads
     settings = _Attention.fill(
         kv_heads=heads.kv_heads,
         layer=layer,
         layers=layers,
         group=group,
-        window=window or _NO_WINDOW,
+        window=window + ahead if window else _NO_WINDOW,
+        ahead=ahead,
+        softcap=softcap * math.log2(math.e),
         scale=scale * math.log2(math.e),
         sinks=sinks,
         by_distance=None if by_distance is None else np.pad(by_distance * math.log2(math.e), [(0, 0), (0, PAGE - 1)]),
@@ -193,17 +204,25 @@ def _attend_tile(
         if adjustment == "distance":
             distance = page * PAGE - call.token(row).position
             return scores + (job.by_distance + (head * (job.reach * 2 + PAGE) + job.reach + distance)).load(PAGE)
+        if adjustment == "softcap":
+            return ALL_FUNCTIONS["tanh"](scores / job.softcap) * job.softcap
+        if adjustment == "band":  # Near the text's end, the window alone would reach too far back.
+            age = (call.token(row).position - page * PAGE).to(I32) - b.constant(I32[PAGE], range(PAGE))
+            return (age <= job.ahead.to(I32)).select(scores, -math.inf)
         return scores
 
     with b.loop(0, count) as query:
         row, head = place(query)
-        queries.set(query, call.q[row] + head * layout.key_size, job.scale, call.token(row).last_seen)
+        token = call.token(row)
+        last_seen = token.last_seen.min(token.position + job.ahead) if adjustment == "band" else token.last_seen
+        queries.set(query, call.q[row] + head * layout.key_size, job.scale, last_seen)
         Softmax(layout, joined, query).clear()
 
     sequences = TileSequences(b, count, Queries.maximum(b), lambda query: call.token(place(query)[0]))
     oldest = _oldest_seen(job, queries.positions[0])
     is_whole = shared.slots.eq(0)
-    stop = (sequences.newest + 1).min((oldest // SEGMENT + taken[1]) * SEGMENT)
+    newest = queries.positions[count - 1] if adjustment == "band" else sequences.newest
+    stop = (newest + 1).min((oldest // SEGMENT + taken[1]) * SEGMENT)
 
     def prefetcher(token: Token, page: Value) -> PagePrefetcher:
         numbers = ((page + ahead).min((stop - 1).min(token.last_seen) // PAGE) for ahead in range(STREAMS))

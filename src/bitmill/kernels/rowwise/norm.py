@@ -2,6 +2,7 @@
 
 RMS norm:    y = weights * x / sqrt(mean of x * x + epsilon), for each group of a row
 layer norm:  y = weights * d / sqrt(mean of d * d + epsilon) + bias, with d = x - mean of x
+Gaussian top-k:  y = max(d - cutoff * sqrt(mean of d * d), 0)
 """
 
 from bitmill.kernels.vectors import LANES, dot_product, each_vector, row_sum
@@ -28,6 +29,7 @@ class _Norm(Record):
     weights_step = Field()  # 1 if each group has weights of its own, and 0 if they share.
     bias = Field(FLOATS)
     epsilon = Field(F32)
+    cutoff = Field(F32)
 
 
 def step(weights: Floats, group: int, epsilon: float, x: Place, y: Place) -> Step:
@@ -64,14 +66,33 @@ def layer_norm(b: Builder) -> None:
         length = job.group
         weights = job.weights
         bias = job.bias
-        x = call.x[row]
         y = call.y[row]
-        mean = row_sum(b, length, lambda total, i, lanes: total + (x + i).load(lanes)) / length.to(F32)
-        for i, lanes in each_vector(b, length):
-            y[i] = (x + i).load(lanes) - mean
+        _centre(b, call.x[row], y, length)
         factor = _inverse_rms(b, y, length, job.epsilon)
         for i, lanes in each_vector(b, length):
             y[i] = b.target.fma((y + i).load(lanes) * factor, (weights + i).load(lanes), (bias + i).load(lanes))
+
+
+def gaussian_top_k_step(cutoff: float, x: Place, y: Place) -> Step:
+    settings = _Norm.fill(group=x.width, cutoff=cutoff)
+    return alone(RowStep(jit.native(gaussian_top_k), settings, _Call.bind(x=x, y=y), [y], x.width))
+
+
+def gaussian_top_k(b: Builder) -> None:
+    with row_function(b, _Call) as (call, row, _):
+        job = _Norm(call.settings)
+        length = job.group
+        y = call.y[row]
+        _centre(b, call.x[row], y, length)
+        threshold = job.cutoff * (dot_product(b, y, y, length) / length.to(F32)).sqrt()
+        for i, lanes in each_vector(b, length):
+            y[i] = ((y + i).load(lanes) - threshold).max(0)
+
+
+def _centre(b: Builder, x: Value, y: Value, length: Value) -> None:
+    mean = row_sum(b, length, lambda total, i, lanes: total + (x + i).load(lanes)) / length.to(F32)
+    for i, lanes in each_vector(b, length):
+        y[i] = (x + i).load(lanes) - mean
 
 
 def _inverse_rms(b: Builder, x: Value, count: Value, epsilon: Value) -> Value:

@@ -1,4 +1,4 @@
-"""BERT, XLM-RoBERTa and MPNet: encoders, in which every token sees all the others. A norm follows each sum."""
+"""BERT, RoBERTa and MPNet: encoders, in which every token sees all the others. A norm follows each sum."""
 
 from typing import Any, ClassVar
 
@@ -7,11 +7,10 @@ from bitmill.graph.operations import Rows
 from bitmill.graph.recording import Graph
 from bitmill.graph.roles import Role
 from bitmill.models.edits import Edits, floats_of
-from bitmill.models.family import Family, activation_named
+from bitmill.models.family import MAX_ENCODER_CONTEXT, Family, activation_named
 from bitmill.models.harmless import allow_harmless_keys
 from bitmill.models.roles import ATTENTION, MLP
 
-MAX_ENCODER_CONTEXT = 1 << 15  # A text goes through each layer in one piece.
 # Only training reads these, or transformers does not, or they say how to show a score.
 _HARMLESS = (
     "*dropout_prob directionality pooler_* output_past sbert_ce_default_activation_function sentence_transformers"
@@ -22,6 +21,7 @@ class Bert(Family):
     defaults = {"max_position_embeddings": 512, "hidden_act": "gelu", "layer_norm_eps": 1e-12, "type_vocab_size": 2}
     roles = ATTENTION | MLP | dict.fromkeys(("pooler", "classifier"), Role.CLASSIFIER)
     is_causal = False
+    pooler_activation: ClassVar[str] = "tanh"
     safetensors_outside = {
         r"embeddings\.word_embeddings": "embedding",
         r"embeddings\.position_embeddings": "positions",
@@ -94,7 +94,7 @@ class Bert(Family):
         edits.change("positions", lambda table: floats_of(table)[self.first_position :])
         edits.change("types", lambda table: floats_of(table).reshape(self.token_types, -1))
         edits.change("classifier", lambda rows: floats_of(rows).reshape(-1, self.hidden_size))
-        edits.drop(r"(.*\.)?(cls\.(predictions|seq_relationship)|lm_head)\..*|.*\.(position|token_type)_ids")
+        edits.drop(r"(.*\.)?(cls\.(predictions|seq_relationship)|lm_head|vocab_\w+)\..*|.*\.(position|token_type)_ids")
         if "classifier" not in edits.tensors:
             edits.drop("pooler(_bias)?")
 
@@ -109,16 +109,17 @@ class Bert(Family):
             h = g.layer_norm(h + g.linear(g.activate(g.linear(h, "up"), self.activation.name), "down"), "mlp_out_norm")
         if not g.has("classifier"):
             return g.scale(h, 1)
-        return g.linear(g.activate(g.linear(h, "pooler", self.hidden_size), "tanh"), "classifier", 1)
+        return g.linear(g.activate(g.linear(h, "pooler", self.hidden_size), self.pooler_activation), "classifier", 1)
 
     def embed(self, g: Graph) -> Rows:
-        return g.position_embedding(g.embed("embedding"), "types", by="type", rows=self.token_types)
+        h = g.embed("embedding")
+        return g.position_embedding(h, "types", by="type", rows=self.token_types) if g.has("types") else h
 
     def attention(self, g: Graph, q: Rows, k: Rows, v: Rows) -> Rows:
         return g.attention(q, k, v, self.heads)
 
 
-class XlmRoberta(Bert):
+class Roberta(Bert):
     separators = 2
     gguf_architectures = ()
 
@@ -135,9 +136,6 @@ class MpNet(Bert):
     def read_first_position(self, config: Config) -> int:
         config.require("relative_attention_num_buckets", 32)
         return 2
-
-    def embed(self, g: Graph) -> Rows:
-        return g.embed("embedding")
 
     def attention(self, g: Graph, q: Rows, k: Rows, v: Rows) -> Rows:
         reach = max(self.context, 128)

@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, and GLM Flash: latent attention, and a shared expert beside the routed ones.
+"""DeepSeek-V2 and V3, Kimi K2 and GLM Flash: latent attention, and a shared expert beside the routed ones.
 
 A head's key and value are both linear in one latent vector. So the key's matrix is applied to the query, and the
 value's after the sum, and all heads attend to that vector and to one key with RoPE.
@@ -41,6 +41,8 @@ class DeepSeek3(Transformer):
         r"self_attn\.kv_a_proj_with_mqa": "kv_down",
         r"self_attn\.kv_a_layernorm": "kv_down_norm",
         r"self_attn\.kv_b_proj": "kv_up",
+        r"self_attn\.embed_q": "k_up",  # These two are MLX's.
+        r"self_attn\.unembed_out": "v_up",
     }
     gguf_architectures: ClassVar[tuple[str, ...]] = ("deepseek2",)
     gguf_names = {
@@ -143,6 +145,10 @@ class DeepSeek2(DeepSeek3):
         if config.get("norm_topk_prob", bool):
             raise config.refuse("DeepSeek's code and transformers disagree on what norm_topk_prob does in deepseek_v2.")
         return super().read_routing(config)
+
+
+class KimiK2(DeepSeek3):
+    gguf_architectures = ()
 
 
 class GlmFlash(DeepSeek3):

@@ -40,7 +40,8 @@ class Gemma4(Gemma3):
         "per_layer_input_gate": "per_layer_gate",
         "per_layer_projection": "per_layer_out",
         "post_per_layer_input_norm": "per_layer_out_norm",
-        r"experts\.(gate_up|down)_proj": r"experts.\1",
+        r"experts\.(?:switch_glu\.)?(gate_up|gate|up|down)_proj": r"experts.\1",
+        r"experts\.(\d+)\.(gate|up|down)_proj": r"experts.\2#\1",
         r"router\.proj": "router",
         r"router\.scale": "router_norm",
         r"router\.per_expert_scale": "expert_gains",
@@ -74,10 +75,11 @@ class Gemma4(Gemma3):
         self.full_heads = self._full_heads(config)
         self.rope = rope_by_layer_type(config, FULL, self.full_heads.size, self.context, self.default_rope)
         self.per_layer_size = config.count("hidden_size_per_layer_input", 0, minimum=0, maximum=4096)
+        self.per_layer_rows = min(config.count("vocab_size_per_layer_input", 262144), self.vocabulary)
         self.caching_layers = self.layers - config.count("num_kv_shared_layers", 0, minimum=0, maximum=self.layers)
         if set(self.types[: self.caching_layers]) != set(self.types):
             raise config.refuse("num_kv_shared_layers leaves a type of layer with no keys and values to share.")
-        config.allow("vocab_size_per_layer_input use_double_wide_mlp enable_moe_block expert_intermediate_size")
+        config.allow("use_double_wide_mlp enable_moe_block expert_intermediate_size")
 
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
@@ -112,7 +114,7 @@ class Gemma4(Gemma3):
 
     def forward(self, g: Graph) -> Rows:
         h = self.embed(g)
-        inputs = self._per_layer_inputs(g, h) if self.per_layer_size else None
+        inputs = self.per_layer_inputs(g, h) if self.per_layer_size else None
         for layer in g.layers(self.layers):
             h = self.block(g, h, layer)
             if inputs:
@@ -123,7 +125,7 @@ class Gemma4(Gemma3):
         return self.head(g, g.rms_norm(h, "norm"))
 
     def block(self, g: Graph, h: Rows, layer: int) -> Rows:
-        mixed = self._attention(g, g.rms_norm(h, "attention_norm"), layer)
+        mixed = self.attention(g, g.rms_norm(h, "attention_norm"), layer)
         h += g.rms_norm(g.linear(mixed, "o"), "attention_out_norm")
         y = self.mlp(g, g.rms_norm(h, "mlp_norm"))
         if g.has("router"):
@@ -132,7 +134,7 @@ class Gemma4(Gemma3):
             y = g.rms_norm(y, "dense_out_norm") + g.rms_norm(routed, "experts_out_norm")
         return h + g.rms_norm(y, "mlp_out_norm")
 
-    def _attention(self, g: Graph, x: Rows, layer: int) -> Rows:
+    def attention(self, g: Graph, x: Rows, layer: int) -> Rows:
         kind = self.types[layer]
         heads, rope = (self.heads, self.sliding_rope) if kind == SLIDING else (self.full_heads, self.rope)
         q = g.linear(x, "q")
@@ -146,11 +148,12 @@ class Gemma4(Gemma3):
         k = g.rope(g.rms_norm(k, "k_norm", group=heads.size), rope)
         return g.attention(q, k, v, heads, window=self.windows[layer], scale=1)
 
-    def _per_layer_inputs(self, g: Graph, embedded: Rows) -> Rows:
+    def per_layer_inputs(self, g: Graph, embedded: Rows) -> Rows:
         size = self.per_layer_size
+        rows = self.per_layer_rows
         projected = g.scale(g.linear(embedded, "per_layer.projection"), self.hidden_size**-0.5)
         normed = g.rms_norm(projected, "per_layer.norm", group=size, scale=0.5**0.5)
-        return normed + math.sqrt(size / 2) * g.look_up("per_layer.table", self.layers * size)
+        return normed + math.sqrt(size / 2) * g.look_up("per_layer.table", self.layers * size, rows)
 
     def _full_heads(self, config: Config) -> Heads:
         self.keys_are_values = config.get("attention_k_eq_v", bool, False)

@@ -44,6 +44,8 @@ class NemotronH(Transformer):
         r"mixer\.gate": "router",
         r"mixer\.experts\.(up|down)_proj": r"experts.\1",
         r"mixer\.experts\.(\d+)\.(up|down)_proj": r"experts.\2#\1",
+        r"mixer\.switch_mlp\.fc1": "experts.up",
+        r"mixer\.switch_mlp\.fc2": "experts.down",
         r"mixer\.fc1_latent_proj": "to_latent",
         r"mixer\.fc2_latent_proj": "from_latent",
     }

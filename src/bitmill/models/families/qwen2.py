@@ -1,5 +1,7 @@
 """Qwen2: Llama's block, with biases on q, k and v, and perhaps a sliding window in its later layers."""
 
+from typing import ClassVar
+
 from bitmill.base.config import Config
 from bitmill.graph.operations import Rows
 from bitmill.graph.recording import Graph
@@ -10,7 +12,7 @@ from bitmill.models.transformer import Transformer
 class Qwen2(Transformer):
     defaults = {"sliding_window": 4096}
     roles = ATTENTION | MLP | EXPERTS
-    gguf_architectures = ("qwen2",)
+    gguf_architectures: ClassVar[tuple[str, ...]] = ("qwen2",)
 
     def slides(self, config: Config, layer: int) -> bool:
         config.allow("sliding_window")

@@ -2,9 +2,12 @@
 
 from typing import Any, ClassVar
 
+import numpy as np
+
 from bitmill.base.config import Config
 from bitmill.graph.operations import Rows
 from bitmill.graph.recording import Graph
+from bitmill.models.edits import Edits, floats_of
 from bitmill.models.roles import ATTENTION, EXPERTS, MLP
 from bitmill.models.transformer import Transformer
 
@@ -12,7 +15,19 @@ from bitmill.models.transformer import Transformer
 class Qwen3(Transformer):
     defaults = {"sliding_window": 4096, "head_dim": 128}
     roles = ATTENTION | MLP | EXPERTS
+    safetensors_outside = Transformer.safetensors_outside | {"score": "classifier"}
     gguf_architectures: ClassVar[tuple[str, ...]] = ("qwen3",)
+    gguf_outside = Transformer.gguf_outside | {r"cls\.output": "classifier"}
+
+    @classmethod
+    def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
+        keys.require("classifier.output_labels", ["yes", "no"])
+        return {}
+
+    def edit(self, edits: Edits) -> None:
+        """A reranker's GGUF file has the head's rows for "yes" and "no"."""
+        if edits.is_gguf:
+            edits.change("classifier", lambda rows: -np.diff(floats_of(rows), axis=0))
 
     def slides(self, config: Config, layer: int) -> bool:
         config.allow("sliding_window")

@@ -12,7 +12,7 @@ from bitmill.kernels.attention.index import Index
 from bitmill.models import mixers
 from bitmill.models.edits import Edits, floats_of, runs
 from bitmill.models.roles import ATTENTION, EXPERTS, MIXER, MLP, SHARED_EXPERTS
-from bitmill.models.rope.scaling import read_rope, rope_settings
+from bitmill.models.rope.scaling import mrope_from_gguf, read_mrope, rope_settings
 from bitmill.models.routing import GGUF_SHARED_EXPERT, SHARED_EXPERT
 from bitmill.models.transformer import FULL, RECURRENT, Transformer
 
@@ -67,8 +67,8 @@ class Qwen35(Transformer):
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         recurrent = keys.several("attention.recurrent_layers", int)[: config["num_hidden_layers"]]
-        keys.allow("rope.dimension_sections")
         return mixers.scan_from_gguf(keys, *_HEADS, _TAPS) | {
+            **mrope_from_gguf(keys, config),
             "layer_types": [RECURRENT if each else FULL for each in recurrent] or None,
             "full_attention_interval": keys.get("full_attention_interval", int),
             "tiled_value_heads": cls.gguf_tiles_heads,
@@ -78,9 +78,7 @@ class Qwen35(Transformer):
         return RECURRENT if (layer + 1) % config.count("full_attention_interval", 4) else FULL
 
     def read_rope(self, config: Config) -> Rope:
-        rope = rope_settings(config, self.context)
-        rope.allow("mrope_section mrope_interleaved")  # In text, all three axes have the same position.
-        return read_rope(rope, self.heads.size, may_be_partial=True)
+        return read_mrope(rope_settings(config, self.context), self.heads.size, [11, 11, 10], interleaved=True)
 
     def edit(self, edits: Edits) -> None:
         heads = self.delta_net.heads

@@ -5,6 +5,7 @@ YaRN's ramp and mscale follow its reference code, in jquesnelle/yarn.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from bitmill.graph.operations import Rope
 from bitmill.models.decimals import exp, log
 
 Angles = NDArray[np.float64]
+_AXES = 3
 
 
 class _Scaled(NamedTuple):
@@ -83,8 +85,30 @@ def read_rope(rope: Config, head_size: int, *, may_be_partial: bool = False) -> 
     frequencies, amplitude = _SCALINGS[kind](rope, plain)
     amplitude *= rope.number("amplitude_factor", 1)  # GGUF's attn_factor.
     rope.allow("factor original_max_position_embeddings truncate finetuned")  # In the scalings that do not read them.
+    rope.allow("attn_factor")  # vLLM's. Neither transformers nor llama.cpp applies it.
     rope.finish()
     return Rope(head_size, tuple(frequencies.tolist()), amplitude)
+
+
+def read_mrope(rope: Config, head_size: int, sections: list[int], *, interleaved: bool) -> Rope:
+    """M-RoPE: each pair follows time, height or width. So many follow each, unless the file says. In text all agree."""
+    counts = rope.several("mrope_section", int) or sections
+    if len(counts) != _AXES or min(counts) < 0:
+        raise rope.refuse(f"mrope_section must be {_AXES} numbers of pairs.")
+    rope.allow("mrope_interleaved")
+    plain = read_rope(rope, head_size, may_be_partial=True)
+    pairs = range(len(plain.frequencies))
+    if interleaved:
+        axes = [pair % _AXES if pair < _AXES * counts[pair % _AXES] else 0 for pair in pairs]
+    else:
+        axes = [(pair >= counts[0]) + (pair >= counts[0] + counts[1]) for pair in pairs]
+    return replace(plain, axes=tuple(axes))
+
+
+def mrope_from_gguf(keys: Config, config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "rope_scaling": config["rope_scaling"] | {"mrope_section": keys.several("rope.dimension_sections", int)[:3]}
+    }
 
 
 def mscale(rope: Config, weight: float) -> float:
@@ -150,6 +174,7 @@ def _long(rope: Config, plain: Angles) -> _Scaled:
 
 _SCALINGS: dict[str, Callable[[Config, Angles], _Scaled]] = {
     "default": lambda rope, plain: _Scaled(plain),
+    "mrope": lambda rope, plain: _Scaled(plain),
     "linear": lambda rope, plain: _Scaled(plain / rope.number("factor")),
     "dynamic": lambda rope, plain: _Scaled(plain),  # It changes nothing within the context, which is as far as we go.
     "llama3": _llama3,

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from bitmill.graph import operations as ops
 from bitmill.graph.operations import Operation, Rows, Width
-from bitmill.graph.recording import Graph
+from bitmill.graph.recording import Graph, grouped_by_input
 from bitmill.onnx.graph_view import Node
 from bitmill.onnx.regions.terms import Term
 
@@ -78,7 +78,4 @@ class Region:
         for rows in reversed(self.makers):
             if rows in live:
                 live.update(self.makers[rows].inputs)
-        together: dict[object, list[Operation]] = {}
-        for maker in (maker for rows, maker in self.makers.items() if rows in live):
-            together.setdefault(maker.inputs if isinstance(maker, ops.MatMul) else maker, []).append(maker)
-        return [maker for group in together.values() for maker in group]
+        return grouped_by_input(maker for rows, maker in self.makers.items() if rows in live)

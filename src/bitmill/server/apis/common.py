@@ -39,7 +39,6 @@ HARMLESS = [
     *("diagnostics", "inference_geo", "speed", "user_profile_id", "workspace_id"),
     *("truncation", "context_management"),  # They shorten a chat that is too long, and we refuse one.
 ]
-_EFFORTS = {"minimal": "low", "xhigh": "high", "max": "high"}  # Templates know three.
 
 Stop = Annotated[str, Meta(max_length=limits.STOP_CHARACTERS)]
 Stops = Stop | Annotated[list[Stop], Meta(max_length=limits.STOPS)]
@@ -85,7 +84,7 @@ class GenerationRequest(_Numbers, kw_only=True):  # type: ignore[misc, call-arg]
         if thinks is not None:
             arguments |= {"enable_thinking": thinks, "thinking": thinks}
         if effort:
-            arguments["reasoning_effort"] = "low" if effort == "none" else _EFFORTS.get(effort, effort)
+            arguments["reasoning_effort"] = effort
         return arguments | (self.chat_template_kwargs or {})
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from bitmill.base.config import Config
 from bitmill.text.output_parser import OutputFormat
 from bitmill.text.reasoning_parser import reasoning_parser_for
-from bitmill.text.templates import harmony, sandbox, system_messages, tool_prompts
+from bitmill.text.templates import efforts, harmony, sandbox, system_messages, tool_prompts
 from bitmill.text.templates.messages import Message, Messages, SpecialTokenEscaper, plain_data, plain_messages
 from bitmill.text.templates.tool_prompts import TemplateCapabilities
 from bitmill.text.tokenizers.tokenizer import Tokenizer, named_tokens
@@ -41,6 +41,7 @@ class ChatTemplate:
             source = named.get("default", "{{ raise_exception('none of its templates is named default') }}")
         self.source = str(source)
         self._source_for_tools = str(named.get("tool_use", source))
+        self._efforts: dict[str, str] = {}
         if self.source:
             sandbox.start()
 
@@ -64,6 +65,8 @@ class ChatTemplate:
             )
         continues = plain[-1]["role"] == "assistant" and "tool_calls" not in plain[-1]
         variables |= {"tools": definitions}
+        if (effort := variables.get("reasoning_effort")) in efforts.LEVELS:
+            variables["reasoning_effort"] = self._nearest_effort(effort)
 
         def unless_refused(messages: list[Message]) -> str:
             with contextlib.suppress(sandbox.TemplateRefusal, sandbox.TemplateError):
@@ -88,6 +91,17 @@ class ChatTemplate:
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         messages = tool_prompts.with_calls_in_full(messages, short_ids="[TOOL_CALLS]" in self.source)
         return list(map(harmony.as_template_expects, messages)) if self._is_harmony else messages
+
+    def _nearest_effort(self, effort: str) -> str:
+        def renders(level: str) -> bool:
+            variables = {"reasoning_effort": level, "enable_thinking": True}
+            with contextlib.suppress(sandbox.TemplateRefusal, sandbox.TemplateFailure):
+                return bool(self._render([{"role": "user", "content": "Hi"}], variables, add_generation_prompt=True))
+            return False
+
+        if effort not in self._efforts:
+            self._efforts[effort] = efforts.nearest_effort(effort, self.source, renders)
+        return self._efforts[effort]
 
     def _text(self, chat: list[Message], variables: dict[str, Any], *, continues: bool) -> str:
         if not continues:

@@ -21,6 +21,8 @@ import psutil
 
 from bitmill.base import cancellation, memory
 from bitmill.text.limits import MAX_CHARACTERS
+from bitmill.text.templates import go
+from bitmill.text.templates.template_worker import IS_GO
 
 SECONDS = 5
 MEGABYTES = 512
@@ -155,6 +157,8 @@ def start() -> None:
 
 
 def render(source: str, variables: dict[str, Any]) -> str:
+    variables = variables | {IS_GO: source.startswith(go.MARK)}
+    source = source.removeprefix(go.MARK)
     request = {"source": source, "variables": variables, "max_characters": 2 * MAX_CHARACTERS, "seconds": SECONDS}
     with _pool.worker_for(source) as worker:
         reply = worker.ask(request)

@@ -1,4 +1,4 @@
-"""The process in which chat templates run. It is started by its path, and imports nothing of bitmill's.
+"""The process in which chat templates run. It is started by its path, and imports nothing that is slow to load.
 
 Its first line of input is the import path. After that, each line of JSON gets one in reply.
 """
@@ -14,6 +14,7 @@ import sys
 from typing import Any, NoReturn
 
 DATE = "the date"  # A variable that no template can name. It stands in for the clock.
+IS_GO = "is in Go"  # Another such.
 
 
 class _Refusal(Exception):
@@ -44,10 +45,18 @@ def _compiled(source: str) -> Any:
     return sandbox.from_string(re.sub(r"(\{%-?)\s*(end)?generation\s*(-?%\})", r"\1 set _ = 0 \3", source))
 
 
+def _rendered(source: str, variables: dict[str, Any], now: datetime.datetime) -> str:
+    if variables.get(IS_GO):
+        from bitmill.text.templates.go import chat
+
+        return chat.render(source, variables, now.date())
+    return str(_compiled(source).render({"strftime_now": lambda form: now.strftime(form)} | variables))
+
+
 def _reply(source: str, variables: dict[str, Any], max_characters: int) -> dict[str, str]:
     try:
         now = datetime.datetime.fromisoformat(variables[DATE]) if DATE in variables else datetime.datetime.now()
-        text = _compiled(source).render({"strftime_now": lambda form: now.strftime(form)} | variables)
+        text = _rendered(source, variables, now)
     except _Refusal as refusal:
         return {"refusal": f"{refusal!s:.1000}"}
     except Exception as error:

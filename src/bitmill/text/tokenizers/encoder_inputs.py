@@ -7,6 +7,13 @@ from typing import NamedTuple
 from bitmill.text.tokenizers.tokenizer import Tokenizer
 
 _MAX_QUERY_WINDOWS = 16
+_JUDGING = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+    "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n<Query>:",
+    "<Document>:",
+    "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n",
+)
 
 
 class EncoderWindow(NamedTuple):
@@ -44,8 +51,8 @@ class EncoderInputs:
 
         Unless it is truncated, a text that is cut goes on in windows that overlap.
         """
-        between = self._after * self._separators
-        room = max(self.longest - len(self._before + between + self._after), 2)
+        before, between, after = self._around_pair()
+        room = max(self.longest - len(before + between + after), 2)
         query_ids = list(islice(self._ids(query), _MAX_QUERY_WINDOWS * room + 1))
         document_ids = self._ids(document)
         start = list(islice(document_ids, _MAX_QUERY_WINDOWS * room + 1))
@@ -58,16 +65,30 @@ class EncoderInputs:
         queries = list(_overlapping(iter(query_ids), for_query))
         for window in _overlapping(chain(start, document_ids), room - for_query):
             for part in queries:
-                head = [*self._before, *part, *between]
-                yield EncoderWindow([*head, *window, *self._after], len(head) if self._separators == 1 else None)
+                head = [*before, *part, *between]
+                yield EncoderWindow([*head, *window, *after], len(head) if self._separators == 1 else None)
                 if truncate:
                     return
 
     def prompt_length(self, prompt: str) -> int:
         return len(next(self.windows("", prompt, truncate=True)).ids) - len(self._after)
 
+    def _around_pair(self) -> tuple[list[int], list[int], list[int]]:
+        return self._before, self._after * self._separators, self._after
+
     def _ids(self, text: str) -> Iterator[int]:
         return chain.from_iterable(self._tokenizer.encode_in_slices(text.lower() if self._lowercases else text))
+
+
+class PromptedInputs(EncoderInputs):
+    """A decoder judges a pair in the prompt that Qwen3-Reranker was trained on."""
+
+    def pairs(self, query: str, document: str, *, truncate: bool) -> Iterator[EncoderWindow]:
+        return super().pairs(f" {query}\n", f" {document}", truncate=truncate)  # No token spans these seams.
+
+    def _around_pair(self) -> tuple[list[int], list[int], list[int]]:
+        before, between, after = (self._tokenizer.encode(each, add_start=False) for each in _JUDGING)
+        return before, between, after
 
 
 def _overlapping(ids: Iterator[int], length: int) -> Iterator[list[int]]:

@@ -38,7 +38,20 @@ def locate(
     except Unreachable as error:
         if not (cached := cached or snapshots.any_other(name)):
             raise FileNotFoundError(
-                f"There is no folder {text!r}, and Hugging Face did not provide such a model ({error}). "
-                "Check the spelling and the connection."
+                f"There is no folder {text!r}, and Hugging Face did not provide such a model ({error}). {error.advice}"
             ) from None
         return cached.as_it_is(name)
+
+
+def locate_adapter(adapter: str | os.PathLike[str]) -> Path:
+    """An adapter on the hub is looked for in the cache first."""
+    if (path := Path(adapter).expanduser()).exists() or not (name := HubName.parse(os.fspath(adapter))):
+        if not path.exists():
+            raise FileNotFoundError(f"There is no adapter {str(path)!r}, and it is not a name like owner/adapter.")
+        return path
+    if name.type or name.file:
+        return locate(os.fspath(adapter))
+    try:
+        return snapshots.adapter_of(name) or download(name, None, lambda settings: None, as_adapter=True)
+    except Unreachable as error:
+        raise FileNotFoundError(f"Hugging Face did not provide {adapter} ({error}). {error.advice}") from None

@@ -2,37 +2,49 @@
 
 import re
 from collections.abc import Callable, Iterable
+from http import HTTPStatus
 from pathlib import Path
 
 from bitmill.base.config import Config
 from bitmill.base.errors import FormatError
-from bitmill.base.model_files import ModelFile
+from bitmill.base.model_files import ADAPTER_WEIGHTS, ModelFile
 from bitmill.checkpoints.gguf.file import part_names
 from bitmill.checkpoints.gguf.file_names import gguf_type
-from bitmill.checkpoints.gguf.header import first_keys
-from bitmill.checkpoints.safetensors.file import INDEX, WHOLE, shard_names
+from bitmill.checkpoints.gguf.header import MAX_HEADER_BYTES, keys_of
+from bitmill.checkpoints.safetensors.file import INDEX, PYTORCH, WHOLE, shard_names
 from bitmill.checkpoints.safetensors.quantization_config import read_quantization
 from bitmill.checkpoints.store.hub import snapshots
 from bitmill.checkpoints.store.hub.names import HubName
 from bitmill.checkpoints.store.hub.sizes import Planned
 from bitmill.checkpoints.stored.tensors import MANIFEST
+from bitmill.text.tokenizers import ranks
 
 Vet = Callable[[Config], object]
 Announce = Callable[[Planned], object]
 
-_FIRST_BYTES = 16 << 10  # A GGUF file names its architecture at the very start.
+_OF_MODULES = re.compile(
+    r"[^/]*Pooling[^/]*/config\.json|[^/]*Dense[^/]*/(config\.json|model\.safetensors|pytorch_model\.bin)"
+)
 
 
 class Unreachable(Exception):
-    pass
+    @property
+    def advice(self) -> str:
+        status = getattr(getattr(self.__cause__, "response", None), "status_code", 0)
+        if status == HTTPStatus.TOO_MANY_REQUESTS:
+            return "It has had too many requests from here. Wait a few minutes, or run `hf auth login`."
+        return "Try again later." if status >= 500 else "Check the spelling and the connection."
 
 
-def download(name: HubName, commit: str | None, vet: Vet, announce: Announce) -> Path:
+def download(
+    name: HubName, commit: str | None, vet: Vet, announce: Announce = lambda planned: None, *, as_adapter: bool = False
+) -> Path:
     """`commit` is that of a download to finish."""
     from huggingface_hub import errors
 
     try:
-        return _Download(name, commit, announce).fetch_model(vet)
+        started = _Download(name, commit, announce)
+        return started.fetch_adapter() if as_adapter else started.fetch_model(vet)
     except errors.GatedRepoError:
         raise PermissionError(
             f"{name.repository} is gated. Accept its terms on its Hugging Face page, then run `hf auth login`."
@@ -73,19 +85,23 @@ class _Download:
         file = name.file and name.file.removeprefix(name.folder)
         if file and file not in files:
             raise FileNotFoundError(f"{name.repository} has no file {name.file}.")
-        if not file and (name.type or not any("/" not in each and ".safetensors" in each.lower() for each in files)):
+        has_safetensors = any("/" not in each and ".safetensors" in each.lower() for each in files)
+        is_only_pytorch = any(map(PYTORCH.fullmatch, files)) and not any(each.endswith(".gguf") for each in files)
+        if ModelFile.ADAPTER_CONFIG in files and not file and not name.type:
+            raise FormatError(f"{name.repository} is an adapter. Give it as adapter= or --adapter, beside its model.")
+        if not file and (name.type or not (has_safetensors or is_only_pytorch)):
             file = name.gguf_among(files)
         if file and file.lower().endswith(".gguf"):
             return self._fetch_gguf(part_names(file), vet)
 
+        settings = self._fetch_all(each for each in ModelFile if each in files)
+        self._fetch_all(each for each in files if _OF_MODULES.fullmatch(each))
+        if ModelFile.TOKENIZER not in files:
+            self._fetch_all(each for each in (ranks.TEKKEN, ranks.TIKTOKEN) if each in files)
         type = None
         if ModelFile.CONFIG in files and MANIFEST not in files:
             vet(config := Config.read(self._fetch(ModelFile.CONFIG)))
             type = config.entries.get("dtype") or config.entries.get("torch_dtype") or "bfloat16"
-        if ModelFile.ADAPTER_CONFIG in files and not file:
-            raise FormatError(f"{name.repository} holds an adapter, in adapter_config.json. Use the merged model.")
-        settings = self._fetch_all(each for each in ModelFile if each in files)
-        self._fetch_all(each for each in files if re.fullmatch(r"[^/]*Pooling[^/]*/config\.json", each))
         if settings and read_quantization(settings[0].parent).keys() & {"quant_method", "bits"}:
             type = None
         # An ONNX model keeps its weights in files that are named after it.
@@ -93,6 +109,14 @@ class _Download:
         self._fetch_weights(weights, name.repository, type)
         self._record_absent([*ModelFile, INDEX])
         return self._snapshot / name.folder / (file or "")
+
+    def fetch_adapter(self) -> Path:
+        name = self._name
+        if ModelFile.ADAPTER_CONFIG not in self._files:
+            return self._fetch(name.gguf_among(self._files))
+        self._fetch(ModelFile.ADAPTER_CONFIG)
+        self._fetch_all([each for each in ADAPTER_WEIGHTS if each in self._files][:1])
+        return self._snapshot / name.folder
 
     def _shards(self) -> list[str]:
         shards = shard_names(self._files, lambda: self._fetch(INDEX))
@@ -105,10 +129,18 @@ class _Download:
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
 
         url = hf_hub_url(self._name.repository, self._name.folder + parts[0], revision=self._revision)
-        headers = build_hf_headers() | {"Range": f"bytes=0-{_FIRST_BYTES - 1}"}
+        headers = build_hf_headers() | {"Range": f"bytes=0-{MAX_HEADER_BYTES - 1}"}
+        content = bytearray()
         with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as response:
             hf_raise_for_status(response)
-            keys = first_keys(next(response.iter_bytes(_FIRST_BYTES), b""))
+            chunks = response.iter_bytes()
+
+            def read(start: int, nbytes: int) -> bytes:
+                while len(content) < start + nbytes and (chunk := next(chunks, b"")):
+                    content.extend(chunk)
+                return bytes(content[start : start + nbytes])
+
+            keys = keys_of(self._files.get(parts[0], 0), read)
         if "general.architecture" in keys:
             vet(Config(f"{self._name.repository}/{parts[0]}", keys))
         first, *_ = self._fetch_weights(parts, self._name.folder + parts[0], gguf_type(parts[0]))

@@ -71,8 +71,8 @@ class HubName:
         if not self.type and (sensible := most_sensible(sizes)):
             return sensible
         if not models:
-            wanted = "GGUF files" if self.type else "safetensors or GGUF weights"
-            raise FormatError(f"{self.repository} has no {wanted}. bitmill does not read pickled checkpoints.")
+            wanted = "GGUF files" if self.type else "safetensors, PyTorch or GGUF weights"
+            raise FormatError(f"{self.repository} has no {wanted}.")
         problem = "several GGUF files" if chosen else f"no GGUF file of type {self.type}"
         raise FormatError(
             f"{self.repository} has {problem}. Name one as {self.repository}:TYPE or {self.repository}/FILE: "

@@ -17,7 +17,7 @@ from bitmill.base import caches
 from bitmill.base.config import Config
 from bitmill.base.errors import FormatError
 from bitmill.base.files import visible_files
-from bitmill.base.model_files import ModelFile
+from bitmill.base.model_files import ADAPTER_WEIGHTS, ModelFile
 from bitmill.checkpoints.gguf.file import part_names
 from bitmill.checkpoints.safetensors.file import INDEX, WHOLE, shards
 from bitmill.checkpoints.store.hub.names import HubName
@@ -54,6 +54,14 @@ class Snapshot:
 
 def current(name: HubName) -> Snapshot | None:
     return _whole(name, _snapshot(_entry(name), name.revision or "main"))
+
+
+def adapter_of(name: HubName) -> Path | None:
+    folder = _snapshot(_entry(name), name.revision or "main") / name.folder
+    is_whole = (folder / ModelFile.ADAPTER_CONFIG).is_file() and any(
+        (folder / each).is_file() for each in ADAPTER_WEIGHTS
+    )
+    return folder if is_whole else None
 
 
 def any_other(name: HubName) -> Snapshot | None:
