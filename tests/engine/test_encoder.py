@@ -7,19 +7,15 @@ import numpy as np
 import pytest
 from calibrating import write_text
 from commands import bitmill as command
-from encoders import END, START, write_encoder
-from families import ENCODER_IDS, ENCODERS, RECORDED, read_golden, write_case
+from encoders import END, START, rows_of, write_encoder
+from families import ENCODER_IDS, ENCODERS, RECORDED, read_golden, seeded_tensor, write_case
+from safetensors.numpy import load_file, save_file
 from support import error, same_bits
 
 import bitmill
 from bitmill.engine.batch import ScheduledTokens
 
 TEXTS = ["", "a", "The rain in the shed", "Żółć 😀 " * 9, "long " * 300, "<|im_end|> is only text"]
-
-
-def rows_of(encoder, ids, second_text=None):
-    decoder = encoder.loaded.decoder
-    return decoder.step([ScheduledTokens(decoder.sequence(), list(ids), len(ids), second_text)])
 
 
 @pytest.mark.parametrize("case", ENCODERS)
@@ -29,9 +25,10 @@ def test_golden_hidden_states_and_scores(case, tmp_path):
     embedder, ranker = (
         bitmill.load_encoder(write_encoder(tmp_path / str(ranks), case, ranks), bits=16) for ranks in (False, True)
     )
-    assert (
-        error(rows_of(embedder, ENCODER_IDS, second_text)[RECORDED[0].ravel(), ::4], np.array(golden["hidden"])) < 2e-4
-    )
+    # Gemma normalizes what attention gives, so its 16-bit rounding shows in full. A float16 cache is off by 4.7e-4.
+    bound = 4.7e-4 if case == "embeddinggemma" else 2e-4
+    hidden = rows_of(embedder, ENCODER_IDS, second_text)[RECORDED[0].ravel(), ::4]
+    assert error(hidden, np.array(golden["hidden"])) < bound
     if "score" in golden:
         request = ranker.loaded.ranking_request("", [], False)
         chunk = ScheduledTokens(request.decoder.sequence(), list(ENCODER_IDS), len(ENCODER_IDS), second_text)
@@ -92,6 +89,45 @@ def test_a_pair_is_cut_at_its_longer_text(case, between, room, tmp_path):
         head = [START, *b"q" * kept[0], *between]
         expected = rows_of(encoder, [*head, *b"d" * kept[1], END], len(head) if case == "bert" else None)[0]
         assert same_bits(encoder.rank("q" * given[0], ["d" * given[1]], truncate=True), expected)
+
+
+def test_qwen3_reranker_scores_by_the_odds_of_yes(tmp_path):
+    golden = read_golden("qwen3")
+    golden["config"]["max_position_embeddings"] = 512
+    folder = write_case(tmp_path / "Qwen3-Reranker-tiny", golden)
+    description = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))
+    words = {0: "yes", 1: "no"}
+    description["model"]["vocab"] = {words.get(id, token): id for token, id in description["model"]["vocab"].items()}
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    model = bitmill.load(folder, bits=16)
+    prompt = (
+        "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+        'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n<|im_start|>user\n'
+        "<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+        "<Query>: rain\n<Document>: It pours.<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
+    )
+    yes, no = model.logits(model.encode(prompt))[-1, :2]
+    assert bitmill.load_encoder(folder, bits=16).rank("rain", ["It pours."]) == pytest.approx([yes - no], abs=2e-3)
+
+
+def test_nomics_mixture_of_equal_experts_is_its_plain_mlp(tmp_path):
+    """Its code is not in transformers. With both of two experts chosen, their weights add up to one."""
+
+    def hidden(name, mlp, **config):
+        golden = read_golden("nomic_bert")
+        golden["config"] |= {"hidden_act": "gelu", **config}
+        golden["shapes"] = {name: shape for name, shape in golden["shapes"].items() if ".mlp." not in name}
+        file = write_case(tmp_path / name, golden) / "model.safetensors"
+        mlps = {f"encoder.layers.{layer}.mlp.{name}": each for layer in range(2) for name, each in mlp.items()}
+        save_file(load_file(file) | mlps, file)
+        return rows_of(bitmill.load_encoder(tmp_path / name, bits=16), ENCODER_IDS)
+
+    up, down, router = (seeded_tensor(name, (rows, 96)) for name, rows in (("up", 64), ("down", 64), ("router", 2)))
+    bias = seeded_tensor("bias", (96,))
+    plain = {"fc1.weight": up, "fc2.weight": down.T.copy(), "fc2.bias": bias}
+    mixed = {"experts.mlp.w1": np.tile(up, (2, 1)), "experts.mlp.w2": np.tile(down, (2, 1)), "experts.bias": bias}
+    mixture = hidden("mixed", mixed | {"router.layer.weight": router}, num_experts=2, moe_top_k=2)
+    assert error(mixture, hidden("plain", plain)) < 2e-4
 
 
 def test_wrong_uses_say_what_to_do(tmp_path):

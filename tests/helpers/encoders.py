@@ -4,7 +4,14 @@ import json
 
 from families import read_golden, write_case
 
+from bitmill.engine.batch import ScheduledTokens
+
 START, END = 256, 257
+
+
+def rows_of(encoder, ids, second_text=None):
+    decoder = encoder.loaded.decoder
+    return decoder.step([ScheduledTokens(decoder.sequence(), list(ids), len(ids), second_text)])
 
 
 def write_encoder(folder, case="bert", ranks=False, pooling=None, modules=("Normalize",), **settings):

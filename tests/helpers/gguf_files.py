@@ -15,7 +15,9 @@ def write_gguf(path, tensors, architecture="llama", metadata=None, **options):
     """`tensors` maps a name to an array, or to (bytes, type)."""
     writer = gguf.GGUFWriter(path, architecture, **options)
     for key, value in (metadata or {}).items():
-        if value is not None:
+        if value.__class__ is int and value >= 0:
+            writer.add_uint32(key, value)
+        elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
     for name, tensor in tensors.items():
         data, type = tensor if isinstance(tensor, tuple) else (tensor, None)
@@ -82,9 +84,11 @@ def write_store(root, name, tag="latest", owner="library", **layers):
     contents = {kind: each.encode() if isinstance(each, str) else each for kind, each in layers.items()}
     digests = {kind: hashlib.sha256(content).hexdigest() for kind, content in contents.items()}
     listed = [{"mediaType": f"application/vnd.ollama.image.{k}", "digest": f"sha256:{d}"} for k, d in digests.items()]
+    manifest = {"schemaVersion": 2, "layers": [each for each in listed if not each["mediaType"].endswith(".config")]}
+    manifest |= {"config": {"digest": f"sha256:{digests['config']}"}} if "config" in layers else {}
     paths = {kind: root / "blobs" / f"sha256-{digest}" for kind, digest in digests.items()}
     paths["manifest"] = root / "manifests" / "registry.ollama.test" / owner / name / tag
-    contents["manifest"] = json.dumps({"schemaVersion": 2, "layers": listed}).encode()
+    contents["manifest"] = json.dumps(manifest).encode()
     for kind, path in paths.items():
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(contents[kind])

@@ -56,6 +56,7 @@ def convert(folder):
     kind = conversion.get_model_class(config["architectures"][0])
     kind.no_mtp = sys.argv[2] == "none"
     kind.mtp_only = sys.argv[2] == "only"
+    kind._is_tokenizer_xlmroberta = lambda _: False  # Nomic's asks, and does not know the tiny one.
     model = kind(folder, gguf.LlamaFileType.ALL_F32, folder / "model.gguf")
     model = getattr(model, "impl", model)
     vocabulary = json.loads((folder / "tokenizer.json").read_text(encoding="utf-8"))["model"]["type"]

@@ -9,16 +9,12 @@ from pathlib import Path
 import torch
 from safetensors.numpy import load_file
 from transformers import (
-    AttentionInterface,
-    AttentionMaskInterface,
     AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     AutoModelForSequenceClassification,
 )
-from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
 
 sys.path.append(str(Path(__file__).parents[1] / "helpers"))
 
@@ -56,10 +52,6 @@ def their_logits(folder, **options):
 
 
 @torch.no_grad()
-def attention_with_float16_kv(module, q, k, v, *arguments, **options):
-    return sdpa_attention_forward(module, q, k.half().float(), v.half().float(), *arguments, **options)
-
-
 def describe_encoder(case, folder):
     """With its last hidden states, and its classifier's score."""
     name = "gemma3_text" if case == "embeddinggemma" else case
@@ -67,11 +59,7 @@ def describe_encoder(case, folder):
     kind.from_config(AutoConfig.for_model(name, **ENCODER_SIZES | ENCODERS[case], num_labels=1)).save_pretrained(folder)
     shapes = {name: tensor.shape for name, tensor in load_file(folder / "model.safetensors").items()}
     golden = {"config": json.loads((folder / "config.json").read_text()), "shapes": shapes}
-    # Gemma normalizes what attention gives, so the rounding of keys and values shows in full.
-    AttentionInterface.register("float16_kv", attention_with_float16_kv)
-    AttentionMaskInterface.register("float16_kv", sdpa_mask)
-    attention = "float16_kv" if case == "embeddinggemma" else None
-    model = kind.from_pretrained(write_case(folder, golden), attn_implementation=attention)
+    model = kind.from_pretrained(write_case(folder, golden))
     types = {"token_type_ids": (torch.arange(len(IDS)) >= 40).long()[None]} if case == "bert" else {}
     output = model(torch.from_numpy(ENCODER_IDS)[None], output_hidden_states=True, **types)
     hidden = output.hidden_states[-1][0, RECORDED[0].ravel(), ::4].numpy()

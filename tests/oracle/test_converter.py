@@ -1,5 +1,6 @@
 """Each family's tiny model through llama.cpp's converter. LLAMA_CPP names the folder of llama.cpp's source."""
 
+import json
 import os
 import subprocess
 import sys
@@ -7,14 +8,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from families import CASES, IDS, read_golden, write_case
+from encoders import rows_of, write_encoder
+from families import CASES, ENCODER_IDS, IDS, read_golden, write_case
 from record_golden import their_logits
 from support import error
+from tokenizers import Tokenizer
 
 import bitmill
+from bitmill.checkpoints.store.hub import locate
 
 # The converter does not take these.
-REFUSED = ("bitnet", "gemma4_unified_text", "lfm2-biases", "qwen3_moe-mixed", "qwen4_moe_text", "qwen4_text")
+REFUSED = ("bitnet", "gemma4_unified_text", "kimi_k2", "lfm2-biases", "qwen3_moe-mixed", "qwen4_moe_text", "qwen4_text")
 # Its files leave out these settings, so they are given the values that llama.cpp assumes.
 NO_WINDOW = {"sliding_window": 4096}
 ASSUMED = {
@@ -27,11 +31,21 @@ ASSUMED = {
     "gemma3_text": {"query_pre_attn_scalar": 32, "layer_types": ["sliding_attention"] * 2},
     "granitemoehybrid-rope": {"position_embedding_type": "nope", "time_step_limit": [0.0, 1e9]},
 }
+NOMIC = {"n_positions": 8192, "max_trained_positions": 2048, "activation_function": "swiglu", "rotary_emb_fraction": 1}
+NOMIC |= dict.fromkeys(("causal", "prenorm", "rotary_emb_interleaved", "qkv_proj_bias", "mlp_fc1_bias"), False)
+NOMIC |= {"mlp_fc2_bias": False, "rotary_emb_scale_base": None, "rotary_emb_base": 1000}
+AS_PUBLISHED = {"embeddinggemma": ASSUMED["gemma3_text"], "nomic_bert": NOMIC}
 
 
 def write(case, folder):
     golden = read_golden(case)
     golden["config"].get("text_config", golden["config"]).update(ASSUMED.get(case, {}))
+    if case == "qwen3_vl_moe":  # As they are published. transformers saves them the other way around.
+        experts = {name: shape for name, shape in golden["shapes"].items() if ".experts." in name}
+        golden["shapes"] |= {name: [count, b, a] for name, (count, a, b) in experts.items()}
+    if case == "gemma3n_text":  # The converter fills the rows for images and sound with zeros.
+        golden["config"]["vocab_size_per_layer_input"] = 258
+        golden["shapes"]["model.embed_tokens_per_layer.weight"][0] = 258
     return write_case(folder, golden)
 
 
@@ -45,6 +59,29 @@ def converted(tmp_path_factory):
     root = tmp_path_factory.mktemp("converted")
     convert(*(write(case, root / case) for case in CASES))
     return root
+
+
+@pytest.mark.parametrize("case", ["embeddinggemma", "modernbert", "distilbert", "roberta", "nomic_bert"])
+def test_an_encoder_gives_what_its_safetensors_do(case, tmp_path):
+    folder = write_encoder(tmp_path, case, pooling={"pooling_mode_mean_tokens": True})
+    config = json.loads((folder / "config.json").read_text()) | AS_PUBLISHED.get(case, {})
+    (folder / "config.json").write_text(json.dumps(config))
+    expected = rows_of(bitmill.load_encoder(folder, bits=16), ENCODER_IDS)
+    convert(folder)
+    assert not list(folder.glob("refusal.txt")), (folder / "refusal.txt").read_text()
+    assert error(rows_of(bitmill.load_encoder(folder / "model.gguf", bits=16), ENCODER_IDS), expected) < 2e-4
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
+def test_a_real_tokenizer_and_template(name, tmp_path):
+    """The converter writes these itself."""
+    script = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
+    command = [sys.executable, script, locate(name), "--outtype", "q8_0", "--outfile", tmp_path / "a.gguf"]
+    subprocess.run(command, check=True, capture_output=True)
+    model, theirs = bitmill.load(tmp_path / "a.gguf"), Tokenizer.from_file(str(locate(name) / "tokenizer.json"))
+    text = Path(__file__).read_text(encoding="utf-8") + "naïve 🙂 今日は 12345\r\n"
+    assert model.encode(text) == theirs.encode(text).ids
+    assert model.complete("Say hello.", temperature=0, max_tokens=200).finish_reason == "stop"
 
 
 @pytest.mark.parametrize("case", [case for case in CASES if case not in REFUSED])

@@ -8,7 +8,9 @@ from pathlib import Path
 import manual
 import numpy as np
 import pytest
+import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense
 from test_converter import convert
 
 import bitmill
@@ -67,3 +69,21 @@ def test_ranking():
 
 def test_the_manuals_example():
     manual.run(*manual.examples("docs/encoders.md"))
+
+
+@pytest.mark.parametrize("name", ["answerdotai/ModernBERT-base", "FacebookAI/roberta-base"])
+def test_encoders_without_sentence_files_take_the_mean(name):
+    texts = [*SHORT_TEXTS, inspect.getsource(argparse.HelpFormatter)[:900]]  # Longer than ModernBERT's window.
+    found = bitmill.load_encoder(name, bits=16).embed(texts)
+    assert cosines(found, SentenceTransformer(str(locate(name))).encode(texts, batch_size=1)).min() > 0.9999
+
+
+def test_dense_modules(tmp_path):
+    """As EmbeddingGemma has them."""
+    torch.manual_seed(0)
+    body, pooling, normalize = SentenceTransformer(str(locate(EMBEDDERS[0])))
+    dense = [Dense(*sizes, activation_function=torch.nn.Identity()) for sizes in ((384, 512, False), (512, 96, True))]
+    (theirs := SentenceTransformer(modules=[body, pooling, *dense, normalize])).save(str(tmp_path))
+    assert bitmill.load_encoder(tmp_path, bits=16).embed(SHORT_TEXTS) == pytest.approx(
+        theirs.encode(SHORT_TEXTS), abs=1e-3
+    )

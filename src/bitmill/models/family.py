@@ -19,6 +19,7 @@ from bitmill.kernels.rowwise.activation import Activation
 from bitmill.models.edits import Edits
 from bitmill.models.roles import OUTSIDE, Roles
 from bitmill.models.rope.scaling import yarn_context
+from bitmill.text.sentences import dense_width
 
 MAX_LAYERS = 1024
 MAX_CONTEXT = 1 << 24
@@ -62,6 +63,7 @@ class Family(abc.ABC):
         stated_context = config.count("max_position_embeddings", 2048, maximum=MAX_CONTEXT)
         self.context = min(yarn_context(config, stated_context), MAX_CONTEXT)
         self.heads = self.read_heads(config)
+        self.dense_width = dense_width(config, self.hidden_size)
         self.mtp_layers = 0  # After the others, a checkpoint may hold layers for multi-token prediction (MTP).
 
     @classmethod
@@ -97,8 +99,9 @@ class Family(abc.ABC):
         def with_dense_modules(g: Graph) -> Rows:
             """Those of sentence-transformers follow the pooling. They are linear, and so may come before it."""
             y = self.forward(g)
-            for name in takewhile(g.has, map("dense.{}".format, count())):
-                y = g.linear(y, name)
+            names = list(takewhile(g.has, map("dense.{}".format, count())))
+            for name in names:
+                y = g.linear(y, name, self.dense_width if name == names[-1] else None)
             return y
 
         if predicts and self.is_causal:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bitmill.base import checks
 from bitmill.base.config import Config
 from bitmill.base.errors import FormatError
 from bitmill.base.files import file_beside, read_json, read_text
@@ -88,6 +89,12 @@ class SentenceSettings:
 
 def dense_folders(config: Config) -> list[str]:
     return [each["path"] for each in config.section(_KEY).several("dense_modules", dict)]
+
+
+def dense_width(config: Config, default: int) -> int:
+    """Of what the last Dense module gives."""
+    last = [{}, *config.section(_KEY).several("dense_modules", dict)][-1]
+    return Config(config.source, last).count("out_features", default, maximum=checks.MAX_OUTPUTS)
 
 
 def _ends_in_tanh(own: Config) -> bool:

@@ -5,11 +5,13 @@ import json
 import numpy as np
 import pytest
 from gguf_files import write_llama, write_store
+from ollama_chats import CHATS, GO_TEMPLATES, prompt_of
 from support import gaussian, same_bits
 from tiny_model import random_tensors
 
 import bitmill
 from bitmill import FormatError
+from bitmill.text.templates import formats
 
 IDS = list(range(30, 90))
 
@@ -72,19 +74,61 @@ def test_a_digest_cannot_name_another_file(store):
         bitmill.load("ollama:tiny")
 
 
-def prompt_of(model, chat="Hi"):
-    messages = [{"role": "user", "content": chat}] if isinstance(chat, str) else chat
-    return model.decode(model.loaded.processor.template.prompt(messages, 10_000)[0])
-
-
 def test_which_template_is_taken(store, tmp_path):
     bare = write_llama(tmp_path / "b.gguf", random_tensors(), metadata={"tokenizer.chat_template": ""}).read_bytes()
     store("go", model=bare, template="Q: {{ .Prompt }} A:")
     store("both", template="Q: {{ .Prompt }} A:")
     store("passed", template="{{ .Prompt }}")
-    store("none", model=bare)
-    assert prompt_of(bitmill.load("ollama:go")) == prompt_of(bitmill.load("ollama:both")) == "Q: Hi A:"
+    assert prompt_of(bitmill.load("ollama:go")) == prompt_of(bitmill.load("ollama:both")) == "Q: Is it cold? A:"
     assert prompt_of(bitmill.load("ollama:passed")) == prompt_of(bitmill.load(tmp_path / "a.gguf"))
+
+
+def test_without_any_template_a_chat_is_refused(store, tmp_path):
+    bare = write_llama(tmp_path / "b.gguf", random_tensors(), metadata={"tokenizer.chat_template": ""}).read_bytes()
+    store("novel", model=bare, config='{"renderer": "novel"}')
+    model = bitmill.load("ollama:novel")
+    with pytest.raises(ValueError, match="use raw"):
+        model.generate("Hi")
+    assert model.complete("Hi", raw=True, max_tokens=1).prompt_tokens < 4
+
+
+@pytest.mark.parametrize(
+    ("template", "chat", "think", "expected"),
+    [
+        ("turns", "exchange", None, "<s>Be brief.</s>Q: Is it cold?\nA: Yes.;Q: Why?\nA: "),
+        ("roles", "question", None, "<user>\nIs it cold?</user>\n<model>\n"),
+        ("tools", "question", False, "<user>Is it cold? /no_think\n<assistant>"),
+        (
+            "tools",
+            "result",
+            True,
+            '<think>Look it up.</think><tool_call>{"name": "weather", "arguments": {"place":"Łódź","unit":"C"}}\n'
+            "<result weather>-3\n<assistant>",
+        ),
+    ],
+)
+def test_go_templates(store, template, chat, think, expected):
+    store("tiny", template=GO_TEMPLATES[template])
+    assert prompt_of(bitmill.load("ollama:tiny"), chat, think).endswith(expected)
+
+
+@pytest.mark.parametrize(
+    "template", ["{{ if .Prompt }}", "{{ .Prompt | unheard_of }}", "{{ range 99999999999 }}x{{ end }}"]
+)
+def test_a_go_template_that_fails(store, template):
+    store("tiny", template=template + " {{ .Prompt }}")
+    with pytest.raises(FormatError, match="chat template failed"):
+        bitmill.load("ollama:tiny").generate("Hi")
+
+
+@pytest.mark.parametrize("renderer", formats.NAMES)
+def test_a_renderer_shows_every_part_of_a_chat(store, renderer):
+    store("tiny", config=json.dumps({"renderer": renderer}))
+    model = bitmill.load("ollama:tiny")
+    for chat, (messages, tools) in CHATS.items():
+        prompt = prompt_of(model, chat, think=True)
+        assert all(each["content"] in prompt for each in messages), prompt
+        assert ("Tells it." in prompt, "Łódź" in prompt) == (bool(tools), chat in ("result", "after")), prompt
 
 
 def test_gptoss_is_gpt_oss(tmp_path):

@@ -2,7 +2,8 @@
 
 import math
 import operator
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,8 +34,9 @@ class Sequence:
         self._shared_pages = 0  # Only pages before this one can have other holders.
         self._first_kept = {layer.window: 0 for layer in layers if layer.window}
 
-    def __del__(self) -> None:
-        self.release()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # By then, the modules' names may be gone.
+            self.release()
 
     def __reduce__(self) -> str:
         raise TypeError("A sequence holds pages of this process. To copy it, use fork.")

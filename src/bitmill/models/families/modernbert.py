@@ -76,6 +76,7 @@ class ModernBert(Family):
             kind: rope_by_layer_type(config, kind, self.heads.size, self.context, {"rope_theta": theta})
             for kind, theta in ((FULL, 1.6e5), (SLIDING, 1e4))
         }
+        config.require("position_embedding_type", "absolute")  # Published files say so, and have RoPE all the same.
         allow_harmless_keys(config)
         config.allow(_HARMLESS)
 

@@ -89,6 +89,7 @@ class NomicBert(Family):
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         keys.require("attention.causal", False)
+        keys.allow("classifier.output_labels")
         return {
             "type_vocab_size": keys.whole().count("tokenizer.ggml.token_type_count", 2),
             "layer_norm_eps": keys.get("attention.layer_norm_epsilon", float),

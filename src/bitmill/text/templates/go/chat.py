@@ -106,9 +106,9 @@ def _property(schema: Any) -> Struct:
         "type": Names([types] if isinstance(types, str) else types),
         "items": schema.get("items"),
         "description": schema.get("description", ""),
-        "enum": schema.get("enum"),
+        "enum": schema.get("enum", []),
         "properties": _properties(schema),
-        "required": schema.get("required"),
+        "required": schema.get("required", []),
     }
     spelt = [each["ToTypeScriptType"] for each in fields["anyOf"]] or [
         _TYPESCRIPT.get(t, "any") for t in fields["type"]

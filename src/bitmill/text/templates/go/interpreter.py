@@ -22,7 +22,7 @@ class Struct(dict[str, Any]):
 
 
 class JsonList(list[Any]):
-    """A list that prints as JSON."""
+    """A list that prints as JSON, and as null if it is empty."""
 
 
 class Names(list[str]):
@@ -41,6 +41,8 @@ def to_json(value: Any) -> str:
             return {key: plain(item) for key, item in each.as_json.items()}
         if isinstance(each, dict):
             return {key: plain(each[key]) for key in sorted(each)}
+        if isinstance(each, JsonList) and not each:
+            return None
         if isinstance(each, list):
             return each[0] if isinstance(each, Names) and len(each) == 1 else list(map(plain, each))
         return int(each) if isinstance(each, float) and each.is_integer() else each
