@@ -93,7 +93,7 @@ def dense_folders(config: Config) -> list[str]:
 
 def dense_width(config: Config, default: int) -> int:
     """Of what the last Dense module gives."""
-    last = [{}, *config.section(_KEY).several("dense_modules", dict)][-1]
+    last: dict[str, Any] = [{}, *config.section(_KEY).several("dense_modules", dict)][-1]
     return Config(config.source, last).count("out_features", default, maximum=checks.MAX_OUTPUTS)
 
 
