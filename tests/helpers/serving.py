@@ -8,6 +8,7 @@ import time
 
 import anthropic
 import httpx
+import ollama
 import openai
 from engines import (
     in_one_engine,
@@ -24,6 +25,7 @@ class Clients:
         self.url = url
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
         self.anthropic = anthropic.Anthropic(base_url=url, api_key=key, max_retries=0, timeout=120)
+        self.ollama = ollama.Client(url, trust_env=False, timeout=120)
         self.http = httpx.Client(base_url=url, timeout=120, trust_env=False)
 
     def post(self, path, body, **options):
@@ -46,7 +48,13 @@ class Clients:
 def serving(models, api_key=None, hosts=(), origins=()):
     loaded = {name: model.loaded for name, model in models.items()}
     registry = ModelRegistry(in_one_engine(models.values()), loaded)
-    server = hosting.server_for(Guard(api_key, hosts, origins).around(app.routed(Service(registry))))
+    with hosted(Guard(api_key, hosts, origins).around(app.routed(Service(registry))), api_key) as clients:
+        yield clients
+
+
+@contextlib.contextmanager
+def hosted(application, api_key=None):
+    server = hosting.server_for(application)
     server.config.lifespan = "off"  # A forced exit would cancel it noisily.
     with hosting.listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)

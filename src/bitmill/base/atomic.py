@@ -77,10 +77,11 @@ def write_bytes(path: Path, content: bytes) -> None:
         new.write_bytes(content)
 
 
-def write_cache_entry(path: Path, content: bytes) -> None:
-    """Writes a small file that has its own checksum. It takes no lock, so it is safe while a fork is waiting."""
+def write_cache_entry(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Writes a file that has its own checksum. It takes no lock, so it is safe while a fork is waiting."""
     new = _staging_path(path.parent, path.name)
     try:
+        new.touch(mode)
         new.write_bytes(content)
         new.replace(path)
     finally:

@@ -1,5 +1,8 @@
 """How much memory this process may really use."""
 
+import ctypes
+import gc
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -40,6 +43,13 @@ def shortage() -> int:
     if hasattr(process, "rlimit") and (limit := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
         free = min(free, limit - own.vms)
     return int(max(min(usable_memory() // 20, _MAX_RESERVE) - free, 0))
+
+
+def give_back() -> None:
+    """Returns what has been freed to the system. glibc would keep it for later."""
+    gc.collect()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 @contextmanager

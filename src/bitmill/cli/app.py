@@ -17,10 +17,13 @@ from bitmill.cli.library import list_models, pull, rm
 from bitmill.cli.perplexity import perplexity
 from bitmill.cli.quantize import quantize
 from bitmill.cli.run import run
+from bitmill.cli.running_server import ps, stop
 from bitmill.cli.serve import serve
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False)
-for command in (run, serve, embed, pull, list_models, rm, quantize, compile, perplexity, bench, info):
+# Rich's tables would clip long flags.
+_HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, context_settings=_HELP)
+for command in (run, serve, ps, stop, embed, pull, list_models, rm, quantize, compile, perplexity, bench, info):
     app.command(command.__name__.removesuffix("_models"))(command)
 
 

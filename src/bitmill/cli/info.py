@@ -3,36 +3,44 @@
 import contextlib
 import math
 import shlex
+import sys
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
+
+import typer
 
 import bitmill
 from bitmill.base.errors import FormatError
 from bitmill.base.memory import room_for_weights
 from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint
-from bitmill.checkpoints.opening import find_checkpoint
+from bitmill.checkpoints.description import as_it_is_meant, describe
 from bitmill.checkpoints.store import calibrations, drafts, model_cache
 from bitmill.checkpoints.tensor_file import TensorFile
 from bitmill.checkpoints.weights import open_weights
 from bitmill.cli import fetching, options, terminal
 from bitmill.cli.bench.estimate import Estimate
+from bitmill.engine.kv_cache import prompt_cache
 from bitmill.runtime import pool
 from bitmill.simd import host, targets
 from bitmill.simd.jit import cache
 from bitmill.simd.tuning import saved, table
 
+_USES = {"chat": "chats", "complete": "continues text", "embed": "embeds texts", "rank": "ranks texts"}
 _MAX_DRAFT_SHARE = 0.2  # Of the weights that a token uses. A larger draft model costs what it saves.
 
 
 def info(
     path: Annotated[str | None, options.model_argument("A model to describe.")] = None,
+    lists_tensors: Annotated[
+        bool | None, typer.Option("--tensors/--no-tensors", help="List its tensors.", show_default="only into a pipe")
+    ] = None,
     threads: options.Threads = None,
     as_json: options.JsonFlag = False,
 ) -> None:
-    """Show the CPU, the threads and the caches; or a model's tensors, how to run it and how fast it will be."""
+    """Show the CPU, the threads and the caches; or what a model can do, how to run it and how fast it will be."""
     options.use_threads(threads)
     if path is None:
         _show_machine(as_json)
@@ -44,9 +52,11 @@ def info(
         model = {"refusal": str(error)}
     if as_json:
         terminal.print_json({"tensors": tensors} | model)
-    else:
+        return
+    _show_model(path, model)
+    if lists_tensors or (lists_tensors is None and ("refusal" in model or not sys.stdout.isatty())):
+        print()
         _show_tensors(tensors)
-        _show_model(path, model)
 
 
 def _tensors_of(weights: TensorFile) -> list[dict[str, Any]]:
@@ -72,13 +82,13 @@ def _show_tensors(tensors: list[dict[str, Any]]) -> None:
     terminal.print_table(("Tensor", "Type", "Shape", "Bits per weight"), rows)
     count = sum(math.prod(each["shape"]) for each in tensors)
     nbytes = sum(each["nbytes"] for each in tensors)
-    print(f"{len(tensors)} tensors, {count:,} weights, {nbytes / 1e6:.1f} MB, {bits(nbytes, count)} bits per weight\n")
+    counts = f"{terminal.counted(len(tensors), 'tensor')}, {count:,} weights"
+    print(f"{counts}, {nbytes / 1e6:.1f} MB, {bits(nbytes, count)} bits per weight")
 
 
 def _described(name: str) -> dict[str, Any]:
-    source = find_checkpoint(name)
-    if not source.is_meant_to_write:
-        source = source.for_embedding()
+    source = as_it_is_meant(name)
+    own = describe(source)
     model = shlex.quote(name)
     estimate = Estimate.of(source)
     return {
@@ -86,6 +96,11 @@ def _described(name: str) -> dict[str, Any]:
         "context": source.graph().context,
         "is_quantized": source.is_quantized,
         "writes_text": source.predicts,
+        "task": own.task,
+        "knows_tools": own.knows_tools,
+        "thinks": own.thinks,
+        "fills_in": own.fills_in,
+        "sampling": own.sampling,
         "is_mixture": source.expert_share > 0,
         **_drafts(name, source, estimate),
         "commands": [
@@ -119,9 +134,10 @@ def _show_model(name: str, model: dict[str, Any]) -> None:
     speeds = f"{prompt} tokens a second read" + f", and {answer} written" * model["writes_text"]
     facts = {
         "Model": f"{model['family']}, with a context of {model['context']:,} tokens",
+        **_abilities(model),
         "Weights": f"{model['weights'] / 1e6:,.0f} million, of which a token uses {model['active_weights'] / 1e6:,.0f}",
         "Memory": f"about {terminal.size(model['nbytes'])}, {fit}",
-        "Expect": f"{speeds}, in a short context on {model['threads']} threads",
+        "Expect": f"{speeds}, in a short context on {terminal.counted(model['threads'], 'thread')}",
     }
     if model["drafter"]:
         facts["Draft"] = f"speculative decoding uses the drafter in {model['drafter']}"
@@ -130,10 +146,21 @@ def _show_model(name: str, model: dict[str, Any]) -> None:
     terminal.print_facts(facts | dict(zip(("Run it", "Serve it"), model["commands"], strict=True)))
 
 
+def _abilities(model: dict[str, Any]) -> dict[str, str]:
+    facts = {"Use": _USES[model["task"]] + ", and fills in the middle" * model["fills_in"]}
+    if model["task"] == "chat":
+        facts["Tools"] = "yes" if model["knows_tools"] else "not trained for them, but it can be told of them"
+        facts["Thinking"] = "yes" if model["thinks"] else "no"
+    if model["writes_text"]:
+        facts["Sampling"] = ", ".join(f"{name} {value:g}" for name, value in model["sampling"].items())
+    return facts
+
+
 def _show_machine(as_json: bool) -> None:
     folders = {
         "Kernel cache": cache.folder(),
         "Model cache": model_cache.folder(),
+        "Prompt cache": prompt_cache.folder(),
         "Calibrations": calibrations.folder(),
     }
     caches = {name: _contents(folder) for name, folder in folders.items()}
@@ -151,7 +178,10 @@ def _show_machine(as_json: bool) -> None:
     if (for_decode := pool.decode_threads()) != [facts["Threads"]]:
         facts["Threads"] = f"{facts['Threads']}, and in decode {' or '.join(map(str, for_decode))}"
     facts["Target"] = f"{target} (this CPU runs {', '.join(targets.available())})"
-    sizes = {name: f"{c['path']} ({c['files']} files, {c['nbytes'] / 1e6:.1f} MB)" for name, c in caches.items()}
+    sizes = {
+        name: f"{c['path']} ({terminal.counted(c['files'], 'file')}, {c['nbytes'] / 1e6:.1f} MB)"
+        for name, c in caches.items()
+    }
     terminal.print_facts({"Version": ", ".join(map(" ".join, versions.items()))} | facts | sizes)
 
 

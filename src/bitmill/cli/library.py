@@ -1,18 +1,20 @@
 """`bitmill pull`, `list` and `rm`. They import the hub's client late, because that is slow."""
 
 import os
+import warnings
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
+from bitmill.checkpoints.description import as_it_is_meant, describe
 from bitmill.checkpoints.store.hub.download import mend
 from bitmill.checkpoints.store.hub.names import HubName
 from bitmill.cli import fetching, options, terminal
 
 
 def pull(
-    models: Annotated[list[str], options.model_argument("Hugging Face names or addresses.")],
+    models: Annotated[list[str], options.model_argument("Hugging Face names or addresses.", as_typed=True)],
     as_json: options.JsonFlag = False,
 ) -> None:
     """Download models, so that they run without the network. Files that are damaged are downloaded again."""
@@ -27,13 +29,22 @@ def pull(
 
 
 def list_models(as_json: options.JsonFlag = False) -> None:
-    """List the models on this machine, and what they take on disk."""
+    """List the models on this machine, what each is for, and what they take on disk."""
     from bitmill.checkpoints.store import cached_models
 
     found = cached_models.cached_models()
+
+    def use_of(each: cached_models.CachedModel) -> str:
+        try:
+            return describe(as_it_is_meant(each.offline_name)).task if each.is_whole else "cannot run"
+        except (ValueError, TypeError, OSError):
+            return "cannot run"
+
+    with warnings.catch_warnings(action="ignore"):
+        uses = {each: use_of(each) for each in found}
     if as_json:
         fields = ("name", "source", "downloaded_bytes", "cached_bytes", "is_whole")
-        counts = ({"stopped_calibrations": len(each.calibrations)} for each in found)
+        counts = ({"stopped_calibrations": len(each.calibrations), "use": uses[each]} for each in found)
         terminal.print_json([{n: getattr(each, n) for n in fields} | c for each, c in zip(found, counts, strict=True)])
         return
     if not found:
@@ -45,13 +56,15 @@ def list_models(as_json: options.JsonFlag = False) -> None:
         notes += [] if each.is_whole else ["gone" if each.source == cached_models.OWN else "incomplete"]
         notes += ["a stopped calibration"] if each.calibrations else []
         sizes = (terminal.size(nbytes) if nbytes else "-" for nbytes in (each.downloaded_bytes, each.cached_bytes))
-        return [each.name, ", ".join(notes), *sizes]
+        return [each.name, uses[each], ", ".join(notes), *sizes]
 
-    terminal.print_table(("Model", "From", "Download", "Cache"), map(row, found), text_columns=2)
+    terminal.print_table(("Model", "Use", "From", "Download", "Cache"), map(row, found), text_columns=3)
     downloaded, cached = (
         terminal.size(sum(getattr(e, n) for e in found)) for n in ("downloaded_bytes", "cached_bytes")
     )
     terminal.note(f"{downloaded} of downloads, and {cached} in bitmill's cache.")
+    if "cannot run" in uses.values():
+        terminal.note("`bitmill info MODEL` says why one cannot run.")
 
 
 def rm(

@@ -20,11 +20,21 @@ def _names_at_hand(incomplete: str) -> list[str]:
     return [name for name in names if name.startswith(incomplete) and name.isprintable()]
 
 
-def model_argument(help: str) -> Any:
-    return typer.Argument(help=help, show_default=False, autocompletion=_names_at_hand)
+def in_full(given: Any) -> Any:
+    """Turns short names into those that `bitmill list` shows."""
+    from bitmill.checkpoints.store import short_names
+
+    return list(map(in_full, given)) if isinstance(given, list) else given and short_names.in_full(given)
 
 
-ModelArgument = Annotated[str, model_argument("A Hugging Face name or address, ollama:NAME, a folder or a GGUF file.")]
+def model_argument(help: str, *, as_typed: bool = False) -> Any:
+    callback = None if as_typed else in_full
+    return typer.Argument(help=help, show_default=False, autocompletion=_names_at_hand, callback=callback)
+
+
+ModelArgument = Annotated[
+    str, model_argument("A Hugging Face name or address, a folder, a GGUF file, or a name from `bitmill list`.")
+]
 Threads = Annotated[
     int | None, typer.Option(help="Threads to use.", show_default="all cores, and in decode as many as prove fastest")
 ]

@@ -33,4 +33,5 @@ def perplexity(
     if as_json:
         terminal.print_json({"perplexity": value, "windows": scored, "bits_per_weight": loaded.bits_per_weight})
     else:
-        print(f"Perplexity {value:.2f} over {scored} windows, at {loaded.bits_per_weight:.2f} bits per weight")
+        length = terminal.counted(scored, "window")
+        print(f"Perplexity {value:.2f} over {length}, at {loaded.bits_per_weight:.2f} bits per weight")

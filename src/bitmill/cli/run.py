@@ -25,8 +25,9 @@ _WHEN_UNSET = dict.fromkeys(NEUTRAL, _OWN) | {name: f"{_OWN}, or {value}" for na
 @with_flags("load_options", LoadOptions, without=["kv_gb"])
 def run(
     model: options.ModelArgument,
-    prompt: Annotated[
-        str | None, typer.Argument(help="It follows any piped text. With neither, chats.", show_default=False)
+    words: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="PROMPT", help="It follows any piped text. With neither, chats.", show_default=False),
     ] = None,
     *,
     max_tokens: Annotated[int | None, typer.Option(min=0, help="The longest answer.", show_default="no limit")] = None,
@@ -53,6 +54,7 @@ def run(
 ) -> None:
     """Answer a prompt, or chat."""
     options.use_threads(threads)
+    prompt = " ".join(words) if words else None
     options.require_text(prompt, system, regex, *(stop or ()), *(template_arg or ()))
     prompt = prompts.given_prompt(prompt, stdin)
     if prompt is None and as_json:
@@ -69,17 +71,19 @@ def run(
         regex=regex,
         template_args=arguments | ({} if think is None else {"enable_thinking": think}) or None,
     )
-    language_model = options.load_model(model, load_options)
-    is_by_default = params.temperature is None and language_model.loaded.processor.generation.default_sampling
+    conversation = Conversation(model, options.load_model(model, load_options), params, system, markdown)
+    is_by_default = params.temperature is None and conversation.model.loaded.processor.generation.default_sampling
     if prompt is not None and params.seed is None and is_by_default:
-        params = replace(params, seed=0)  # Nobody has asked for chance, so the same command prints the same text.
-    conversation = Conversation(language_model, params, system, markdown)
+        # Nobody has asked for chance, so the same command prints the same text.
+        conversation.params = replace(params, seed=0)
     if prompt is None:
         from bitmill.cli.chat.commands import Chat  # prompt_toolkit is slow to import.
 
-        Chat(conversation).run(keeps_history=history)
+        chat = Chat(conversation, load_options)
+        del conversation  # So that /model frees this model.
+        chat.run(keeps_history=history)
     elif as_json:
-        (request,) = language_model.engine.run(language_model.loaded, [conversation.request(prompt)])
+        (request,) = conversation.model.engine.run(conversation.model.loaded, [conversation.request(prompt)])
         terminal.print_json(asdict(Completion.of(request)))
     else:
         conversation.show(conversation.request(prompt))

@@ -48,6 +48,10 @@ def rounded(number: float, digits: int = 2) -> str:
     return f"{float(f'{number:.{digits}g}'):,.10g}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def size(nbytes: float) -> str:
     unit, name = next((each for each in ((1e9, "GB"), (1e6, "MB")) if nbytes >= 0.9995 * each[0]), (1e3, "KB"))
     return f"{rounded(nbytes / unit, 3)} {name}"

@@ -37,6 +37,7 @@ class Engine:
     def __init__(self) -> None:
         self._runners: dict[AnyModel, ModelRunner | PoolingRunner] = {}
         self._seconds: dict[ModelRunner | PoolingRunner, float] = {}  # That each has had.
+        self._kv_memory: int | None = None
         self._idle = threading.Condition()
         self._is_busy = False
         _engines.add(self)
@@ -45,13 +46,13 @@ class Engine:
 
     def load(self, name: str | os.PathLike[str], options: LoadOptions, progress: Progress = silently) -> LoadedModel:
         """Loads a language model. One that does not fit beside the others is refused before any work."""
-        self.add_model(model := Loader(name, options, progress, self._weight_bytes).language_model())
+        self.add_model(model := Loader(name, options, progress, self.weight_bytes).language_model())
         return model
 
     def load_encoder(
         self, name: str | os.PathLike[str], options: LoadOptions, progress: Progress = silently
     ) -> LoadedEncoder:
-        self.add_model(encoder := Loader(name, options, progress, self._weight_bytes).encoder())
+        self.add_model(encoder := Loader(name, options, progress, self.weight_bytes).encoder())
         return encoder
 
     def add_model(self, model: AnyModel) -> None:
@@ -59,17 +60,35 @@ class Engine:
         runner = ModelRunner(model) if isinstance(model, LoadedModel) else PoolingRunner()
         self._seconds = self._seconds | {runner: 0}
         self._runners = self._runners | {model: runner}
-        runners = self._model_runners
-        for each in runners:
-            share = (usable_memory() - self._weight_bytes) * _KV_SHARE / len(runners)
-            own = each.model.options.kv_gb
-            if limit := each.model.memory_limit:
-                share = limit.kv_budget if limit.expert_cache else min(share, limit.kv_budget)
-            each.kv_cache.budget = int(share if own is None else own * 1e9)
+        self._share_kv_memory()
+
+    def remove_model(self, model: AnyModel) -> None:
+        """Lets go of a model that has no requests left."""
+        runner = self._runners[model]
+        self._exclusively(runner.retire)
+        self._runners = {key: each for key, each in self._runners.items() if each is not runner}
+        self._seconds = {each: seconds for each, seconds in self._seconds.items() if each is not runner}
+        self._share_kv_memory()
+
+    def set_kv_memory(self, nbytes: int) -> None:
+        """States what all the models' KV caches may take. Their prefix caches give way at once."""
+        self._kv_memory = nbytes
+        self._share_kv_memory()
+        for runner in self._model_runners:
+            self._exclusively(runner.kv_cache.shrink_to_budget)
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(model.nbytes for model in self._runners)
+
+    @property
+    def kv_bytes(self) -> int:
+        return sum(runner.kv_cache.used_bytes for runner in self._model_runners)
 
     def stats(self, model: LoadedModel) -> EngineStats:
-        runner = self._runners[model]
-        assert isinstance(runner, ModelRunner)
+        runner = self._runners.get(model)
+        if not isinstance(runner, ModelRunner):  # It has just been removed.
+            return EngineStats(0, 0, 0)
         return EngineStats(*runner.scheduler.counts, runner.kv_cache.used_bytes)
 
     def free_memory(self) -> None:
@@ -120,11 +139,15 @@ class Engine:
             self.abort(*requests)
         return requests
 
-    def stream(self, model: LoadedModel, request: Request) -> Generator[TokenOutput, None, None]:
+    def stream(
+        self, model: LoadedModel, request: Request, progress: Progress = silently
+    ) -> Generator[TokenOutput, None, None]:
         """Yields what each token adds. Closing the generator aborts the request."""
         given = 0
 
         def has_news() -> bool:
+            if not request.outputs:
+                progress("Reading the prompt", request.computed_tokens, request.prompt_length)
             return request.is_done or given < len(request.outputs)
 
         try:
@@ -149,12 +172,18 @@ class Engine:
                 self.add_model(model)
 
     @property
-    def _weight_bytes(self) -> int:
-        return sum(model.nbytes for model in self._runners)
-
-    @property
     def _model_runners(self) -> list[ModelRunner]:
         return [runner for runner in self._runners.values() if isinstance(runner, ModelRunner)]
+
+    def _share_kv_memory(self) -> None:
+        runners = self._model_runners
+        total = (usable_memory() - self.weight_bytes) * _KV_SHARE if self._kv_memory is None else self._kv_memory
+        for each in runners:
+            share = total / len(runners)
+            own = each.model.options.kv_gb
+            if limit := each.model.memory_limit:
+                share = limit.kv_budget if limit.expert_cache else min(share, limit.kv_budget)
+            each.kv_cache.budget = int(share if own is None else own * 1e9)
 
     def _step(self) -> None:
         seconds = self._seconds

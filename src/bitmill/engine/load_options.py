@@ -33,6 +33,7 @@ class LoadOptions:
         excludes_minimum=True,
         when_unset="what the machine has",
     ).field()
+    prompt_cache_gb: float = Option(float, "Keep prompts on disk for later runs, up to this size.", 0).field(0)
     adapter: str | os.PathLike[str] | None = Option(str, "A LoRA adapter's folder, GGUF file or name.").field()
     draft: str | os.PathLike[str] | None = Option(
         str,
@@ -45,7 +46,7 @@ class LoadOptions:
         check_kernel(self.kernel)
         if not hasattr(self.kv_bits, "__index__") or self.kv_bits not in KV_BITS:
             raise ValueError(f"kv_bits must be 16 or 8, not {self.kv_bits!r}.")
-        for name in ("kv_gb", "memory_gb"):
+        for name in ("kv_gb", "memory_gb", "prompt_cache_gb"):
             if getattr(self, name) is not None:
                 options_of(self)[name].checked_number(name, getattr(self, name))
         if not isinstance(self.adapter, str | os.PathLike | None) or self.adapter == "":

@@ -6,6 +6,7 @@ from functools import partial
 import numpy as np
 
 from bitmill.base import checks
+from bitmill.checkpoints.description import Description
 from bitmill.engine.decoder import Decoder
 from bitmill.engine.pooling import PoolingRequest
 from bitmill.quant.floats import Floats
@@ -24,6 +25,8 @@ _POOLINGS: dict[str, Callable[[Floats, Floats], Floats]] = {
 
 
 class LoadedEncoder:
+    description: Description | None = None
+
     def __init__(
         self, inputs: EncoderInputs, settings: SentenceSettings, decoder: Decoder, classifies_mean: bool
     ) -> None:

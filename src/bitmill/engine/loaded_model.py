@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from bitmill.checkpoints.description import Description
 from bitmill.engine.decoder import Decoder
 from bitmill.engine.load_options import LoadOptions
 from bitmill.engine.memory_limit import MemoryLimit
@@ -17,6 +18,8 @@ class LoadedModel:
     options: LoadOptions
     draft: DraftModel | None = None
     memory_limit: MemoryLimit | None = None
+    description: Description | None = None
+    key: str = ""  # It stands for all that decides the bits of its keys and values.
 
     @property
     def graph(self) -> Graph:

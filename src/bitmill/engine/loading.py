@@ -6,14 +6,16 @@ from functools import partial
 
 from bitmill.base.progress import Progress
 from bitmill.checkpoints import recipe
+from bitmill.checkpoints.description import describe
 from bitmill.checkpoints.opening import find_checkpoint
 from bitmill.engine.fitting import Fitting
 from bitmill.engine.load_options import LoadOptions
 from bitmill.engine.loaded_encoder import LoadedEncoder
 from bitmill.engine.loaded_model import LoadedModel
 from bitmill.engine.speculative import loading as drafts
-from bitmill.engine.weight_loading import load_decoder
+from bitmill.engine.weight_loading import cache_entry_of, load_decoder
 from bitmill.models import read_config
+from bitmill.simd import targets
 from bitmill.text.processor import TextProcessor
 from bitmill.text.sentences import SentenceSettings
 from bitmill.text.tokenizers.encoder_inputs import EncoderInputs, PromptedInputs
@@ -38,7 +40,9 @@ class Loader:
         draft_bytes = drafts.bytes_of(draft, options.bits)
         fitting = Fitting(self.name, source, options.bits, options, self.held_bytes, draft_bytes)
         processor, decoder = load_decoder(fitting, self.progress, partial(TextProcessor, source.text, source.config))
-        model = LoadedModel(processor, decoder, options)
+        model = LoadedModel(processor, decoder, options, description=describe(source, options.bits))
+        target = targets.current()
+        model.key = ascii([cache_entry_of(fitting).name, options.kv_bits, target.full_name, target.tuning])
         model.draft = drafts.load_draft(draft, model, fitting, self.progress)
         model.memory_limit = fitting.limit_of(decoder, model.draft.decoder.weights if model.draft else None)
         return model
@@ -57,4 +61,6 @@ class Loader:
         longest = max(int(min(settings.longest or stated, family.context)), 4)
         kind = PromptedInputs if family.is_causal else EncoderInputs
         inputs = kind(tokenizer, longest, lowercases=settings.lowercases, separators=family.separators)
-        return LoadedEncoder(inputs, settings, decoder, family.classifies_mean)
+        encoder = LoadedEncoder(inputs, settings, decoder, family.classifies_mean)
+        encoder.description = describe(source, bits)
+        return encoder

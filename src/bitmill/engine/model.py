@@ -130,6 +130,8 @@ def load(hub_name_or_path: str | os.PathLike[str], **options: Any) -> Model:
 
     `memory_gb` is all that the model may hold. A mixture that is larger reads its experts from disk as they are needed.
 
+    `prompt_cache_gb` keeps prompts' keys and values on disk for later processes, up to that size.
+
     `adapter` is a LoRA adapter's folder, GGUF file or Hugging Face name.
 
     `draft` chooses the draft tokens of speculative decoding, which changes only the speed. "auto" looks them up in the

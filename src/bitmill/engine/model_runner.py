@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import repeat
 
 from bitmill.engine.kv_cache.manager import KvCacheManager
+from bitmill.engine.kv_cache.prompt_cache import PromptCache
 from bitmill.engine.limits import MAX_LOGIT_ROWS
 from bitmill.engine.loaded_model import LoadedModel
 from bitmill.engine.overlap import BackgroundStep, Overlap
@@ -17,11 +18,16 @@ from bitmill.quant.floats import Floats
 from bitmill.runtime import pool
 
 
+def _prompt_cache_of(model: LoadedModel) -> PromptCache | None:
+    gigabytes = model.options.prompt_cache_gb
+    return PromptCache(model.key, gigabytes * 1e9, model.decoder.sequence) if gigabytes else None
+
+
 class ModelRunner:
     def __init__(self, model: LoadedModel) -> None:
         self.model = model
         pools = list(dict.fromkeys(decoder.cache.pool for decoder in model.decoders))
-        self.kv_cache = KvCacheManager(pools, model.memory_limit)
+        self.kv_cache = KvCacheManager(pools, model.memory_limit, _prompt_cache_of(model))
         self.scheduler = Scheduler(model, self.kv_cache)
         self.ahead: tuple[Schedule, BackgroundStep] | None = None  # The next step, if it has started.
         self._overlap = Overlap()
@@ -133,7 +139,7 @@ class ModelRunner:
             own_logits = self._logits_in_parts(hidden[rows]) if logits is None else logits[rows]
             drawn = repeat(None) if logits is None or chunk.draws is None else tokens_drawn(chunk.draws, logits[rows])
             if running.take(hidden[rows], own_logits, drawn):
-                self.kv_cache.prefix_cache.keep(running.request.extra_keys, running.sequence.fork())
+                self.kv_cache.keep(running.request.extra_keys, running.sequence.fork())
 
     def _publish(self) -> None:
         while self._unpublished:

@@ -66,6 +66,7 @@ class Request(EngineRequest):
     outputs: list[TokenOutput] = field(default_factory=list)
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)
     cached_tokens: int = 0
+    computed_tokens: int = 0  # Of the prompt's, the cached ones included.
     drafted_tokens: int = 0  # That speculative decoding verified,
     accepted_tokens: int = 0  # and that proved right.
     eos_id: int | None = None  # The token that ended the answer, if one did.

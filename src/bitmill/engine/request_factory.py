@@ -12,9 +12,10 @@ from bitmill.engine.loaded_model import LoadedModel
 from bitmill.engine.request import Request
 from bitmill.engine.sampling import Sampler
 from bitmill.graph.recording import Graph
-from bitmill.text import limits
+from bitmill.text import infill, limits
 from bitmill.text.grammars.answer_grammar import Form, grammar_for
 from bitmill.text.grammars.constraint import Constraint
+from bitmill.text.infill import InfillPrompt
 from bitmill.text.output_parser import ParserOptions, output_parser_for
 from bitmill.text.sampling_params import SamplingParams
 from bitmill.text.templates.chat_template import GenerationPrompt
@@ -24,7 +25,7 @@ from bitmill.text.tools.definitions import Tools, call_id
 
 DEFAULT_TOKENS = 256
 
-Prompt = str | Messages | Sequence[int] | NDArray[np.integer[Any]]
+Prompt = str | InfillPrompt | Messages | Sequence[int] | NDArray[np.integer[Any]]
 
 
 class RequestFactory:
@@ -51,6 +52,8 @@ class RequestFactory:
         constraint = self._constraint(generation_prompt)
         parser_options = self._parser_options(ids, generation_prompt)
         continues = bool(not generation_prompt or generation_prompt.begun or constraint)
+        fills_in = params.suffix is not None or isinstance(prompt, InfillPrompt)
+        eos_ids = processor.eos_ids | infill.end_ids(processor.tokenizer) if fills_in else processor.eos_ids
         room = self._model.context - len(ids) + 1
         max_tokens = room + 1 if self._max_tokens is None else self._max_tokens
 
@@ -60,8 +63,8 @@ class RequestFactory:
             return Request(
                 tokens=ids.copy(),
                 max_tokens=min(max_tokens, room),
-                sampler=Sampler(params, processor.generation, seed, len(ids)),
-                eos_ids=() if params.ignore_eos and not constraint else processor.eos_ids,
+                sampler=Sampler(params, processor.generation.as_asked(params), seed, len(ids)),
+                eos_ids=() if params.ignore_eos and not constraint else eos_ids,
                 detokenizer=Detokenizer(processor.tokenizer, continues=continues),
                 parser=output_parser_for(parser_options),
                 extra_keys=ExtraKeys(salt=params.cache_salt or ""),
@@ -116,7 +119,13 @@ def encode_prompt(
     is_listed = isinstance(prompt, Sequence) and not isinstance(prompt, str | bytes) and len(prompt) > 0
     are_ids = isinstance(prompt, np.ndarray) or (is_listed and hasattr(prompt[0], "__index__"))
     generation_prompt = None
-    if template.source and not are_ids and not params.raw:
+    if params.suffix is not None:
+        if not isinstance(prompt, str) or tools or arguments:
+            raise ValueError("With a suffix, the prompt must be a string, and there are no tools or template_args.")
+        prompt = InfillPrompt(prompt, params.suffix)
+    if isinstance(prompt, InfillPrompt):
+        prompt = prompt.ids(processor.tokenizer, graph.context)
+    elif template.source and not are_ids and not params.raw:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         prompt, generation_prompt = template.prompt(messages, graph.context, tools, arguments)
     elif (tools or arguments) and (are_ids or isinstance(prompt, str)):

@@ -61,6 +61,7 @@ class RunningRequest:
 
     def take(self, hidden: Floats, logits: Iterable[Floats], drawn: Iterable[int | None]) -> bool:
         """Gives the request its rows of a step, and returns whether a snapshot is due."""
+        self.request.computed_tokens = min(len(self.sequence.ids), self.request.prompt_length)
         try:
             used = self._verify(hidden, logits, drawn)
         except Exception as error:

@@ -83,7 +83,7 @@ class Scheduler:
             self._short_of_memory = None
             request.finish_reason = request.finish_reason or "cancelled"
             if request.fills_prefix_cache and not request.error:
-                self._kv_cache.prefix_cache.keep(request.extra_keys, running.sequence)
+                self._kv_cache.keep(request.extra_keys, running.sequence)
                 for proposer in running.proposers:
                     proposer.retire()
         for group in list(self._waiting):
@@ -104,8 +104,8 @@ class Scheduler:
 
     def resumed_sequence(self, request: Request) -> tuple[Sequence, int]:
         """Returns a sequence with all of the request that is cached, and how far any cached one agrees with it."""
-        found, agreed = self._kv_cache.prefix_cache.resume(request.extra_keys, request.tokens[: request.next_row])
-        return found or self._model.decoder.sequence(), agreed
+        tokens = request.tokens[: request.next_row]
+        return self._kv_cache.resume(request.extra_keys, tokens, self._model.decoder.sequence())
 
     # Which requests run
 

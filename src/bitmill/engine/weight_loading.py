@@ -29,7 +29,7 @@ def load_decoder(fitting: Fitting, progress: Progress, build_text: Callable[[], 
         source.graph()
         checkpoint = recipe.at_width(source, fitting.bits)
         fitting.refuse_if_hopeless()
-        entry = CacheEntry(source, "own" if source.is_quantized else fitting.bits or recipe.DEFAULT_BITS, kernel)
+        entry = cache_entry_of(fitting)
         decoder = _decoder_of(entry.read(), fitting)
         text = building.result()  # Any refusal comes before the rounding.
     if not decoder:
@@ -40,6 +40,11 @@ def load_decoder(fitting: Fitting, progress: Progress, build_text: Callable[[], 
     if kernel == "lut" and "dot" in kernels and "lut" not in kernels:
         raise ValueError("kernel='lut' takes integer codes of 1 to 4 bits, and no layer has them. Use kernel='auto'.")
     return text, decoder
+
+
+def cache_entry_of(fitting: Fitting) -> CacheEntry:
+    bits = "own" if fitting.source.is_quantized else fitting.bits or recipe.DEFAULT_BITS
+    return CacheEntry(fitting.source, bits, fitting.options.kernel)
 
 
 def _pack(packing: Packing, entry: CacheEntry, fitting: Fitting) -> Decoder:

@@ -19,7 +19,7 @@ from bitmill.runtime.pool import set_num_threads
 from bitmill.server import limits
 from bitmill.server.app import routed
 from bitmill.server.endpoint import Endpoint, Reply
-from bitmill.server.errors import ApiError
+from bitmill.server.errors import ApiError, own_path
 from bitmill.server.guard import API_KEY, ApiKeys, Guard
 from bitmill.server.intake import Body, Intake
 from bitmill.server.registry import ModelRegistry
@@ -42,6 +42,8 @@ def create_app(
     **options: Any,
 ) -> Any:
     """An application for `ray.serve.run`. Each replica takes `threads` CPUs, and is as `bitmill.server.create_app`."""
+    if not names:
+        raise ValueError("Name at least one model to serve.")
     guard = Guard(api_key, allow_hosts, allow_origins)
     places = checks.integer("replicas", replicas, 1, 1 << 16) * limits.QUEUE
     router = {"request_router_class": _ROUTER, "request_router_kwargs": {"num_fallback_replicas": replicas - 1}}
@@ -114,6 +116,7 @@ class Gateway:
         if not reply.status:
             raise refusal
         event = f"event: error\ndata: {json.dumps(refusal.shaped(scope))}\n\n"
+        event = json.dumps(refusal.for_ollama()) + "\n" if own_path(scope).startswith("/api/") else event
         await reply.send({"type": "http.response.body", "body": event.encode()})
 
 

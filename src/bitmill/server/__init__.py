@@ -1,4 +1,4 @@
-"""OpenAI's and Anthropic's APIs, over HTTP."""
+"""OpenAI's, Anthropic's and Ollama's APIs over HTTP, and a chat page."""
 
 from bitmill.server.app import create_app
 

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from bitmill.engine.engine import AnyModel, Engine
 from bitmill.engine.request import EngineRequest, Request
+from bitmill.server.errors import ApiError
 
 # Each write to a client takes a core from the model for a moment. The eye sees 20 a second as a steady flow.
 _TICK_SECONDS = 0.05
@@ -17,13 +18,20 @@ _TICK_SECONDS = 0.05
 class Submission:
     """The requests of one client, and its signal that there is news of them."""
 
-    def __init__(self, model: AnyModel, requests: Sequence[EngineRequest], is_streamed: bool = False) -> None:
+    def __init__(
+        self,
+        model: AnyModel,
+        requests: Sequence[EngineRequest],
+        is_streamed: bool = False,
+        tells_progress: bool = False,
+    ) -> None:
         self.model = model
         self.requests = requests
         self.news = asyncio.Event()
         self.loop = asyncio.get_running_loop()
         self._streamed = [each for each in requests if is_streamed and isinstance(each, Request)]
         self._outputs_told = 0
+        self._tells_progress = tells_progress
 
     @property
     def is_done(self) -> bool:
@@ -34,7 +42,7 @@ class Submission:
         if self._outputs_told and not is_tick:
             return False
         before, self._outputs_told = self._outputs_told, sum(len(request.outputs) for request in self._streamed)
-        return self._outputs_told > before
+        return self._outputs_told > before or (self._tells_progress and is_tick and not self._outputs_told)
 
     async def finish(self) -> None:
         """Waits for the end of one that is not streamed, and raises any error."""
@@ -45,15 +53,24 @@ class Submission:
 
 
 class Driver:
-    def __init__(self, engine: Engine, on_tick: Callable[[], None]) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._on_tick = on_tick
+        self.on_tick: list[Callable[[], None]] = []
         self._thread = ThreadPoolExecutor(1, "bitmill-driver")
         self._submissions: set[Submission] = set()  # Those that are not done.
         self._is_queued = False
 
-    def free_memory(self) -> None:
-        self._thread.submit(self._engine.free_memory)
+    def call(self, work: Callable[[], None]) -> None:
+        """Runs work between two steps."""
+
+        def logged() -> None:
+            try:
+                work()
+            except Exception as error:
+                ApiError.of(error)
+
+        with contextlib.suppress(RuntimeError):  # Python is exiting.
+            self._thread.submit(logged)
 
     @contextlib.contextmanager
     def running(self, submission: Submission) -> Iterator[Submission]:
@@ -78,7 +95,8 @@ class Driver:
         while self._engine.has_work:
             self._step()
             if is_tick := time.monotonic() > tick:
-                self._on_tick()
+                for callback in self.on_tick:
+                    callback()
             self._wake_clients(is_tick)
             if is_tick:
                 self._queue()

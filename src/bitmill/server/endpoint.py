@@ -1,7 +1,6 @@
 """One HTTP request, from its body to its last byte: whatever happens, it ends, is counted, and frees what it held."""
 
 import asyncio
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -10,11 +9,11 @@ from starlette.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from bitmill.server import limits
-from bitmill.server.errors import ApiError, log
+from bitmill.server.access_log import HUNG_UP, OUTCOME, Outcome
+from bitmill.server.errors import ApiError
 from bitmill.server.guard import API_KEY
 from bitmill.server.intake import Body, Intake
 
-_HUNG_UP = 499
 _PART_BYTES = 1 << 18
 
 
@@ -47,7 +46,7 @@ class Reply:
                 {"type": "http.response.body", "body": bytes(content[first:stop]), "more_body": stop < len(content)}
             )
 
-    async def events(self, chunks: AsyncIterator[bytes]) -> None:
+    async def events(self, chunks: AsyncIterator[bytes], media_type: str) -> None:
         first = await anext(chunks)
 
         async def all_chunks() -> AsyncIterator[bytes]:
@@ -58,7 +57,7 @@ class Reply:
                 chunk = await anext(chunks, b"")
 
         headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        await StreamingResponse(all_chunks(), 200, headers, "text/event-stream").stream_response(self.send)
+        await StreamingResponse(all_chunks(), 200, headers, media_type).stream_response(self.send)
 
 
 Responder = Callable[[Body, Reply], Coroutine[Any, Any, None]]
@@ -73,15 +72,13 @@ class Endpoint:
         self._count = count
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        started = time.monotonic()
         reply = Reply(scope, receive, send)
         try:
             await self._answer(Request(scope, receive), reply)
         except ClientDisconnect:
-            reply.status = _HUNG_UP
+            reply.status = scope.get(OUTCOME, Outcome()).status = HUNG_UP
         if self._count:
             self._count(reply.status)
-            log.info("%s %d in %.2f s", scope["path"], reply.status, time.monotonic() - started)
 
     async def _answer(self, request: Request, reply: Reply) -> None:
         body = Body(self._intake)

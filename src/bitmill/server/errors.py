@@ -63,11 +63,21 @@ class ApiError(Exception):
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": str(self)}}
 
+    def for_ollama(self) -> Json:
+        return {"error": str(self)}
+
     def shaped(self, scope: Scope) -> Json:
+        if own_path(scope).startswith("/api/"):
+            return self.for_ollama()
         return self.for_anthropic() if speaks_anthropic(scope) else self.for_openai()
 
     def response(self, scope: Scope) -> Response:
         return json_response(self.shaped(scope), self.status)
+
+
+def own_path(scope: Scope) -> str:
+    """The path within this application, which may be mounted in another."""
+    return str(scope["path"]).removeprefix(scope.get("root_path", ""))
 
 
 def speaks_anthropic(scope: Scope) -> bool:

@@ -5,15 +5,16 @@ from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from bitmill.engine.engine import Engine, EngineStats
-from bitmill.engine.loaded_model import LoadedModel
+from bitmill.engine.engine import EngineStats
 from bitmill.engine.request import Request
+from bitmill.server.registry import ModelRegistry
 
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300, 600)
 
 
 class Metrics:
-    def __init__(self, engine: Engine, models: dict[str, LoadedModel]) -> None:
+    def __init__(self, models: ModelRegistry) -> None:
+        self._models = models
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
 
@@ -34,13 +35,19 @@ class Metrics:
         self._accepted = counter("accepted_tokens", "Draft tokens that proved right.", "model")
         self._first_token = histogram("first_token", "From arrival to the first token.")
         self._answer = histogram("answer", "From arrival to the last token.")
-        gauges = (
+        self._gauges = (
             gauge("requests_running", "Answers that are being computed."),
             gauge("requests_waiting", "Answers that wait to start, or for memory."),
             gauge("kv_bytes", "KV memory in use, the prefix cache included."),
         )
-        for name, model in models.items():
-            _follow(partial(engine.stats, model), *(each.labels(name) for each in gauges))
+        loaded = Gauge("bitmill_models_loaded", "Models that are in memory.", registry=registry)
+        loaded.set_function(lambda: len(models.loaded))
+        for slot in models.loaded:
+            if slot.description.writes:
+                self.follow(slot.name)
+
+    def follow(self, model: str) -> None:
+        _follow(partial(self._models.stats, model), *(each.labels(model) for each in self._gauges))
 
     def count(self, model: str, request: Request) -> None:
         self._prompt.labels(model).inc(request.prompt_length)

@@ -21,7 +21,7 @@ async def stream(
     submission: Submission,
     in_thread: Callable[[Callable[[], list[str]], int], Awaitable[list[str]]],
 ) -> AsyncIterator[bytes]:
-    """The stream opens with the first token, so that an error until then still gets its status."""
+    """The stream opens with the first token or word of progress, so that an error until then still gets its status."""
     await _news(submission)
     for request in handler.requests:
         request.raise_any_error()
@@ -32,6 +32,7 @@ async def stream(
         try:
             news: Callable[[], list[str]] = partial(list, handler.lines(_events(handler, given)))
             backlog = sum(_unsent_bytes(handler.requests[index], first) for index, first in given.items())
+            lines += handler.lines(handler.progress_events())
             lines += await in_thread(news, backlog) if backlog > _SERIALIZED_IN_PLACE else news()
         except Exception as error:
             lines += handler.lines(handler.failure(ApiError.of(error)))

@@ -68,6 +68,10 @@ class GenerationConfig:
         """Returns the params with the model's own value wherever the caller gave none."""
         return _filled(params, self.sampling)
 
+    def as_asked(self, params: SamplingParams) -> Self:
+        window = params.penalty_last_n
+        return self if window is None else replace(self, penalty_window=None if window < 0 else window)
+
     def with_default_sampling(self, params: SamplingParams) -> SamplingParams:
         """Returns the params of `run` and the server, which sample unless the model or the user says otherwise."""
         return _filled(params, self.default_sampling) if params.temperature is None else params

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from bitmill.text.reasoning_parser import CHANNELS, THINK_TAGS, ReasoningParser
 from bitmill.text.stops import StopStrings, certain_length, first_of
 from bitmill.text.tokenizers.tokenizer import any_of
+from bitmill.text.tools.call_stream import CallStream
 from bitmill.text.tools.definitions import ToolCall, Tools, call_id
 from bitmill.text.tools.tool_parser import ParsedCall, ToolParser
 
@@ -35,6 +36,7 @@ class Delta:
     reasoning: str = ""
     text: str = ""
     tool_calls: Sequence[ToolCall] = ()
+    call_text: str = ""  # More of the calls that are being written, for `CallStream`.
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,14 @@ class OutputParser:
         self._has_text = self._is_calling = False
         self._held = ""  # What is not taken apart yet.
         self._raw = ""  # What a stop string could still cut off.
+        self._call_length = 0
+
+    def call_stream(self) -> CallStream | None:
+        options = self._options
+        if not options.output_format or not options.tools:
+            return None
+        tool_parser = options.output_format.tool_parser
+        return CallStream(tool_parser, options.tools, options.call_key, enforced=options.has_enforced_calls)
 
     @property
     def has_stop_strings(self) -> bool:
@@ -89,6 +99,8 @@ class OutputParser:
         self._raw += piece
         while not self._is_calling and not self._stops.found and self._read_to_marker(delta, ending):
             pass
+        if self._is_calling and not ending:
+            delta.call_text, self._call_length = self._held[self._call_length :], len(self._held)
         if ending and not self._stops.found:
             self._flush(delta)
             if self._is_calling:
@@ -188,7 +200,7 @@ class OutputParser:
         delta.text += rest
         kept = calls if self._options.tools.several else calls[:1]
         key = self._options.call_key
-        delta.tool_calls = [ToolCall(call_id(key, index, call), *call) for index, call in enumerate(kept)]
+        delta.tool_calls = [ToolCall(call_id(key, index, call[0]), *call) for index, call in enumerate(kept)]
 
 
 class HarmonyParser(OutputParser):

@@ -40,10 +40,12 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     stop: str | Sequence[str] | None = None
     ignore_eos: bool = False
+    penalty_last_n: int | None = None  # The repetition penalty sees so many tokens, or with -1 all.
     logprobs: bool = False
     top_logprobs: int = 0
 
     raw: bool = False  # Continue the text, with no chat template.
+    suffix: str | None = None  # Fill in the middle, between the prompt and this.
     template_args: Mapping[str, Any] | None = None
     tools: Sequence[Mapping[str, Any]] | None = None
     tool_choice: str | Mapping[str, Any] | None = None
@@ -61,8 +63,11 @@ class SamplingParams:
         own["top_logprobs"] = checks.integer("top_logprobs", self.top_logprobs or 0, 0, MAX_TOP_LOGPROBS)
         own["stop"] = check_stops(() if self.stop is None else self.stop)
         own["logit_bias"] = None if self.logit_bias is None else _checked_biases(self.logit_bias)
-        if not isinstance(self.cache_salt, str | None):
-            raise TypeError(f"cache_salt must be a string, not {type(self.cache_salt).__name__}.")
+        if self.penalty_last_n is not None:
+            own["penalty_last_n"] = checks.integer("penalty_last_n", self.penalty_last_n, -1, 2**31)
+        for name in ("cache_salt", "suffix"):
+            if not isinstance(own[name], str | None):
+                raise TypeError(f"{name} must be a string, not {type(own[name]).__name__}.")
 
     @functools.cached_property
     def logit_bias_arrays(self) -> tuple[NDArray[np.int32], NDArray[np.float32]]:

@@ -33,6 +33,23 @@ class CachedModel:
     def cached_bytes(self) -> int:
         return sum(map(housekeeping.size_of, self.packed + self.calibrations))
 
+    @property
+    def files(self) -> list[Path]:
+        if self.source == OLLAMA:
+            return [path for path in ollama.layers_of(self.name).values() if path.exists()]
+        own = Path(self.name)
+        return sorted(self.paths or (own.iterdir() if own.is_dir() else [own]))
+
+    @property
+    def offline_name(self) -> str:
+        """A name that opens it without the network."""
+        if self.source != HUB:
+            return self.name
+        name = HubName.parse(self.name)
+        if not name or not (found := snapshots.current(name) or snapshots.any_other(name)):
+            raise FormatError(f"{self.name} has no weights that bitmill reads.")
+        return str(found.as_it_is(name) if found.lacking or found.unsure else found.path)
+
 
 def cached_models() -> list[CachedModel]:
     """The hub's own scan of its cache would leave out each repository that is damaged."""

@@ -48,7 +48,8 @@ class CacheEntry:
         model = [[str(file.resolve()) for file in own_files], choice, source.predicts, caches.code_digest()]
         stamps = caches.stamps([*source.files, *(drafter.files if drafter else ())])
         self._stem = f"{bits}-bit-{caches.digest(model)}"
-        self._path = folder() / f"{self._stem}-{caches.digest([stamps, source.config.entries])}"
+        self.name = f"{self._stem}-{caches.digest([stamps, source.config.entries])}"
+        self._path = folder() / self.name
         self._max_bytes = max_bytes()
         self._origin = origins.line(files)
 

@@ -2,16 +2,25 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
+from itertools import chain, islice
 
+from bitmill.base.progress import silently
 from bitmill.cli import terminal
 from bitmill.engine.model import Model
 from bitmill.engine.request import Request, TokenOutput
 
+_QUICK_TOKENS = 64  # For a shorter prompt, a bar would only flicker.
+
 
 def show(model: Model, request: Request, *, is_markdown: bool) -> None:
     """A pipe gets the model's text as it is, with any thinking."""
-    with closing(model.engine.stream(model.loaded, request)) as outputs:
+    with ExitStack() as stack:
+        with (
+            terminal.progress_callback() if request.prompt_length > _QUICK_TOKENS else nullcontext(silently) as progress
+        ):
+            stream = stack.enter_context(closing(model.engine.stream(model.loaded, request, progress)))
+            outputs = chain(list(islice(stream, 1)), stream)
         if is_markdown and sys.stdout.isatty() and terminal.console().is_interactive:
             _render(outputs)
         else:
@@ -64,4 +73,6 @@ def note_speed(model: Model, request: Request, max_tokens: object) -> None:
 
 
 def _speed(phase: str, tokens: int, timed_tokens: int, seconds: float) -> str:
-    return f"{phase}: {tokens} tokens" + (f", {timed_tokens / seconds:.0f} a second." if seconds else ".")
+    return f"{phase}: {terminal.counted(tokens, 'token')}" + (
+        f", {timed_tokens / seconds:.0f} a second." if seconds else "."
+    )

@@ -7,10 +7,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bitmill.base import atomic, text_input
-from bitmill.cli import terminal
+from bitmill.base import atomic, memory, text_input
+from bitmill.cli import options, terminal
 from bitmill.cli.chat.conversation import Conversation
 from bitmill.cli.chat.editor import typed_messages
+from bitmill.engine.load_options import LoadOptions
 from bitmill.text.limits import MAX_CHARACTERS
 from bitmill.text.sampling_params import NUMBERS, SamplingParams
 from bitmill.text.templates.messages import plain_messages
@@ -20,6 +21,8 @@ _SETTABLE = ("max_tokens", *NUMBERS, "think")
 _HELP = """\
 /system [TEXT]   Show or set the system message. /system none removes it.
 /set [NAME VALUE]   Show the settings, or change one, or set it to default.
+/read FILE   Put a text file before your next message.
+/model [NAME]   Show the model, or go on with another.
 /clear   Forget the messages so far.
 /retry   Answer the last message again.
 /save FILE   Save the chat, as JSON in OpenAI's form.
@@ -30,13 +33,17 @@ Alt-Enter   Start a new line."""
 
 
 class Chat:
-    def __init__(self, conversation: Conversation) -> None:
+    def __init__(self, conversation: Conversation, load_options: LoadOptions) -> None:
         self._conversation = conversation
+        self._load_options = load_options
+        self._files: list[str] = []  # For the next message.
         self._own_files: dict[Path, bytes] = {}  # They hold this chat, so it may be saved over them while they are so.
         self._attempt = 0  # At the last answer.
         self._with_argument: dict[str, Callable[[str], None]] = {
             "/system": self._system,
             "/set": self._set,
+            "/read": self._read,
+            "/model": self._model,
             "/save": self._save,
             "/load": self._load,
         }
@@ -61,7 +68,8 @@ class Chat:
     def _obey(self, text: str) -> None:
         if not (command := _COMMAND.fullmatch(text)):
             self._attempt = 0
-            self._conversation.answer(text.lstrip(" ") if text.lstrip(" ").startswith("/") else text)
+            files, self._files = self._files, []
+            self._conversation.answer("".join(files) + (text.lstrip(" ") if text.lstrip(" ").startswith("/") else text))
         elif command[1] in self._with_argument:
             self._with_argument[command[1]](command[2] or "")
         elif command[1] in self._bare and not command[2]:
@@ -102,7 +110,24 @@ class Chat:
             return f"{generation.default_sampling[name]:g}, the default"
         return f"{generation.sampling[name]:g}, the model's own" if name in generation.sampling else "default"
 
+    def _read(self, text: str) -> None:
+        content = text_input.read(path := _path_of(text))
+        files = [*self._files, f"The file {path.name}:\n\n{content.rstrip()}\n\n"]
+        tokens = self._conversation.request("".join(files)).prompt_length  # Refuses what the context cannot hold.
+        self._files = files
+        terminal.note(f"{path.name} goes with your next message, which has {terminal.counted(tokens, 'token')} so far.")
+
+    def _model(self, text: str) -> None:
+        """An adapter and a draft model suit only the first model. If the new one fails, the old one stays."""
+        if text:
+            draft = "auto" if self._load_options.draft else None
+            model = options.load_model(options.in_full(text), replace(self._load_options, adapter=None, draft=draft))
+            self._change(replace(self._conversation, model=model, name=text, dropped=0))
+            memory.give_back()
+        terminal.note(f"The model is {self._conversation.name}.")
+
     def _clear(self) -> None:
+        self._files.clear()
         self._conversation = replace(self._conversation, turns=[], dropped=0)
         self._own_files.clear()
         terminal.note("The messages so far are forgotten.")
@@ -129,7 +154,7 @@ class Chat:
         atomic.require_replaceable(path)
         atomic.write_bytes(path, content)
         self._own_files[path] = content
-        terminal.note(f"Saved {len(messages)} messages in {path}.")
+        terminal.note(f"Saved {terminal.counted(len(messages), 'message')} in {path}.")
 
     def _load(self, text: str) -> None:
         conversation = self._conversation
@@ -152,7 +177,7 @@ class Chat:
             replace(conversation, system=first if has_system else None, turns=messages[has_system:], dropped=0)
         )
         self._own_files = {path: path.read_bytes()}
-        terminal.note(f"Loaded {len(messages)} messages.")
+        terminal.note(f"Loaded {terminal.counted(len(messages), 'message')}.")
 
 
 def _help() -> None:

@@ -17,6 +17,7 @@ from bitmill.text.templates.system_messages import ROLES
 
 @dataclass
 class Conversation:
+    name: str
     model: Model
     params: SamplingParams
     system: str | None
@@ -48,7 +49,8 @@ class Conversation:
         turns = [*self.turns, {"role": "user", "content": text}]
         dropped = self._to_drop(turns) if self.is_chat else 0
         if dropped > self.dropped:
-            terminal.note(f"The context is full, so the model no longer sees the oldest {dropped} messages.", "yellow")
+            gone = terminal.counted(dropped, "message")
+            terminal.note(f"The context is full, so the model no longer sees the oldest {gone}.", "yellow")
         request = self._factory(attempt).request(self._seen(turns, dropped)) if self.is_chat else self.request(text)
         try:
             self.show(request)

@@ -4,8 +4,10 @@ import time
 from collections.abc import Iterable
 
 from bitmill.base import memory
+from bitmill.engine.kv_cache.block_keys import ExtraKeys
 from bitmill.engine.kv_cache.page_pool import PagePool
 from bitmill.engine.kv_cache.prefix_cache import PrefixCache
+from bitmill.engine.kv_cache.prompt_cache import MIN_TOKENS, PromptCache
 from bitmill.engine.kv_cache.sequence import Sequence
 from bitmill.engine.memory_limit import MemoryLimit
 
@@ -13,17 +15,39 @@ _SECONDS_PER_MEMORY_CHECK = 1
 
 
 class KvCacheManager:
-    def __init__(self, pools: list[PagePool], limit: MemoryLimit | None = None) -> None:
+    def __init__(
+        self, pools: list[PagePool], limit: MemoryLimit | None = None, on_disk: PromptCache | None = None
+    ) -> None:
         """The first pool is the model's own, and any other its draft model's."""
         self.budget = 0  # In bytes. The engine sets it.
         self.prefix_cache = PrefixCache()
         self._pools = pools
         self._limit = limit
+        self._on_disk = on_disk
         self._memory_checked = 0.0
 
     @property
     def used_bytes(self) -> int:
         return sum(pool.used_bytes for pool in self._pools)
+
+    def keep(self, extra_keys: ExtraKeys, sequence: Sequence) -> None:
+        if self._on_disk:
+            self._on_disk.keep(extra_keys, sequence)
+        self.prefix_cache.keep(extra_keys, sequence)
+
+    def resume(self, extra_keys: ExtraKeys, tokens: list[int], empty: Sequence) -> tuple[Sequence, int]:
+        """As the prefix cache's `resume`, but it first takes from the disk what that has more of."""
+        found, agreed = self.prefix_cache.resume(extra_keys, tokens)
+        least = len((found or empty).ids) + MIN_TOKENS
+        if self._on_disk and (length := self._on_disk.length_at_hand(extra_keys, tokens, least)):
+            nbytes = empty.bytes_to_grow(length)
+            has_room = (self.make_room(nbytes) or not self.used_bytes) and self.allows(nbytes)
+            if has_room:
+                self.expect(nbytes)
+            if has_room and (restored := self._on_disk.read(extra_keys, tokens[:length])):
+                self.prefix_cache.keep(extra_keys, restored.fork())
+                return restored, max(agreed, length)
+        return found or empty, agreed
 
     def make_room(self, nbytes: int) -> bool:
         """Evicts from the prefix cache until so many more bytes fit, and returns whether they do."""
@@ -64,6 +88,11 @@ class KvCacheManager:
             elif self._limit and self._limit.expert_cache:  # Experts can use what a long request has left.
                 for pool in self._pools:
                     pool.trim()
+
+    def shrink_to_budget(self) -> None:
+        self.make_room(0)
+        for pool in self._pools:
+            pool.trim()
 
     def free(self, nbytes: int) -> None:
         """Returns so many bytes of the prefix cache to the system, or all of it."""

@@ -1,5 +1,6 @@
 """A sequence of tokens, and the memory in which each layer keeps what it needs of them."""
 
+import ctypes
 import math
 import operator
 import sys
@@ -144,6 +145,32 @@ class Sequence:
                 for column in (column for column, layer in enumerate(self._layers) if layer.window == window):
                     self._give_back(self._table[first:needed, column])
 
+    def take_pages_for(self, ids: list[int]) -> None:
+        """Makes an empty sequence stand for these tokens. Its pages are then to be filled from a file."""
+        self._first_kept = {window: _first_seen(len(ids), window) for window in self._first_kept}
+        self._pages = -(-len(ids) // PAGE)
+        self._set_table(np.zeros((self._pages, len(self._layers)), np.int64))
+        for column, layer in enumerate(self._layers):
+            for page in range(self._first_kept[layer.window] if layer.window else 0, self._pages):
+                self._table[page, column] = self.pool.take(layer.page_bytes)
+        self.state = self.pool.take(self._state_bytes) if self._state_bytes else 0
+        self.ids = ids.copy()
+
+    def block_memory(self, page: int) -> list[memoryview]:
+        """One page of each layer that sees the whole context."""
+        layers = zip(self._table[page].tolist(), self._layers, strict=True)
+        return [_memory(address, layer.page_bytes) for address, layer in layers if not layer.window]
+
+    def snapshot_memory(self) -> list[memoryview]:
+        """All that the next token needs besides the full blocks of `block_memory`."""
+        length = len(self.ids)
+        pages = [
+            _memory(int(self._table[page, column]), layer.page_bytes)
+            for column, layer in enumerate(self._layers)
+            for page in range(_first_seen(length, layer.window) if layer.window else length // PAGE, self._pages)
+        ]
+        return [*pages, _memory(self.state, self._state_bytes)] if self._state_bytes else pages
+
     def _set_table(self, table: NDArray[np.int64]) -> None:
         self._table = table
         self.table_address = table.ctypes.data
@@ -152,6 +179,10 @@ class Sequence:
         pages = entries[entries != 0].tolist()
         entries[...] = 0
         self.pool.give_back(pages)
+
+
+def _memory(address: int, nbytes: int) -> memoryview:
+    return memoryview((ctypes.c_char * nbytes).from_address(address)).cast("B")
 
 
 def _first_seen(position: int, window: int) -> int:

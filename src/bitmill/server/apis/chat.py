@@ -1,6 +1,5 @@
 """OpenAI's `/v1/chat/completions`."""
 
-import json
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
@@ -21,7 +20,8 @@ from bitmill.server.apis.common import (
 )
 from bitmill.server.apis.handler import Job
 from bitmill.server.errors import Json
-from bitmill.server.validation import Unsupported, UnsupportedList, validated
+from bitmill.server.validation import Unsupported, UnsupportedList, refuse, validated
+from bitmill.text.tools.call_stream import CallPart, arguments_of
 from bitmill.text.tools.definitions import ToolCall
 
 
@@ -54,6 +54,8 @@ class _Request(ChoicesRequest, kw_only=True):  # type: ignore[call-arg]
     tools: list[_Tool] = field(default_factory=list)
     tool_choice: str | Json | None = None
     parallel_tool_calls: bool = True
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
     reasoning_effort: str | None = None
     reasoning: Reasoning = field(default_factory=Reasoning)
 
@@ -75,7 +77,8 @@ class ChatCompletions(ChoicesHandler):
             "logprobs": request.logprobs,
             "top_logprobs": request.top_logprobs,
             "parallel_tool_calls": request.parallel_tool_calls,
-            "template_args": request.template_args(request.reasoning_effort or request.reasoning.effort),
+            "template_args": request.template_args(request.reasoning_effort or request.reasoning.effort)
+            | _continuing(request),
         }
         return Job([messages], params | _tools(request) | request.shared_params(), request.n)
 
@@ -98,12 +101,16 @@ class ChatCompletions(ChoicesHandler):
             yield self.chunk(index, delta={"role": "assistant", "content": ""})
 
     def on_output(self, index: int, output: TokenOutput) -> Iterator[Json]:
+        pieces = self.pieces(index, output.delta)
         parts = {"reasoning_content": output.delta.reasoning, "content": output.delta.text}
         delta = {name: text for name, text in parts.items() if text}
         if delta or output.logprobs:
             yield self.chunk(index, delta=delta, logprobs=self._logprobs([output]) if output.logprobs else None)
-        for number, call in enumerate(output.delta.tool_calls):
-            yield self.chunk(index, delta={"tool_calls": [{"index": number} | _call(call)]})
+        for part in (each for each in pieces if isinstance(each, CallPart)):
+            function = {"arguments": part.text} | ({"name": part.name} if part.is_first else {})
+            call = {"index": part.number, "function": function}
+            call |= {"id": part.id, "type": "function"} if part.is_first else {}
+            yield self.chunk(index, delta={"tool_calls": [call]})
 
     def on_end(self, index: int) -> Iterator[Json]:
         yield self.chunk(index, delta={}, finish_reason=self.requests[index].finish_reason)
@@ -115,6 +122,18 @@ class ChatCompletions(ChoicesHandler):
         }
 
 
+def _continuing(request: _Request) -> Json:
+    """Unless the request says otherwise, a last message from the assistant is continued."""
+    last = request.messages[-1]
+    if request.continue_final_message and request.add_generation_prompt:
+        refuse("add_generation_prompt", "starts a new message, and continue_final_message does not. Leave one out.")
+    goes_on = request.continue_final_message or request.add_generation_prompt is False
+    if goes_on and (last.role != "assistant" or last.tool_calls or request.continue_final_message is False):
+        param = "continue_final_message" if request.continue_final_message else "add_generation_prompt"
+        refuse(param, "asks to go on with the last message, which must then be a text of the assistant's.")
+    return {"continue_final_message": False} if request.continue_final_message is False else {}
+
+
 def _tools(request: _Request) -> Json:
     functions = [tool.function for tool in request.tools]
     choice = request.tool_choice
@@ -124,5 +143,5 @@ def _tools(request: _Request) -> Json:
 
 
 def _call(call: ToolCall) -> Json:
-    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    function = {"name": call.name, "arguments": arguments_of(call)}
     return {"id": call.id, "type": "function", "function": function}

@@ -1,6 +1,7 @@
 """What OpenAI's two older APIs share: an answer is a list of choices."""
 
 import abc
+import time
 from collections.abc import Iterator
 
 from msgspec import Struct, field
@@ -10,10 +11,11 @@ from bitmill.server.apis.common import (
     GenerationRequest,
     ResponseFormat,
     Stops,
+    timings_of,
 )
 from bitmill.server.apis.handler import GenerationHandler
 from bitmill.server.errors import ApiError, Json
-from bitmill.server.registry import ModelRegistry
+from bitmill.server.registry import Claim
 
 
 class StreamOptions(Struct):
@@ -23,6 +25,7 @@ class StreamOptions(Struct):
 class ChoicesRequest(GenerationRequest, kw_only=True):  # type: ignore[call-arg]
     n: Choices = 1
     stop: Stops = ""
+    return_progress: bool = False
     response_format: ResponseFormat = field(default_factory=ResponseFormat)
     stream_options: StreamOptions = field(default_factory=StreamOptions)
 
@@ -35,9 +38,10 @@ class ChoicesHandler(GenerationHandler):
     chunk_object: str
     last_line = "data: [DONE]\n\n"
 
-    def __init__(self, fields: Json, registry: ModelRegistry, api_key: str) -> None:
-        super().__init__(fields, registry, api_key)
+    def __init__(self, fields: Json, claim: Claim, api_key: str) -> None:
+        super().__init__(fields, claim, api_key)
         self._streams_usage = fields.get("stream_options", {}).get("include_usage")
+        self.tells_progress = bool(fields.get("return_progress"))
         self._heading = {"id": self.id, "created": self.created, "model": self.name}
         self._chunk = self._heading | {"object": self.chunk_object} | ({"usage": None} if self._streams_usage else {})
 
@@ -56,7 +60,17 @@ class ChoicesHandler(GenerationHandler):
 
     def last_events(self) -> Iterator[Json]:
         if self._streams_usage:
-            yield self._chunk | {"choices": [], "usage": self._usage()}
+            timings = {"timings": timings_of(self.requests[0])} if self.tells_progress else {}
+            yield self._chunk | {"choices": [], "usage": self._usage()} | timings
+
+    def progress_events(self) -> Iterator[Json]:
+        if self.tells_progress and not (request := self.requests[0]).outputs:
+            counts = {"total": request.prompt_length, "cache": request.cached_tokens}
+            counts |= {
+                "processed": request.computed_tokens,
+                "time_ms": int(1000 * (time.perf_counter() - request.started)),
+            }
+            yield self._chunk | {"choices": [], "prompt_progress": counts}
 
     def failure(self, error: ApiError) -> Iterator[Json]:
         yield error.for_openai()

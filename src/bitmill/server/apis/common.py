@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct, defstruct, field
 
 from bitmill.base import cancellation
+from bitmill.engine.request import Request
 from bitmill.engine.sampling import TokenLogprobs
 from bitmill.server import limits
 from bitmill.server.errors import Json
@@ -144,6 +145,20 @@ def texts_of(content: str | Sequence[Any] | None) -> list[str]:
     """Returns the texts of a string, or of a list of parts that each have a `text`."""
     parts: Sequence[Any] = [TextPart(content)] if isinstance(content, str) else content or ()
     return [part.text for part in parts]
+
+
+def timings_of(request: Request) -> Json:
+    """As llama.cpp's server has them. The first token of the answer comes with the prompt."""
+    timings: Json = {"cache_n": request.cached_tokens}
+    timed_tokens = request.answer_length - (request.finish_reason == "length")
+    read = request.prompt_length - request.cached_tokens
+    for phase, tokens, timed, seconds in (
+        ("prompt", read, read, request.first_token_time - request.started),
+        ("predicted", request.answer_length, timed_tokens, request.last_token_time - request.first_token_time),
+    ):
+        timings |= {f"{phase}_n": tokens, f"{phase}_ms": 1000 * seconds}
+        timings[f"{phase}_per_second"] = timed / seconds if seconds else 0
+    return timings
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:

@@ -28,6 +28,7 @@ class _Request(ChoicesRequest, kw_only=True):  # type: ignore[call-arg]
     max_tokens: TokenLimit = _DEFAULT_TOKENS
     logprobs: TopLogprobs | None = None
     echo: bool = False
+    suffix: str = ""
     best_of: int = 1
 
 
@@ -45,6 +46,8 @@ class Completions(ChoicesHandler):
             refuse("prompt", f"and n ask for over {limits.CHOICES} answers. Send them in several requests.")
         if request.best_of not in (1, request.n):
             refuse("best_of", "would change the answer, and bitmill does not support it. Leave it out.")
+        if request.echo and request.suffix:
+            refuse("echo", "cannot go with a suffix. Leave one out.")
         self._echoes = request.echo
         self._echoed_prompts = prompts if request.echo else []
         self._has_logprobs = request.logprobs is not None
@@ -52,6 +55,7 @@ class Completions(ChoicesHandler):
         self._echoed: set[int] = set()
         params = {
             "raw": True,
+            "suffix": request.suffix or None,
             "max_tokens": None if request.max_tokens == -1 else request.max_tokens,
             "logprobs": self._has_logprobs,
             "top_logprobs": request.logprobs,

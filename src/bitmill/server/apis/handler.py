@@ -17,9 +17,11 @@ from bitmill.engine.request_factory import Prompt, RequestFactory
 from bitmill.server.apis import common
 from bitmill.server.apis.parties import party_of
 from bitmill.server.errors import ApiError, Json
-from bitmill.server.registry import ModelRegistry
+from bitmill.server.registry import Claim
 from bitmill.server.validation import refuse_unsupported, validated
+from bitmill.text.output_parser import Delta
 from bitmill.text.sampling_params import SamplingParams
+from bitmill.text.tools.call_stream import CallPart
 
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
@@ -47,7 +49,7 @@ class ApiHandler(abc.ABC):
     ] = {}  # Fields that would change the answer, but for these values.
 
     @abc.abstractmethod
-    def __init__(self, fields: Json, registry: ModelRegistry, api_key: str) -> None: ...
+    def __init__(self, fields: Json, claim: Claim, api_key: str) -> None: ...
 
     @abc.abstractmethod
     def whole(self) -> Json:
@@ -71,16 +73,19 @@ class GenerationHandler(ApiHandler):
     id_prefix: str
     keep_alive = ": ping\n\n"
     last_line = ""
+    media_type = "text/event-stream"
+    tells_progress = False
 
-    def __init__(self, fields: Json, registry: ModelRegistry, api_key: str) -> None:
+    def __init__(self, fields: Json, claim: Claim, api_key: str) -> None:
         request = self.validate(fields)
-        self.name, self.model = registry.language_model(request.model)
+        self.name, self.model = claim.language_model(request.model)
         self.tokenizer = self.model.processor.tokenizer
         self.is_streamed: bool = request.stream
         self.id = self.id_prefix + uuid.uuid4().hex
         self.created = int(time.time())
         self.job = self.read(request, fields)
         self.requests = self.job.requests(self.model, party_of(api_key, request))
+        self._call_streams = [each.parser.call_stream() for each in self.requests]
         self.job.prompts = []  # Their tokens are all that is needed now.
 
     @property
@@ -100,6 +105,19 @@ class GenerationHandler(ApiHandler):
 
     @abc.abstractmethod
     def on_end(self, index: int) -> Iterable[Json]: ...
+
+    def progress_events(self) -> Iterable[Json]:
+        return ()
+
+    def pieces(self, index: int, delta: Delta) -> list[tuple[str, str] | CallPart]:
+        """Returns what a token adds: "reasoning" or "text" with some of it, or a part of a call."""
+        texts: list[tuple[str, str] | CallPart] = [("reasoning", delta.reasoning), ("text", delta.text)]
+        texts = [each for each in texts if each[1]]
+        if not (calls := self._call_streams[index]):
+            return texts
+        is_in_call = calls.has_begun
+        parts = [*calls.add(delta.call_text if self.is_streamed else ""), *calls.finish(delta.tool_calls)]
+        return [*parts, *texts] if is_in_call else [*texts, *parts]
 
     def last_events(self) -> Iterable[Json]:
         return ()

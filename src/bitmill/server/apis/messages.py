@@ -1,6 +1,5 @@
 """Anthropic's `/v1/messages`."""
 
-import json
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,11 +9,13 @@ from bitmill.server.apis import common
 from bitmill.server.apis.handler import ApiHandler, GenerationHandler, Job
 from bitmill.server.apis.message_input import MessagesRequest, TokenCountRequest, job_of
 from bitmill.server.errors import ApiError, Json
-from bitmill.server.registry import ModelRegistry
+from bitmill.server.registry import Claim
 from bitmill.text.limits import MAX_CHARACTERS
 from bitmill.text.sampling_params import SamplingParams
+from bitmill.text.tools.call_stream import CallPart
 
 _SIGNATURE = "unsigned"  # Clients drop a thinking block that has none.
+_BESIDE_TEXT: dict[str, Json] = {"thinking": {"signature": ""}, "text": {"citations": None}}
 
 
 class AnthropicMessages(GenerationHandler):
@@ -37,16 +38,24 @@ class AnthropicMessages(GenerationHandler):
         yield {"type": "message_start", "message": self._message()}
 
     def on_output(self, index: int, output: TokenOutput) -> Iterator[Json]:
-        for kind, text in (("thinking", output.delta.reasoning), ("text", output.delta.text)):
-            if text:
-                if not self._is_open or self._blocks[-1]["type"] != kind:
-                    yield from self._open({"type": kind, kind: ""} | ({"signature": ""} if kind == "thinking" else {}))
-                self._blocks[-1][kind] += text
-                yield self._delta({"type": f"{kind}_delta", kind: text})
-        for call in output.delta.tool_calls:
-            yield from self._open({"type": "tool_use", "id": call.id, "name": call.name, "input": {}})
-            self._blocks[-1]["input"] = call.arguments
-            yield self._delta({"type": "input_json_delta", "partial_json": json.dumps(call.arguments)})
+        for piece in self.pieces(index, output.delta):
+            yield from self._call(piece) if isinstance(piece, CallPart) else self._write(*piece)
+        if not self.is_streamed:
+            for block, call in zip(self._blocks[::-1], output.delta.tool_calls[::-1], strict=False):
+                block["input"] = call.arguments
+
+    def _write(self, kind: str, text: str) -> Iterator[Json]:
+        kind = "thinking" if kind == "reasoning" else kind
+        if not self._is_open or self._blocks[-1]["type"] != kind:
+            yield from self._open({"type": kind, kind: ""} | _BESIDE_TEXT[kind])
+        self._blocks[-1][kind] += text
+        yield self._delta({"type": f"{kind}_delta", kind: text})
+
+    def _call(self, part: CallPart) -> Iterator[Json]:
+        if part.is_first:
+            block = {"type": "tool_use", "id": part.id, "name": part.name, "input": {}}
+            yield from self._open(block | {"caller": {"type": "direct"}})
+        yield self._delta({"type": "input_json_delta", "partial_json": part.text})
 
     def on_end(self, index: int) -> Iterator[Json]:
         yield from self._close()
@@ -103,9 +112,9 @@ class TokenCount(ApiHandler):
     request_type = TokenCountRequest
     unsupported = common.UNSUPPORTED
 
-    def __init__(self, fields: Json, registry: ModelRegistry, api_key: str) -> None:
+    def __init__(self, fields: Json, claim: Claim, api_key: str) -> None:
         request = self.validate(fields)
-        template = registry.language_model(request.model)[1].processor.template
+        template = claim.language_model(request.model)[1].processor.template
         job = job_of(request)
         params = SamplingParams(**job.params)
         chat: Any = job.prompts[0]

@@ -2,6 +2,7 @@
 
 import base64
 import sys
+import uuid
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -13,7 +14,7 @@ from bitmill.quant.floats import Floats
 from bitmill.server import limits
 from bitmill.server.apis.handler import ApiHandler
 from bitmill.server.errors import Json
-from bitmill.server.registry import ModelRegistry
+from bitmill.server.registry import Claim
 from bitmill.server.validation import Unsupported, refuse
 
 
@@ -62,9 +63,9 @@ class PoolingHandler(ApiHandler):
 class Embeddings(PoolingHandler):
     request_type = _EmbeddingsRequest
 
-    def __init__(self, fields: Json, registry: ModelRegistry, api_key: str) -> None:
+    def __init__(self, fields: Json, claim: Claim, api_key: str) -> None:
         given = self.validate(fields)
-        self._name, self.model = registry.encoder(given.model, ranks=False)
+        self._name, self.model = claim.encoder(given.model, ranks=False)
         texts = [given.input] if isinstance(given.input, str) else given.input
         if not all(isinstance(text, str) for text in texts):
             # Clients that send ids have made them with OpenAI's vocabulary.
@@ -88,9 +89,9 @@ class Embeddings(PoolingHandler):
 class Rerank(PoolingHandler):
     request_type = _RerankRequest
 
-    def __init__(self, fields: Json, registry: ModelRegistry, api_key: str) -> None:
+    def __init__(self, fields: Json, claim: Claim, api_key: str) -> None:
         given = self.validate(fields)
-        self._name, self.model = registry.encoder(given.model, ranks=True)
+        self._name, self.model = claim.encoder(given.model, ranks=True)
         texts = [each if isinstance(each, str) else each.text for each in given.documents]
         self._best = given.top_n
         self._returns_documents = given.return_documents
@@ -103,7 +104,8 @@ class Rerank(PoolingHandler):
             | ({"document": {"text": self.request.texts[index]}} if self._returns_documents else {})
             for index in np.argsort(-results, kind="stable")[: self._best].tolist()
         ]
-        return {"object": "list", "model": self._name, "results": ranked, "usage": self._usage()}
+        for_cohere = {"id": uuid.uuid4().hex, "meta": {"tokens": {"input_tokens": self.request.tokens}}}
+        return {"object": "list", "model": self._name, "results": ranked, "usage": self._usage()} | for_cohere
 
 
 def _in_base64(vector: Floats) -> str:

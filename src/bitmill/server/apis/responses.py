@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from bitmill.engine.request import TokenOutput
@@ -11,7 +11,7 @@ from bitmill.server.apis.handler import GenerationHandler, Job
 from bitmill.server.apis.response_input import Origin, ResponsesRequest, messages_of, tools_of, with_item_types
 from bitmill.server.errors import ApiError, Json
 from bitmill.text.templates.messages import plain_data
-from bitmill.text.tools.definitions import ToolCall
+from bitmill.text.tools.call_stream import CallPart
 
 # What a response repeats of its request, and the defaults.
 _REPEATED: Json = {
@@ -44,6 +44,7 @@ class Responses(GenerationHandler):
         params |= request.text.format.params("text.format") if request.text.format else {}
         self._output: list[Json] = []
         self._part: Json | None = None  # Of the last item, while its text grows.
+        self._arguments: str | None = None  # Of the last item, while it is a call that grows.
         self._logprobs: list[Json] = []  # Of tokens whose text is still held back.
         self._response = plain_data({name: fields.get(name, default) for name, default in _REPEATED.items()})
         self._response |= {"id": self.id, "object": "response", "created_at": self.created, "model": self.name}
@@ -68,13 +69,11 @@ class Responses(GenerationHandler):
         delta = output.delta
         if output.logprobs and not output.is_reasoning:
             self._logprobs.append(common.logprobs_json(self.tokenizer, output.logprobs))
-        if delta.reasoning:
-            yield from self._write("reasoning_text", delta.reasoning)
-        if delta.text:
-            yield from self._write("output_text", delta.text)
-        for call in delta.tool_calls:
-            yield from self._close("completed")
-            yield from self._call(call)
+        for piece in self.pieces(index, delta):
+            if isinstance(piece, CallPart):
+                yield from self._call(piece)
+            else:
+                yield from self._write("output_text" if piece[0] == "text" else "reasoning_text", piece[1])
 
     def on_end(self, index: int) -> Iterator[Json]:
         (request,) = self.requests
@@ -118,6 +117,8 @@ class Responses(GenerationHandler):
         yield self._about_item("content_part.added", content_index=0, part=self._part)
 
     def _close(self, status: str) -> Iterator[Json]:
+        if self._arguments is not None:
+            yield from self._close_call(self._arguments, status)
         if part := self._part:
             self._part = None
             whole = {name: part[name] for name in ("text", "logprobs") if name in part}
@@ -125,17 +126,35 @@ class Responses(GenerationHandler):
             yield self._about_item("content_part.done", content_index=0, part=part)
             yield self._finish(status)
 
-    def _call(self, call: ToolCall) -> Iterable[Json]:
-        origin = self._origins.get(call.name, Origin(call.name))
-        kind, field = ("custom_tool_call", "input") if origin.is_custom else ("function_call", "arguments")
-        text = json.dumps(call.arguments, ensure_ascii=False)
-        text = str(call.arguments.get("input", text)) if origin.is_custom else text
-        item = {"type": kind, "call_id": call.id, "name": origin.name, field: ""}
-        yield self._add("fc", item | ({"namespace": origin.namespace} if origin.namespace else {}))
-        self._output[-1][field] = text
-        yield self._about_item(f"{kind}_{field}.delta", delta=text)
-        yield self._about_item(f"{kind}_{field}.done", name=origin.name, **{field: text})
-        yield self._finish("completed")
+    def _call(self, part: CallPart) -> Iterator[Json]:
+        """A custom tool takes one text, which comes whole."""
+        origin = self._origins.get(part.name, Origin(part.name))
+        if part.is_first:
+            yield from self._close("completed")
+            item = (
+                {"type": "custom_tool_call", "input": ""}
+                if origin.is_custom
+                else {"type": "function_call", "arguments": ""}
+            )
+            item |= {"call_id": part.id, "name": origin.name}
+            yield self._add("fc", item | ({"namespace": origin.namespace} if origin.namespace else {}))
+        self._arguments = (self._arguments or "") + part.text
+        if not origin.is_custom:
+            yield self._about_item("function_call_arguments.delta", delta=part.text)
+
+    def _close_call(self, text: str, status: str) -> Iterator[Json]:
+        self._arguments = None
+        item = self._output[-1]
+        field = "input" if "input" in item else "arguments"
+        try:
+            arguments = json.loads(text)
+        except ValueError:  # The model broke off.
+            arguments, status = {}, "incomplete"
+        item[field] = str(arguments.get("input", text)) if field == "input" else text
+        if field == "input":
+            yield self._about_item("custom_tool_call_input.delta", delta=item[field])
+        yield self._about_item(f"{item['type']}_{field}.done", name=item["name"], **{field: item[field]})
+        yield self._finish(status)
 
     def _add(self, prefix: str, item: Json) -> Json:
         id = f"{prefix}_{self.id.removeprefix(self.id_prefix)}{len(self._output)}"

@@ -63,7 +63,8 @@ class ChatTemplate:
             chat = tool_prompts.as_the_template_takes(
                 chat, definitions, self._capabilities, self.output_format.tool_parser
             )
-        continues = plain[-1]["role"] == "assistant" and "tool_calls" not in plain[-1]
+        may_continue = variables.pop("continue_final_message", True)
+        continues = bool(may_continue) and plain[-1]["role"] == "assistant" and "tool_calls" not in plain[-1]
         variables |= {"tools": definitions}
         if (effort := variables.get("reasoning_effort")) in efforts.LEVELS:
             variables["reasoning_effort"] = self._nearest_effort(effort)
