@@ -88,9 +88,10 @@ def life(number, expected, log, arguments):
 
 def require_idle(server, log):
     wait_for(lambda: log.read_text().count("Unloaded") == log.read_text().count("Loaded"))
+    time.sleep(1)  # For the last of its memory to go back.
     share = server.cpu_percent(5)
     print(f"With nothing loaded: {server.memory_info().rss / 1e6:.0f} MB, and {share}% of a core")
-    assert server.memory_info().rss < IDLE_BYTES and share < 1
+    assert server.memory_info().rss < IDLE_BYTES and share < 0.3
     server.terminate()
     assert server.wait(30) == 0  # It would wait for a request that is stuck.
 

@@ -151,9 +151,11 @@ def test_arguments_are_streamed_as_they_are_written(name, tmp_path):
     arguments = {"days": 12, "city": 'A long "name" <b> \\ é😀\n  of a place, far away'}
     written = model.loaded.processor.template.output_format.tool_parser.write([("weather", arguments)])
     script(model, [*model.encode(written), END] * 3)
-    function = TOOLS[0].get("function", TOOLS[0])
+    function = {"name": "weather", "parameters": {"properties": {"city": {"type": "string"}}}}
     with serving({"m": model}) as clients:
-        chunks = clients.openai.chat.completions.create(model="m", messages=HI, tools=TOOLS[:1], stream=True)
+        chunks = clients.openai.chat.completions.create(
+            model="m", messages=HI, tools=[{"function": function}], stream=True
+        )
         calls = [call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()]
         assert len(calls) > 10 and {call.index for call in calls} == {0} and calls[0].function.name == "weather"
         assert json.loads("".join(call.function.arguments for call in calls)) == arguments

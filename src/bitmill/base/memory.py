@@ -11,6 +11,7 @@ import psutil
 from bitmill.base import cgroups
 
 _MAX_RESERVE = 512 << 20
+_M_ARENA_MAX = -8
 
 
 def require_memory(what: str, needed: int, advice: str) -> None:
@@ -48,8 +49,17 @@ def shortage() -> int:
 def give_back() -> None:
     """Returns what has been freed to the system. glibc would keep it for later."""
     gc.collect()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+    _call_glibc("malloc_trim", 0)
+
+
+def use_one_heap() -> None:
+    """glibc gives each thread a heap of its own, of which `give_back` can return only a part."""
+    _call_glibc("mallopt", _M_ARENA_MAX, 1)
+
+
+def _call_glibc(name: str, *arguments: int) -> None:
+    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+        function(*arguments)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from bitmill.base import memory
 from bitmill.cli import options, terminal
 from bitmill.cli.flags import with_flags
 from bitmill.engine.load_options import LoadOptions
@@ -46,6 +47,7 @@ def serve(
     # Here, so that the other commands start sooner.
     from bitmill.server import app, guard, hosting, registry, service
 
+    memory.use_one_heap()
     options.use_threads(threads)
     if not api_key and os.environ.get("BITMILL_API_KEY"):
         raise ValueError("BITMILL_API_KEY holds only spaces. Set a key, or unset it.")

@@ -16,6 +16,7 @@ from bitmill.engine.loading import Loader
 from bitmill.engine.model_runner import ModelRunner
 from bitmill.engine.pooling import PoolingRunner
 from bitmill.engine.request import EngineRequest, Request, TokenOutput
+from bitmill.runtime import plan
 
 AnyModel = LoadedModel | LoadedEncoder
 
@@ -69,6 +70,7 @@ class Engine:
         self._runners = {key: each for key, each in self._runners.items() if each is not runner}
         self._seconds = {each: seconds for each, seconds in self._seconds.items() if each is not runner}
         self._share_kv_memory()
+        plan.free_spare_scratch()
 
     def set_kv_memory(self, nbytes: int) -> None:
         """States what all the models' KV caches may take. Their prefix caches give way at once."""

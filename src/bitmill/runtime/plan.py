@@ -143,6 +143,12 @@ def _prefetch_hint(steps: Sequence[Step]) -> list[tuple[int, int]]:
 
 # Scratch memory that no call is using, as (size, address, array). There is one per concurrent call.
 _spare_scratch: list[tuple[int, int, object]] = []
+
+
+def free_spare_scratch() -> None:
+    _spare_scratch.clear()
+
+
 _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 

@@ -1,7 +1,9 @@
 """Runs the application in uvicorn."""
 
+import asyncio
 import signal
 import socket
+from concurrent.futures import Future
 
 import uvicorn
 from starlette.types import ASGIApp
@@ -10,6 +12,27 @@ from bitmill.server import limits
 from bitmill.server.connections import KEEP_ALIVE_SECONDS, WatchedConnection
 
 _SEND_BUFFER_BYTES = 1 << 18  # A larger one would hide for minutes that a slow client is still reading.
+
+
+class _Server(uvicorn.Server):
+    """uvicorn looks ten times a second whether it should exit. This one sleeps until it should."""
+
+    def __init__(self, config: uvicorn.Config) -> None:
+        self._exiting: Future[None] = Future()
+        super().__init__(config)
+
+    @property
+    def should_exit(self) -> bool:
+        return self._exiting.done()
+
+    @should_exit.setter
+    def should_exit(self, value: bool) -> None:
+        if value and not self.should_exit:
+            self._exiting.set_result(None)
+
+    async def main_loop(self) -> None:
+        await self.on_tick(0)
+        await asyncio.wrap_future(self._exiting)
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -38,10 +61,11 @@ def server_for(app: ASGIApp) -> uvicorn.Server:
         ws="none",
         log_config=None,
         access_log=False,
+        date_header=False,  # Nothing would keep it up to date.
         timeout_keep_alive=KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=limits.DRAIN_SECONDS,
     )
-    return uvicorn.Server(config)
+    return _Server(config)
 
 
 def run(app: ASGIApp, listener: socket.socket) -> None:

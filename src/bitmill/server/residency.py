@@ -6,6 +6,7 @@ Requests only say what they hold and await. `_settle` acts on that, on the drive
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass, field
@@ -18,7 +19,10 @@ from bitmill.engine.loaded_model import LoadedModel
 from bitmill.server.driver import Driver
 from bitmill.server.errors import log
 
-_MARGIN = 1.15  # Over the estimate of its weights, for a step's buffers and the start of a KV cache.
+_SECONDS_TO_FREE = 5
+_SECONDS_PER_CHECK = 0.1
+_MARGIN = 1.1  # For the error of an estimate, and the start of a KV cache.
+_USUAL_SCRATCH_BYTES = 100e6
 
 
 @dataclass(eq=False)
@@ -30,6 +34,7 @@ class Slot:
     load: Callable[[int], AnyModel] | None  # It takes the bytes that others hold. With None, the model always stays.
     model: AnyModel | None = None
     nbytes: int = 0  # Set aside for it, from the start of its loading.
+    measured_bytes: int = 0  # Once it has been loaded.
     users: set[object] = field(default_factory=set)
     waiters: dict[object, Future[None]] = field(default_factory=dict)
     is_leaving: bool = False  # It takes no more users, because another model needs its room.
@@ -59,6 +64,7 @@ class Residency:
         self._lock = threading.Lock()
         self._resident: list[Slot] = []  # Loaded or loading.
         self._queue: list[Slot] = []
+        self._unloaded: list[tuple[weakref.ref[object], float]] = []  # Parts of models, and when they were let go.
         self._timer: threading.Timer | None = None
 
     def hold(self, slot: Slot, user: object) -> AnyModel:
@@ -94,13 +100,24 @@ class Residency:
             for slot in self._resident.copy():
                 if slot.model and not slot.users and (slot.is_leaving or slot.seconds_left <= 0):
                     self._unload(slot)
-            while self._queue and self._make_room(self._queue[0]):
+            while self._queue and self._make_room(self._queue[0]) and self._is_all_freed():
                 self._start_loading(self._queue.pop(0))
+            self._is_all_freed()
             self._wake_at_next_expiry()
+
+    def _is_all_freed(self) -> bool:
+        """A model's last request, or the writing of its prompts, may hold its memory a moment longer."""
+        if self._unloaded:
+            memory.give_back()
+            late = time.monotonic() - _SECONDS_TO_FREE
+            self._unloaded = [(part, since) for part, since in self._unloaded if part() and since > late]
+        return not self._unloaded
 
     def _needed(self, slot: Slot) -> int:
         """A mixture that is too large takes all there is, and reads its experts from disk."""
-        return min(int(slot.description.loaded_bytes * _MARGIN), self._budget)
+        weights = slot.description.loaded_bytes
+        nbytes = slot.measured_bytes or weights + min(weights, _USUAL_SCRATCH_BYTES)
+        return min(int(nbytes * _MARGIN), self._budget)
 
     def _make_room(self, new: Slot) -> bool:
         """Idle models go first, and of those the one that was used longest ago. A busy one is left to finish."""
@@ -146,7 +163,7 @@ class Residency:
             else:
                 self._engine.add_model(outcome)
                 slot.model = outcome
-                slot.nbytes = _fixed_bytes(outcome)
+                slot.nbytes = slot.measured_bytes = _fixed_bytes(outcome)
                 slot.users |= waiters.keys()
                 slot.last_used = time.monotonic()
                 log.info("Loaded %s in %.1f s", slot.name, slot.last_used - started)
@@ -162,10 +179,11 @@ class Residency:
         assert slot.model
         self._engine.remove_model(slot.model)
         self._resident.remove(slot)
+        parts = (slot.model.decoder, slot.model.decoder.cache.pool)
+        self._unloaded += [(weakref.ref(part), time.monotonic()) for part in parts]
         slot.model = None
         slot.is_leaving = False
         self._share_out()
-        memory.give_back()
         log.info("Unloaded %s", slot.name)
 
     def _share_out(self) -> None:
@@ -178,11 +196,13 @@ class Residency:
             with self._lock:
                 if idle := [slot for slot in self._resident if slot.model and not slot.users]:
                     self._unload(min(idle, key=lambda slot: slot.last_used))
+                    self.driver.call(self._settle)
 
     def _wake_at_next_expiry(self) -> None:
         if self._timer:
             self._timer.cancel()
         seconds = min((slot.seconds_left for slot in self._resident if slot.model and not slot.users), default=math.inf)
+        seconds = min(seconds, _SECONDS_PER_CHECK) if self._unloaded else seconds
         if seconds < threading.TIMEOUT_MAX:
             self._timer = threading.Timer(seconds, self.driver.call, [self._settle])
             self._timer.daemon = True

@@ -15,6 +15,7 @@ from bitmill.text.sampling_params import SamplingParams
 from bitmill.text.tools.call_stream import CallPart
 
 _SIGNATURE = "unsigned"  # Clients drop a thinking block that has none.
+_UNENDED = dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container"))
 _BESIDE_TEXT: dict[str, Json] = {"thinking": {"signature": ""}, "text": {"citations": None}}
 
 
@@ -59,7 +60,7 @@ class AnthropicMessages(GenerationHandler):
 
     def on_end(self, index: int) -> Iterator[Json]:
         yield from self._close()
-        yield {"type": "message_delta", "delta": self._ending(), "usage": self._usage()}
+        yield {"type": "message_delta", "delta": _UNENDED | self._ending(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
     def failure(self, error: ApiError) -> Iterator[Json]:
@@ -84,7 +85,7 @@ class AnthropicMessages(GenerationHandler):
 
     def _message(self) -> Json:
         message = {"id": self.id, "type": "message", "role": "assistant", "model": self.name, "content": self._blocks}
-        return message | {"stop_reason": None, "stop_sequence": None, "usage": self._usage()}
+        return message | _UNENDED | {"usage": self._usage()}
 
     def _ending(self) -> Json:
         (request,) = self.requests
@@ -103,6 +104,8 @@ class AnthropicMessages(GenerationHandler):
             "cache_read_input_tokens": request.cached_tokens,
             "cache_creation_input_tokens": 0,
             "output_tokens": request.answer_length,
+            "output_tokens_details": {"thinking_tokens": request.reasoning_tokens},
+            **dict.fromkeys(("cache_creation", "inference_geo", "server_tool_use", "service_tier")),
         }
 
 

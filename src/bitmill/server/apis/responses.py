@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,12 +11,14 @@ from bitmill.server.apis import common
 from bitmill.server.apis.handler import GenerationHandler, Job
 from bitmill.server.apis.response_input import Origin, ResponsesRequest, messages_of, tools_of, with_item_types
 from bitmill.server.errors import ApiError, Json
+from bitmill.text.sampling_params import SamplingParams
 from bitmill.text.templates.messages import plain_data
 from bitmill.text.tools.call_stream import CallPart
 
 # What a response repeats of its request, and the defaults.
 _REPEATED: Json = {
-    **dict.fromkeys(("instructions", "max_output_tokens", "reasoning", "temperature", "top_p", "user")),
+    **dict.fromkeys(("instructions", "max_output_tokens", "reasoning", "user")),
+    **dict.fromkeys(("max_tool_calls", "safety_identifier", "prompt_cache_key")),
     "metadata": {},
     "parallel_tool_calls": True,
     "tool_choice": "auto",
@@ -23,6 +26,22 @@ _REPEATED: Json = {
     "top_logprobs": 0,
     "text": {"format": {"type": "text"}},
 }
+_SAMPLING = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
+
+
+def _in_full(repeated: Json) -> Json:
+    """A response has the fields that a request may leave out."""
+    optional = dict.fromkeys(("description", "parameters", "strict"))
+    text = {"format": {"type": "text"}} | {key: value for key, value in repeated["text"].items() if value}
+    if text["format"].get("type") == "json_schema":
+        text["format"] = {"description": None, "strict": False} | text["format"]
+    return {
+        "tools": [optional | tool if tool["type"] == "function" else tool for tool in repeated["tools"]],
+        "reasoning": None
+        if repeated["reasoning"] is None
+        else {"effort": None, "summary": None} | repeated["reasoning"],
+        "text": text,
+    }
 
 
 class Responses(GenerationHandler):
@@ -49,9 +68,16 @@ class Responses(GenerationHandler):
         self._response = plain_data({name: fields.get(name, default) for name, default in _REPEATED.items()})
         self._response |= {"id": self.id, "object": "response", "created_at": self.created, "model": self.name}
         self._response |= {"status": "in_progress", "output": self._output, "store": False, "truncation": "disabled"}
-        self._response |= dict.fromkeys(("error", "incomplete_details", "usage", "previous_response_id"))
+        self._response |= dict.fromkeys(
+            ("error", "incomplete_details", "usage", "previous_response_id", "completed_at")
+        )
+        self._response |= {"background": False, "service_tier": "default"} | _in_full(self._response)
         self._numbers = itertools.count()
-        return Job([messages_of(request)], params | request.sampling(request.stop))
+        generation = self.model.processor.generation
+        sampling = request.sampling(request.stop)
+        used = generation.with_own_sampling(generation.with_default_sampling(SamplingParams(**sampling)))
+        self._response |= {name: getattr(used, name) for name in _SAMPLING}
+        return Job([messages_of(request)], params | sampling)
 
     @property
     def kept(self) -> object:
@@ -82,6 +108,7 @@ class Responses(GenerationHandler):
             yield from self._open("output_text")
         yield from self._close(status)
         self._response["status"] = status
+        self._response["completed_at"] = int(time.time()) if status == "completed" else None
         self._response["incomplete_details"] = {"reason": "max_output_tokens"} if status == "incomplete" else None
         self._response["usage"] = {
             "input_tokens": request.prompt_length,

@@ -109,6 +109,13 @@ class TaggedArguments(ArgumentFormat):
     def tags(self) -> str:
         return f"{self.before_key}NAME{self.before_value}{self.after_value}"
 
+    def write(self, arguments: Arguments) -> str:
+        texts = (
+            value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in arguments.values()
+        )
+        members = zip(arguments, texts, strict=True)
+        return "".join(f"{self.before_key}{key}{self.before_value}{text}{self.after_value}" for key, text in members)
+
     def read(self, text: str, start: int, schema: Schema, *, enforced: bool) -> tuple[Any, int]:
         if enforced:
             schema = enforceable(schema, strict=False)
@@ -188,6 +195,16 @@ class GemmaArguments(ArgumentFormat):
     @property
     def tags(self) -> str:
         return self.QUOTE
+
+    def write(self, arguments: Any) -> str:
+        match arguments:
+            case str():
+                return f"{self.QUOTE}{arguments}{self.QUOTE}"
+            case list():
+                return f"[{','.join(map(self.write, arguments))}]"
+            case dict():
+                return "{" + ",".join(f"{key}:{self.write(value)}" for key, value in arguments.items()) + "}"
+        return json.dumps(arguments)
 
     def read(self, text: str, start: int, schema: Schema, *, enforced: bool) -> tuple[Any, int]:
         return self._value(text, start)
@@ -295,6 +312,11 @@ def _choices_for(key: str, root: Schema) -> list[Schema]:
     objects = alternatives(root, root)
     listed = [_properties_of(each)[key] for each in objects if key in _properties_of(each)]
     return alternatives({"anyOf": listed or [each.get("additionalProperties") or {} for each in objects]}, root)
+
+
+def is_text(key: str, root: Schema) -> bool:
+    """Returns whether an argument can only be a string, or null."""
+    return all(each.get("type") in ("string", "null") for each in _choices_for(key, root))
 
 
 def _json_kinds(choices: list[Schema]) -> list[str]:

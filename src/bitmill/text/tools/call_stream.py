@@ -8,14 +8,14 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from bitmill.text.tools.argument_formats import TaggedArguments
+from bitmill.text.tools.argument_formats import PythonArguments, TaggedArguments, is_text
 from bitmill.text.tools.definitions import ToolCall, Tools, call_id
 from bitmill.text.tools.tool_parser import ToolParser
 
 _HERE = "TheTextEndsHere"
 _DEPTHS: tuple[Any, ...] = (_HERE, [_HERE], {"a": _HERE}, [{"a": _HERE}])
-# What may turn out to be the start of a closing tag, or half a character.
-_UNSURE = re.compile(r"(?:\s*<[^<>]{0,32}|\s+|\\u[dD][89abAB]\w\w)\Z")
+# What may turn out to be the start of a closing tag, or of an escaped character.
+_UNSURE = re.compile(r"(?:\s*<[^<>]{0,32}|\s+|(?:\\(?:[uxU][0-9a-fA-F]{0,8})?)+)\Z")
 _GROWTH = 128  # The text is parsed again once it has grown by one part in so many, which bounds the work.
 
 
@@ -34,6 +34,8 @@ class CallStream:
         self._key = call_key
         self._enforced = enforced
         self._closings = [tool_parser.write([("f", {"a": each})]).partition(_HERE)[2] for each in _DEPTHS]
+        if isinstance(tool_parser.argument_format, PythonArguments):
+            self._closings += [each.replace('"', "'") for each in self._closings]
         self._written = ""
         self._parsed_length = 0
         self._sent: list[tuple[str, str]] = []  # Each call's id, and its arguments so far.
@@ -72,10 +74,10 @@ class CallStream:
         if name not in self._tools.schemas or not arguments:
             return False
         key, value = list(arguments.items())[-1]
-        if isinstance(value, str) and isinstance(self._parser.argument_format, TaggedArguments):
-            properties = self._tools.schemas[name].get("properties")
-            schema = properties.get(key) if isinstance(properties, dict) else None
-            return isinstance(schema, dict) and schema.get("type") == "string" and value.endswith(_HERE)
+        if isinstance(value, str) and isinstance(tagged := self._parser.argument_format, TaggedArguments):
+            may_be_null = len(value) < len(f" null {_HERE}")
+            may_have_ended = any(tag in value for tag in (tagged.after_value + " " + tagged.after_call).split())
+            return not may_be_null and not may_have_ended and is_text(key, self._tools.schemas[name])
         return _HERE in str(value)
 
     def _goes_on(self, number: int, id: str, text: str) -> bool:
