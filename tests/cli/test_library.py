@@ -168,7 +168,7 @@ def test_info_counts_the_weights_that_a_token_uses(tmp_path):
     )
     assert 0 < found["answer_speed"][0] < found["answer_speed"][1]
     write_model(folder, tensors, model_type="novel")
-    assert re.search("embed_tokens.*Does not run.*'novel'", command("info", folder).stdout, re.DOTALL)
+    assert re.search("Does not run.*'novel'.*embed_tokens", command("info", folder).stdout, re.DOTALL)
 
 
 @pytest.mark.parametrize(

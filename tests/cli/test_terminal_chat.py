@@ -13,6 +13,7 @@ from tiny_model import TEMPLATE
 
 from bitmill.cli.chat.commands import Chat
 from bitmill.cli.chat.conversation import Conversation
+from bitmill.engine.load_options import LoadOptions
 from bitmill.text.sampling_params import SamplingParams
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
@@ -127,12 +128,25 @@ def test_a_saved_chat_keeps_the_turns_that_have_left_the_context(chat, tmp_path)
         assert "changed elsewhere" in terminal.send(f"/save {file}\r").replace("\n", "")
 
 
+def test_a_file_is_read_and_the_model_switched(chat, tmp_path):
+    (tmp_path / "notes.txt").write_text("Rain.\n")
+    with_template(tmp_path / "other", TEMPLATE, eos_token="<|im_end|>")
+    with chat(["A", "B"]) as terminal:
+        assert "next message" in terminal.send(f"/read {tmp_path / 'notes.txt'}\r")
+        assert "1 token," in terminal.send("Why?\r").replace("\n", "")
+        assert "The model is" not in terminal.send("/model /no/such/model\r")
+        assert "The model is" in terminal.send(f"/model {tmp_path / 'other'}\r")
+        terminal.send("And?\r")
+        first = ("user", "The file notes.txt:\n\nRain.\n\nWhy?")
+        assert saved(terminal, tmp_path / "a.json") == [first, ("assistant", "A"), ("user", "And?"), ("assistant", "B")]
+
+
 @pytest.mark.parametrize("seed", [None, 3])
 def test_retry_gives_another_answer(tmp_path, seed):
     conversation = Conversation(
-        with_template(tmp_path, TEMPLATE), SamplingParams(max_tokens=30, seed=seed), None, False
+        "tiny", with_template(tmp_path, TEMPLATE), SamplingParams(max_tokens=30, seed=seed), None, False
     )
-    chat, answers = Chat(conversation), set()
+    chat, answers = Chat(conversation, LoadOptions()), set()
     for line in ("Hi", "/retry", "/retry"):
         chat._obey(line)
         answers.add(chat._conversation.turns[-1]["content"])

@@ -73,13 +73,13 @@ def test_shards_give_the_same_model(folder, tmp_path):
 
 def test_a_ruinous_width_warns_and_the_real_bits_are_told(folder):
     with pytest.warns(UserWarning, match="ruins"):
-        assert 3 < bitmill.load(folder, bits=2).bits_per_weight < 5
+        assert 3 < bitmill.load(folder, bits=2).bits_per_weight < bitmill.load(folder, bits=4).bits_per_weight
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "gemma"}, "architecture 'gemma' is unknown"),
+        ({"model_type": "gemma"}, "does not run the architecture 'gemma'"),
         ({"hidden_act": "mish"}, "activation 'mish' is unknown"),
         ({"rope_scaling": {"type": "next_year"}}, "RoPE scaling 'next_year' is unknown"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -101,7 +101,7 @@ def test_experts_of_several_widths_keep_their_own_sizes(folder, tmp_path):
     source = find_checkpoint(folder)
     tensors = dict(source.tensors)
     up = tensors["1.experts.up"]()
-    tensors["1.experts.up"] = lambda: [bitmill.quantize(each, bits=2 + index % 3 * 3) for index, each in enumerate(up)]
+    tensors["1.experts.up"] = lambda: [bitmill.quantize(each, bits=2 << index % 3) for index, each in enumerate(up)]
     entry = model_cache.CacheEntry(source, 16, "auto")
     entry.write(graph := source.graph(), Packing(graph, tensors).parts(), 1)
     file = entry.read()
@@ -140,7 +140,7 @@ def test_a_batch_reads_each_expert_once_and_those_in_use_stay(folder, monkeypatc
 
 
 def test_the_next_layers_experts_are_read_ahead(folder, monkeypatch):
-    cache = cache_of(model := limited(folder))
+    cache = cache_of(model := limited(folder, kernel="lut"))  # Other kernels pad so narrow an expert on some CPUs.
     count, early = cache._count, []
 
     def counting(layer, needed, request):

@@ -80,9 +80,9 @@ def with_answers(load_model, answers):
     def load(*arguments):
         model = load_model(*arguments)
 
-        def stream(loaded, request):
+        def stream(*arguments):
             script(model, (time.sleep(0.003) or token for token in [*next(answers).encode(), 257]))
-            return type(model.engine).stream(model.engine, loaded, request)
+            return type(model.engine).stream(model.engine, *arguments)
 
         model.engine.stream = stream
         return model

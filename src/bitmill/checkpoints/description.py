@@ -13,7 +13,6 @@ from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.gguf.file import Gguf
 from bitmill.checkpoints.opening import find_checkpoint
-from bitmill.models import read_config
 from bitmill.text import infill
 from bitmill.text.generation_config import GenerationConfig
 from bitmill.text.reasoning_parser import reasoning_parser_for
@@ -56,7 +55,8 @@ class Description:
 
 
 def describe(source: Checkpoint, bits: int | str | None = None) -> Description:
-    family = read_config(source.config)
+    """Refuses what loading would."""
+    graph = source.graph()
     templates = source.text.tokenizer_config.entries.get("chat_template") or ""
     named = templates if isinstance(templates, list) else [{"template": templates}]
     template = "\n".join(str(each.get("template")) for each in named if isinstance(each, dict)) * source.predicts
@@ -68,8 +68,8 @@ def describe(source: Checkpoint, bits: int | str | None = None) -> Description:
     return Description(
         task=("chat" if template else "complete") if source.predicts else for_encoder,
         family=source.config.get("model_type", str, "").removesuffix("_text"),
-        context=family.context,
-        width=family.hidden_size,
+        context=graph.context,
+        width=graph.hidden_size,
         weights=source.float_weights,
         format="gguf" if isinstance(source.stored, Gguf) else "safetensors",
         type=max(types, key=types.__getitem__, default=""),
@@ -84,11 +84,9 @@ def describe(source: Checkpoint, bits: int | str | None = None) -> Description:
 
 
 def as_it_is_meant(name: str, revision: str | None = None) -> Checkpoint:
-    """Opens a model for writing or for embedding, and refuses what loading it would."""
+    """Opens a model for writing or for embedding."""
     source = find_checkpoint(name, revision)
-    source = source if source.is_meant_to_write else source.for_embedding()
-    source.graph()
-    return source
+    return source if source.is_meant_to_write else source.for_embedding()
 
 
 def _added_tokens(tokenizer: str) -> set[str]:

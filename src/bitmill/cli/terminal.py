@@ -49,7 +49,7 @@ def rounded(number: float, digits: int = 2) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def size(nbytes: float) -> str:

@@ -73,7 +73,7 @@ class Gemma4Assistant(Gemma4):
             h = g.scale(h, "scale") if g.has("scale") else h
         return g.linear(g.rms_norm(h, "norm"), "head", self.vocabulary)
 
-    def _attention(self, g: Graph, x: Rows, layer: int) -> Rows:
+    def attention(self, g: Graph, x: Rows, layer: int) -> Rows:
         kind = self.types[layer]
         target = self._target
         heads, rope = (self.heads, self.sliding_rope) if kind == SLIDING else (self.full_heads, self.rope)
