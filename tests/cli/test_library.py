@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from calibrating import write_text
 from drafters import write_assistant
+from encoders import write_encoder
 from families import read_golden, write_case
 from local_hub import only_gguf
 from tiny_model import random_tensors, write_model
@@ -247,3 +248,14 @@ def test_info_names_a_draft_that_is_on_disk(tmp_path, monkeypatch):
 def test_run_reports_its_draft_tokens(tmp_path):
     done = command("run", write_model(tmp_path / "m"), "a", "--no-stdin", "--logit-bias", "97=99", "--max-tokens", 99)
     assert re.search(r"Draft tokens: (\d\d) of \1 accepted\.", done.stderr)
+
+
+def test_list_and_info_say_what_a_model_is_for(hub, tmp_path):
+    bitmill.load(chatting := write_model(tmp_path / "chatting"))
+    bitmill.load(broken := write_model(tmp_path / "broken"))
+    bitmill.load_encoder(embedding := write_encoder(tmp_path / "embedding"))
+    write_model(broken, model_type="novel")
+    uses = {name: each["use"] for name, each in listed().items()}
+    assert uses == {str(chatting): "chat", str(broken): "cannot run", str(embedding): "embed"}
+    assert re.match(r"Model:.*\nUse: +chats\nTools:.*\nThinking: +no\nSampling:", command("info", "chatting").stdout)
+    assert "--repetition-penalty" in command("run", "-h").stdout

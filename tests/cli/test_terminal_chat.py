@@ -151,3 +151,9 @@ def test_retry_gives_another_answer(tmp_path, seed):
         chat._obey(line)
         answers.add(chat._conversation.turns[-1]["content"])
     assert len(answers) == 3 and len(chat._conversation.turns) == 2
+
+
+def test_a_long_prompt_shows_progress_and_needs_no_quotes(chat):
+    with chat(["Done."], *["word"] * 100) as terminal:
+        terminal.until(lambda text: "Answer:" in text)
+        assert b"Reading the prompt" in terminal.received and "Done." in terminal.text

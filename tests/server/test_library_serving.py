@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import ollama
 import pytest
 from commands import bitmill as command
+from gguf_files import write_store
 from library import add_model, use_library
 from serving import hosted, wait_for
 from tiny_model import write_model
 
 import bitmill
-from bitmill.checkpoints.store.short_names import named
+from bitmill.checkpoints.store.short_names import in_full, named
 from bitmill.server import create_app, registry, residency
 
 GREEDY = {"temperature": 0, "num_predict": 12}
@@ -47,6 +48,14 @@ def answer(clients, name, **options):
 def test_spellings(wanted, found):
     names = ["own/Plain-1B", "own/M-GGUF/m-Q8_0.gguf", "own/M-GGUF/m-Q4_K_M.gguf", "/models/mine.gguf"]
     assert named(wanted, [*names, "ollama:gem:1b", "ollama:gem:latest", "ollama:qwen:4b"]) == found
+
+
+def test_the_commands_take_short_names_but_an_owners_name_stays_the_hubs(library, hub, tmp_path):
+    write_store(tmp_path / "store", "other", owner="owner", model=b"")
+    bitmill.load("owner/tiny")
+    names = ["one", "tiny", "hf.co/owner/tiny:latest", "owner/other", "owner/other:latest", "two:3b"]
+    expected = ["ollama:one:latest", "owner/tiny", "owner/tiny", "owner/other", "ollama:owner/other:latest", "two:3b"]
+    assert list(map(in_full, names)) == expected
 
 
 def test_models_come_and_go(library, tmp_path):

@@ -164,3 +164,21 @@ def test_arguments_are_streamed_as_they_are_written(name, tmp_path):
             assert [block.input for block in stream.get_final_message().content] == [arguments]
         with clients.openai.responses.stream(model="m", input="Hi", tools=[{"type": "function", **function}]) as stream:
             assert [json.loads(item.arguments) for item in stream.get_final_response().output] == [arguments]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
+def test_two_streamed_calls_and_one_that_breaks_off(name, tmp_path):
+    model = family(tmp_path, *FAMILIES[name][:2])
+    calls = [("weather", {"city": f"The {which} of two cities"}) for which in ("first", "second")]
+    written = model.loaded.processor.template.output_format.tool_parser.write(calls)
+    script(model, [*model.encode(written), END, *model.encode(written.partition(" cities")[0]), END])
+    with serving({"m": model}) as clients:
+        for texts, reason in (
+            ([json.dumps(each) for _, each in calls], "tool_calls"),
+            (['{"city": "The first of two'], "stop"),
+        ):
+            chunks = list(clients.openai.chat.completions.create(model="m", messages=HI, tools=TOOLS[:1], stream=True))
+            joined = {}
+            for part in (call for chunk in chunks for call in chunk.choices[0].delta.tool_calls or ()):
+                joined[part.index] = joined.get(part.index, "") + part.function.arguments
+            assert (list(joined.values()), chunks[-1].choices[0].finish_reason) == (texts, reason)

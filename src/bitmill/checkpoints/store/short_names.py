@@ -31,8 +31,9 @@ def named(wanted: str, names: Iterable[str]) -> str | None:
 def in_full(name: str) -> str:
     """Returns the listed name of a model on this machine. A path, or a name that is not listed, stays as it is."""
     on_hub = HubName.parse(name)
-    is_downloaded = on_hub and (snapshots.cache() / on_hub.folder).exists()
-    if is_downloaded or os.path.lexists(name) or ollama.is_named(name):
+    has_owner = on_hub and "/" in on_hub.repository and not on_hub.type  # That is always Hugging Face's.
+    is_downloaded = on_hub and on_hub.type != "latest" and snapshots.repository_folder(on_hub).exists()
+    if has_owner or is_downloaded or os.path.lexists(name) or ollama.is_named(name):
         return name
     return named(name, (each.name for each in cached_models.cached_models() if each.is_whole)) or name
 

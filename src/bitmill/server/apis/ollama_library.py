@@ -143,7 +143,7 @@ class Pulls:
 
 
 def _progress(name: HubName, planned: Planned) -> Json:
-    completed = min(housekeeping.size_of(snapshots.cache() / name.folder / "blobs"), planned.nbytes)
+    completed = min(housekeeping.size_of(snapshots.repository_folder(name) / "blobs"), planned.nbytes)
     digest = "sha256:" + hashlib.sha256(planned.name.encode()).hexdigest()  # Clients key their bars by it.
     return {"status": f"pulling {planned.name}", "digest": digest, "total": planned.nbytes, "completed": completed}
 

@@ -53,11 +53,11 @@ class Snapshot:
 
 
 def current(name: HubName) -> Snapshot | None:
-    return _whole(name, _snapshot(_entry(name), name.revision or "main"))
+    return _whole(name, _snapshot(repository_folder(name), name.revision or "main"))
 
 
 def adapter_of(name: HubName) -> Path | None:
-    folder = _snapshot(_entry(name), name.revision or "main") / name.folder
+    folder = _snapshot(repository_folder(name), name.revision or "main") / name.folder
     is_whole = (folder / ModelFile.ADAPTER_CONFIG).is_file() and any(
         (folder / each).is_file() for each in ADAPTER_WEIGHTS
     )
@@ -66,7 +66,7 @@ def adapter_of(name: HubName) -> Path | None:
 
 def any_other(name: HubName) -> Snapshot | None:
     """The main branch may have moved on with another file's download, or the model was fetched by its commit."""
-    folders = [] if name.revision else list(_entry(name).glob("snapshots/*"))
+    folders = [] if name.revision else list(repository_folder(name).glob("snapshots/*"))
     folders.sort(key=lambda folder: folder.stat().st_mtime, reverse=True)
     return next(filter(None, (_whole(name, folder) for folder in folders)), None)
 
@@ -77,7 +77,7 @@ def within_entry(path: Path) -> Path:
 
 
 def holds(name: HubName, revision: str | None, file: str) -> bool:
-    return (_snapshot(_entry(name), revision or "main") / name.folder / file).is_file()
+    return (_snapshot(repository_folder(name), revision or "main") / name.folder / file).is_file()
 
 
 def require_room(what: str, nbytes: int) -> None:
@@ -93,6 +93,10 @@ def cache() -> Path:
     from huggingface_hub.constants import HF_HUB_CACHE
 
     return Path(HF_HUB_CACHE).expanduser()
+
+
+def repository_folder(name: HubName) -> Path:
+    return cache() / f"models--{name.repository.replace('/', '--')}"
 
 
 def repository_id(folder: Path) -> str:
@@ -138,7 +142,7 @@ def damaged_files(name: HubName, cached: Snapshot) -> dict[str, Path]:
 
     A blob is named by its SHA-256, or by its id in Git.
     """
-    snapshot = _snapshot(_entry(name), cached.commit)
+    snapshot = _snapshot(repository_folder(name), cached.commit)
     is_gguf = cached.path.suffix.lower() == ".gguf"
     damaged = {}
     for file, blob in downloaded_files(snapshot).items():
@@ -168,10 +172,6 @@ def _needed_if_present(folder: Path) -> list[str]:
     templates = [ModelFile.CHAT_TEMPLATE, ModelFile.PROCESSOR_CHAT_TEMPLATE]
     has_template = "chat_template" in tokenizer_config or any((folder / each).is_file() for each in templates)
     return [ModelFile.TOKENIZER_CONFIG, ModelFile.GENERATION_CONFIG, *([] if has_template else templates)]
-
-
-def _entry(name: HubName) -> Path:
-    return cache() / "--".join(["models", *name.repository.split("/")])
 
 
 def _snapshot(entry: Path, revision: str) -> Path:
