@@ -222,7 +222,9 @@ def test_a_damaged_expert_is_an_error_and_the_next_start_mends_it(folder, models
 
 
 @pytest.mark.parametrize("fault", [-errno.EIO, 4096, "Ctrl-C"])
-def test_a_read_that_fails_gives_no_token_and_harms_no_later_answer(folder, monkeypatch, fault, either_queue):
+def test_a_read_that_fails_gives_no_token_and_harms_no_later_answer(folder, monkeypatch, fault, either_queue, request):
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # In a shell's background it is ignored.
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
     expected = bitmill.load(folder).complete(IDS, **LONG)
     model = limited(folder)
     queue = cache_of(model).residents.reader._queue
