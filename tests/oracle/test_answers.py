@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from engines import request_for
 from families import IDS, read_golden, seeded_tensor, write_case
 from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
@@ -23,6 +24,8 @@ from transformers.modeling_layers import MtpModel
 import bitmill
 from bitmill.checkpoints.store.hub import locate
 from bitmill.engine.batch import ScheduledTokens
+from bitmill.engine.kv_cache.prefix_cache import PrefixCache
+from bitmill.engine.speculative.draft_model import Drafting
 from bitmill.engine.speculative.planner import StepCost
 from bitmill.harness import BitmillLM
 
@@ -66,7 +69,7 @@ def test_the_manuals_command_for_the_harness(tmp_path):
     form = {"doc_to_text": "q", "doc_to_choice": ["Paris", "Rome"], "doc_to_target": "a"}
     task = {"task": "capitals", "output_type": "multiple_choice", "metric_list": [{"metric": "acc"}]}
     (tmp_path / "capitals.yaml").write_text(json.dumps(task | data | form))
-    command = manual.examples("docs/answers.md", "sh")[0].splitlines()[-1]
+    command = manual.examples("docs/answers.md", "sh")[-1].splitlines()[-1]
     _, *words = command.replace("MODEL", SMOL).replace("hellaswag", "capitals.yaml").split()
     environment = os.environ | {"HF_DATASETS_CACHE": str(tmp_path / "cache"), "HF_HUB_OFFLINE": "1"}
     locate(SMOL)
@@ -93,9 +96,9 @@ def test_a_multi_token_head_has_the_references_logits(tmp_path):
 
     model, tokens = bitmill.load(tmp_path, bits=16, draft="mtp"), IDS[:30].tolist()
     draft, decoder = model.loaded.draft, model.loaded.decoder
-    proposer = draft.proposer(tokens, decoder, StepCost(decoder))
+    proposer = Drafting(draft, decoder, StepCost(decoder), PrefixCache()).proposer(request_for(model, tokens))
     for token, state in zip(
         tokens[1:], decoder.forward([ScheduledTokens(decoder.sequence(), tokens[:-1], 29)])[0], strict=True
     ):
         proposer.observe(token, state)
-    assert error(draft.decoder.step([proposer._uncomputed()])[0], expected) < 2e-3
+    assert error(draft.decoder.step([proposer._first_chunk(decoder.sequence())])[0], expected) < 2e-3

@@ -6,7 +6,7 @@ import pytest
 import torch
 from calibrating import hidden_and_logits, hidden_by_blocks
 from families import CASES, IDS, RECORDED, read_golden, write_case
-from record_golden import describe, their_logits
+from record_golden import STAND_INS, describe, their_logits
 from support import error
 from tiny_model import read_tensors
 from transformers import AutoTokenizer
@@ -26,6 +26,7 @@ def write_random_model(case, folder):
 @pytest.mark.parametrize("case", CASES)
 def test_the_golden_logits_are_those_of_transformers(case, tmp_path):
     golden = read_golden(case)
+    golden["config"]["model_type"] = STAND_INS.get(case, golden["config"]["model_type"])
     assert error(np.array(golden["logits"]), their_logits(write_case(tmp_path, golden))[RECORDED]) < 2e-5
 
 

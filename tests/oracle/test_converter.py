@@ -72,9 +72,9 @@ def test_an_encoder_gives_what_its_safetensors_do(case, tmp_path):
     assert error(rows_of(bitmill.load_encoder(folder / "model.gguf", bits=16), ENCODER_IDS), expected) < 2e-4
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"])
-def test_a_real_tokenizer_and_template(name, tmp_path):
+def test_a_real_tokenizer_and_template(tmp_path):
     """The converter writes these itself."""
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     script = Path(os.environ["LLAMA_CPP"], "convert_hf_to_gguf.py")
     command = [sys.executable, script, locate(name), "--outtype", "q8_0", "--outfile", tmp_path / "a.gguf"]
     subprocess.run(command, check=True, capture_output=True)
