@@ -13,6 +13,7 @@ from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.gguf.file import Gguf
 from bitmill.checkpoints.opening import find_checkpoint
+from bitmill.graph.recording import Graph
 from bitmill.text import infill
 from bitmill.text.generation_config import GenerationConfig
 from bitmill.text.reasoning_parser import reasoning_parser_for
@@ -54,9 +55,9 @@ class Description:
         return bool(reasoning_parser_for(self.template)) or ".Think" in self.template
 
 
-def describe(source: Checkpoint, bits: int | str | None = None) -> Description:
-    """Refuses what loading would."""
-    graph = source.graph()
+def describe(source: Checkpoint, bits: int | str | None = None, graph: Graph | None = None) -> Description:
+    """Refuses what loading would. A model that is loaded has its `graph` already."""
+    graph = graph or source.graph()
     templates = source.text.tokenizer_config.entries.get("chat_template") or ""
     named = templates if isinstance(templates, list) else [{"template": templates}]
     template = "\n".join(str(each.get("template")) for each in named if isinstance(each, dict)) * source.predicts

@@ -40,7 +40,7 @@ class Loader:
         draft_bytes = drafts.bytes_of(draft, options.bits)
         fitting = Fitting(self.name, source, options.bits, options, self.held_bytes, draft_bytes)
         processor, decoder = load_decoder(fitting, self.progress, partial(TextProcessor, source.text, source.config))
-        model = LoadedModel(processor, decoder, options, description=describe(source, options.bits))
+        model = LoadedModel(processor, decoder, options, description=describe(source, options.bits, decoder.graph))
         target = targets.current()
         model.key = ascii([cache_entry_of(fitting).name, options.kv_bits, target.full_name, target.tuning])
         model.draft = drafts.load_draft(draft, model, fitting, self.progress)
@@ -62,5 +62,5 @@ class Loader:
         kind = PromptedInputs if family.is_causal else EncoderInputs
         inputs = kind(tokenizer, longest, lowercases=settings.lowercases, separators=family.separators)
         encoder = LoadedEncoder(inputs, settings, decoder, family.classifies_mean)
-        encoder.description = describe(source, bits)
+        encoder.description = describe(source, bits, decoder.graph)
         return encoder

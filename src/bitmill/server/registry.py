@@ -166,7 +166,7 @@ class ModelRegistry:
         source = as_it_is_meant(place, self._options.revision)
         bits = self._options.bits if source.predicts else ENCODER_BITS
         source_is_quantized = source.is_quantized
-        description = describe(source, None if source_is_quantized else bits)
+        description = describe(source, bits)
 
         def load(held_bytes: int) -> AnyModel:
             options = self._options
