@@ -102,7 +102,7 @@ def test_experts_of_several_widths_keep_their_own_sizes(folder, tmp_path):
     tensors = dict(source.tensors)
     up = tensors["1.experts.up"]()
     tensors["1.experts.up"] = lambda: [bitmill.quantize(each, bits=2 << index % 3) for index, each in enumerate(up)]
-    entry = model_cache.CacheEntry(source, 16, "auto")
+    entry = model_cache.CacheEntry.of(source, 16, "auto")
     entry.write(graph := source.graph(), Packing(graph, tensors).parts(), 1)
     file = entry.read()
     assert file.has_whole_experts() and len({piece.nbytes for piece in file.experts["1.experts"]}) == 3

@@ -31,23 +31,24 @@ def byte_tokens():
     return [chr(byte if byte in visible else 256 + hidden.index(byte)) for byte in range(256)]
 
 
-def write_tokenizer(folder):
+def write_tokenizer(folder, more_specials=(), template=TEMPLATE):
     """A token's id is its byte."""
+    specials = [*SPECIALS, *more_specials]
     as_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": True}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False) | {"special": True}
     description = {
         "version": "1.0",
-        "added_tokens": [{"id": id, "content": token} | flags for id, token in enumerate(SPECIALS, 256)],
+        "added_tokens": [{"id": id, "content": token} | flags for id, token in enumerate(specials, 256)],
         "pre_tokenizer": as_bytes,
         "decoder": as_bytes,
         "model": {
             "type": "BPE",
-            "vocab": {token: id for id, token in enumerate(byte_tokens() + SPECIALS)},
+            "vocab": {token: id for id, token in enumerate(byte_tokens() + specials)},
             "merges": [],
         },
     }
     (folder / "tokenizer.json").write_text(json.dumps(description))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": TEMPLATE}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
 
 
 def random_tensors(experts=0, width=96, hidden=160):

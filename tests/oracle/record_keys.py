@@ -7,7 +7,8 @@ from pathlib import Path
 import transformers
 from transformers import CONFIG_MAPPING
 
-from bitmill.models import FAMILIES
+from bitmill.models import FAMILIES, TOWERS
+from bitmill.models.towers import tower_named
 from bitmill.models.transformers_keys import RECORD
 
 ROOT = Path(transformers.__file__).parent
@@ -34,7 +35,8 @@ def keys_of(kind):
 def recorded():
     shared = read_in(*(ROOT / f"{name}.py" for name in SHARED))
     shared |= set(transformers.PreTrainedConfig.__dataclass_fields__)
-    own = {name: keys_of(CONFIG_MAPPING[name]) - shared for name in FAMILIES if name in CONFIG_MAPPING}
+    towers = {tower_named(name).vision_type: None for name in TOWERS}
+    own = {name: keys_of(CONFIG_MAPPING[name]) - shared for name in (*FAMILIES, *towers) if name in CONFIG_MAPPING}
     return {"version": transformers.__version__} | {
         name: " ".join(sorted(keys)) for name, keys in ({"all": shared} | own).items()
     }

@@ -4,6 +4,10 @@ from enum import StrEnum
 from pathlib import Path
 
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+# Only images need these. transformers now saves the second within the first.
+PROCESSOR_CONFIG = "processor_config.json"
+IMAGE_PROCESSOR_CONFIG = "preprocessor_config.json"
+IMAGE_PROCESSOR_FILES = (PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG)
 
 
 class ModelFile(StrEnum):

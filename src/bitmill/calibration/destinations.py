@@ -1,5 +1,6 @@
 """Where a quantized model goes: a folder of bitmill's own, or a file for llama.cpp or ONNX Runtime."""
 
+import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -19,14 +20,16 @@ from bitmill.checkpoints.gguf.writer import GgufExporter
 from bitmill.checkpoints.opening import open_checkpoint
 from bitmill.checkpoints.stored import folder
 from bitmill.checkpoints.stored.folder import Shard
-from bitmill.checkpoints.stored.tensors import StoredTensors
+from bitmill.checkpoints.stored.tensors import TOWER_PREFIX, StoredTensors
+from bitmill.checkpoints.towers.checkpoint import TowerCheckpoint
+from bitmill.checkpoints.towers.source import CannotSee, TowerSource
 
 
 @dataclass(frozen=True)
 class Saved:
     reopen: Callable[[], Checkpoint]
     nbytes: int  # Of all its files.
-    tensor_bytes: int  # Without tables.
+    tensor_bytes: int  # Without tables and a vision tower.
 
 
 def destination(path: Path, table_bits: int, *, overwrite: bool) -> "Folder | Export":
@@ -48,13 +51,28 @@ class Folder:
     def accept(self, source: Checkpoint, bits: int | str | None) -> None:
         """A stored folder takes any model."""
 
+    def tower_of(self, source: Checkpoint) -> TowerCheckpoint | None:
+        """Refuses a vision tower that could not be run, before any long work."""
+        found = TowerSource.of(source)
+        if not source.predicts or not (found.is_at_hand or found.is_inside):
+            return None
+        try:
+            (tower := found.open(may_download=True)).graph()
+        except CannotSee as reason:
+            warnings.warn(f"The folder will take only text, because {reason}", stacklevel=3)
+            return None
+        return tower
+
     def rounded(self, source: Checkpoint, bits: int | str | None) -> Checkpoint:
         return recipe.at_width(source, bits or (None if source.predicts else recipe.ENCODER_BITS))
 
-    def save(self, source: Checkpoint, shards: Iterable[Shard]) -> Saved:
+    def save(self, source: Checkpoint, shards: Iterable[Shard], tower: TowerCheckpoint | None) -> Saved:
         path = self._path
-        folder.save_shards(source, shards, path, self._table_bits, overwrite=self._overwrite)
-        loaded = sum(entry.nbytes for name, entry in StoredTensors(path).entries.items() if not is_table(name))
+        folder.save_shards(source, shards, path, self._table_bits, tower, overwrite=self._overwrite)
+        entries = StoredTensors(path).entries
+        loaded = sum(
+            entries[name].nbytes for name in entries if not is_table(name) and not name.startswith(TOWER_PREFIX)
+        )
         return Saved(
             partial(open_checkpoint, path),
             sum(file.stat().st_size for file in path.iterdir() if file.is_file()),
@@ -86,12 +104,17 @@ class Export:
         self._exporter = self._kind(source)
         require_memory(f"Exporting {source.source}", recipe.estimated_bytes(source, bits), "Save it as a folder")
 
+    def tower_of(self, source: Checkpoint) -> TowerCheckpoint | None:
+        if TowerSource.of(source).is_at_hand:
+            warnings.warn(f"A {self._path.suffix} file leaves out the vision tower. A folder keeps it.", stacklevel=3)
+        return None
+
     def rounded(self, source: Checkpoint, bits: int | str | None) -> Checkpoint:
         width = int(bits or recipe.DEFAULT_BITS)
         recipe.warn_if_ruinous(width)
         return nearest.on_grids(source, Inventory.of(source, source.graph(), self.candidates).at_width(width))
 
-    def save(self, source: Checkpoint, shards: Iterable[Shard]) -> Saved:
+    def save(self, source: Checkpoint, shards: Iterable[Shard], tower: TowerCheckpoint | None) -> Saved:
         tensors: dict[str, Any] = {name: tensor for shard in shards for name, tensor in shard.items()}
         model = replace(source, tensors={name: partial(tensors.__getitem__, name) for name in tensors})
         paths = self._kind.paths(self._path)

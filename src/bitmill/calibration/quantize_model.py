@@ -80,11 +80,14 @@ def quantize_model(
         source = source.for_embedding()
     source.graph()
     target.accept(source, bits)
+    tower = target.tower_of(source)
     output.resolve().parent.mkdir(parents=True, exist_ok=True)
     with atomic.staging(output if output.is_dir() else output.resolve().parent, output.name):
         pass  # Fails now, if nothing could be written later.
     if not calibrated:
-        saved = target.save(source, folder.by_layer(target.rounded(source, bits), progress))
+        saved = target.save(
+            source, folder.by_layer(target.rounded(source, bits), progress), tower and tower.at_width(bits)
+        )
         return Report(saved.nbytes, 8 * saved.tensor_bytes / weights)
 
     if calibration is None and not source.predicts:
@@ -124,7 +127,7 @@ def quantize_model(
             encodings = inventory.at_width(int(bits))
             table = uniform(graph.hidden_size)
         shards = fit(model, text.calibration(), encodings, table, work, resume, stages.advancing("Quantizing"))
-        saved = target.save(source, shards)
+        saved = target.save(source, shards, tower and model.tower(tower).at_width(bits))
     resume.discard()
     rounded = scores.HeldOutStates(
         replace(saved.reopen(), predicts=source.predicts), text.held_out, stages.advancing("Scoring")

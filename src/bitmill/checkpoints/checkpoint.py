@@ -38,6 +38,7 @@ class Checkpoint:
     is_quantized: bool
     predicts: bool = True  # Or else it is wanted for its embeddings.
     adapter_files: list[Path] = field(default_factory=list)
+    projector: Path | None = None  # A vision tower that Ollama keeps as a file of its own.
 
     @property
     def float_weights(self) -> int:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.gguf.file import Gguf
 from bitmill.checkpoints.opening import find_checkpoint
+from bitmill.checkpoints.towers.source import TowerSource
 from bitmill.graph.recording import Graph
 from bitmill.text import infill
 from bitmill.text.generation_config import GenerationConfig
@@ -39,6 +41,7 @@ class Description:
     digest: str  # It changes when the files do.
     template: str
     fills_in: bool
+    sees: bool
     sampling: Mapping[str, float]  # What `run` and the server take, where that is not neutral.
 
     @property
@@ -55,7 +58,12 @@ class Description:
         return bool(reasoning_parser_for(self.template)) or ".Think" in self.template
 
 
-def describe(source: Checkpoint, bits: int | str | None = None, graph: Graph | None = None) -> Description:
+def describe(
+    source: Checkpoint,
+    bits: int | str | None = None,
+    graph: Graph | None = None,
+    mmproj: str | os.PathLike[str] | None = None,
+) -> Description:
     """Refuses what loading would. A model that is loaded has its `graph` already."""
     graph = graph or source.graph()
     templates = source.text.tokenizer_config.entries.get("chat_template") or ""
@@ -80,6 +88,7 @@ def describe(source: Checkpoint, bits: int | str | None = None, graph: Graph | N
         digest=hashlib.sha256(ascii([list(map(str, source.files)), stamps, template]).encode()).hexdigest(),
         template=template,
         fills_in=source.predicts and bool(infill.markers_among(_added_tokens(source.text.tokenizer))),
+        sees=source.predicts and bool(template) and TowerSource.of(source, mmproj).is_at_hand,
         sampling=_sampling(GenerationConfig.read(source.text.generation_config)) if source.predicts else {},
     )
 

@@ -4,9 +4,10 @@ import shlex
 import warnings
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from bitmill.base.errors import FormatError
 from bitmill.checkpoints.checkpoint import Checkpoint, is_table
@@ -15,6 +16,7 @@ from bitmill.graph.tensors import LazyTensors, Loaded
 from bitmill.models import read_config
 from bitmill.ops.quantize import quantize
 from bitmill.quant.coding import coding_for
+from bitmill.quant.quantized import Quantized
 
 DEFAULT_BITS = 4
 ENCODER_BITS = 8
@@ -92,12 +94,10 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
         floats = checkpoint.tensors[name]()
         if not isinstance(floats, np.ndarray):  # A drafter may be quantized in part.
             return floats
-        try:
-            if is_wide:
-                return quantize(floats, bits=bits, block_size=_WIDE_BLOCK, symmetric=True)
-            return quantize(floats, bits=bits if coding_for(bits).width >= minimum else minimum, symmetric=symmetric)
-        except (ValueError, TypeError) as error:
-            raise FormatError(f"{checkpoint.source}: the tensor {name} cannot be quantized: {error}") from None
+        if is_wide:
+            return wide(checkpoint.source, name, floats)
+        own_bits = bits if coding_for(bits).width >= minimum else minimum
+        return _rounded(checkpoint.source, name, floats, bits=own_bits, symmetric=symmetric)
 
     def read_small(name: str) -> Loaded:
         """Norms, biases and routers. As float32, they spare later starts the import of ml_dtypes."""
@@ -113,6 +113,18 @@ def quantized(checkpoint: Checkpoint, bits: int | str) -> Checkpoint:
         if (role := family.role_of(name)) and (rule := _RULES[role]):
             tensors[name] = partial(read, name, *rule)
     return replace(checkpoint, tensors=tensors, is_quantized=True)
+
+
+def wide(source: str, name: str, floats: NDArray[Any]) -> Quantized:
+    """Rounds a matrix of an encoder, or of a vision tower."""
+    return _rounded(source, name, floats, bits=ENCODER_BITS, block_size=_WIDE_BLOCK, symmetric=True)
+
+
+def _rounded(source: str, name: str, floats: NDArray[Any], **options: Any) -> Quantized:
+    try:
+        return quantize(floats, **options)
+    except (ValueError, TypeError) as error:
+        raise FormatError(f"{source}: the tensor {name} cannot be quantized: {error}") from None
 
 
 def estimated_bytes(checkpoint: Checkpoint, bits: int | str | None) -> int:

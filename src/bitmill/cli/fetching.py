@@ -1,5 +1,6 @@
 """Gets a model onto the disk, and says beforehand what that will take."""
 
+import os
 from functools import partial
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import typer
 
 from bitmill.base.memory import room_for_weights, usable_memory
 from bitmill.checkpoints import opening, recipe
-from bitmill.checkpoints.store.hub import locate
+from bitmill.checkpoints.store.hub import locate, tower_files
 from bitmill.checkpoints.store.hub.sizes import Planned
 from bitmill.cli import terminal
 
@@ -23,6 +24,14 @@ def fetch(name: str, bits: int | str | None = None, *, any_family: bool = False,
     if path.suffix.lower() == ".gguf" and ".gguf" not in name.lower():
         terminal.note(f"{name} is {path.name}.")
     return path
+
+
+def fetch_for_images(name: str, path: Path) -> None:
+    def announce(planned: Planned) -> None:
+        terminal.note(f"Downloading its vision tower, {planned.name}: {terminal.size(planned.nbytes)}.", "none")
+
+    if not os.path.lexists(name):
+        tower_files.complete(path, announce)
 
 
 def fit_in_memory(name: str, nbytes: int, float_weights: int | None, is_mixture: bool | None = None) -> str:

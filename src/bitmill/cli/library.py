@@ -22,6 +22,8 @@ def pull(
         for file in mend(name):
             terminal.note(f"{file} was damaged, and has been downloaded again.", "yellow")
     paths = {name: fetching.fetch(name) for name in models}
+    for model, path in paths.items():
+        fetching.fetch_for_images(model, path)
     if as_json:
         terminal.print_json([{"name": name, "path": path} for name, path in paths.items()])
     else:

@@ -10,7 +10,7 @@ import typer
 
 from bitmill.base.config import Config
 from bitmill.cli import options, prompts, terminal
-from bitmill.cli.chat.conversation import Conversation
+from bitmill.cli.chat.conversation import Conversation, image_part, with_images
 from bitmill.cli.flags import with_flags
 from bitmill.engine.load_options import LoadOptions
 from bitmill.engine.results import Completion
@@ -30,6 +30,7 @@ def run(
         typer.Argument(metavar="PROMPT", help="It follows any piped text. With neither, chats.", show_default=False),
     ] = None,
     *,
+    image: Annotated[list[Path] | None, typer.Option(help="An image to go before the prompt. Repeatable.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=0, help="The longest answer.", show_default="no limit")] = None,
     sampling: SamplingParams,
     logit_bias: Annotated[
@@ -56,6 +57,7 @@ def run(
     options.use_threads(threads)
     prompt = " ".join(words) if words else None
     options.require_text(prompt, system, regex, *(stop or ()), *(template_arg or ()))
+    images = list(map(image_part, image or ()))
     prompt = prompts.given_prompt(prompt, stdin)
     if prompt is None and as_json:
         raise ValueError("--json prints one answer. Give a prompt, as an argument or through a pipe.")
@@ -79,14 +81,16 @@ def run(
     if prompt is None:
         from bitmill.cli.chat.commands import Chat  # prompt_toolkit is slow to import.
 
-        chat = Chat(conversation, load_options)
+        chat = Chat(conversation, load_options, images)
         del conversation  # So that /model frees this model.
         chat.run(keeps_history=history)
     elif as_json:
-        (request,) = conversation.model.engine.run(conversation.model.loaded, [conversation.request(prompt)])
+        (request,) = conversation.model.engine.run(
+            conversation.model.loaded, [conversation.request(with_images(images, prompt))]
+        )
         terminal.print_json(asdict(Completion.of(request)))
     else:
-        conversation.show(conversation.request(prompt))
+        conversation.show(conversation.request(with_images(images, prompt)))
 
 
 def _pairs(flag: str, texts: list[str]) -> dict[str, Any]:

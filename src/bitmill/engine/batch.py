@@ -10,6 +10,8 @@ from bitmill.engine.kv_cache.sequence import Sequence
 from bitmill.engine.limits import MAX_BATCHED_TOKENS
 from bitmill.engine.look_ups import look_up
 from bitmill.engine.sampling import Draws
+from bitmill.engine.vision.image_rows import ImageRows
+from bitmill.engine.vision.prompt_images import Features, PromptImages
 from bitmill.graph.lowering import Lowering
 from bitmill.graph.weights import Weights
 from bitmill.kernels.tokens import Token
@@ -28,6 +30,8 @@ class ScheduledTokens(NamedTuple):
     second_text: int | None = None  # In a pair, the position at which it starts.
     input_hidden_states: Floats | None = None  # For a multi-token head, a hidden state for each token.
     draws: Draws | None = None  # For each output, if the step is to sample it. They get the results.
+    images: PromptImages | None = None  # Of the sequence's prompt, wherever they stand.
+    features: Features | None = None  # Of the crops among these tokens, if there are any.
 
 
 class ModelCache:
@@ -53,12 +57,15 @@ class Batch:
         tokens: list[tuple[int, ...]] = []
         # A drafter that reads its target's pages writes none. Its one token stands at their last position.
         self._grows = not cache.lowering.borrows_pages
-        for sequence, ids, outputs, second_text, *_ in chunks:
+        with_images = []
+        for sequence, ids, outputs, second_text, _, _, images, features in chunks:
             if self._grows:
                 sequence.make_room(len(ids))
             first = len(sequence.ids) - (not self._grows)
             memory = (sequence.table_address, sequence.state)
             last = first + len(ids) - 1
+            if images and ids:
+                with_images.append((len(tokens), range(first, last + 1), images, features or {}))
             tokens += [
                 (id, position, *memory, position if is_causal else last, position >= (second_text or last + 1))
                 for position, id in enumerate(ids, first)
@@ -68,6 +75,11 @@ class Batch:
         self.tokens = np.array(tokens, np.int64)
         longest = max(len(chunk.sequence.ids) + len(chunk.ids) for chunk in chunks)
         self.given = cache.cos_sin.up_to(longest).take(self.tokens[:, _POSITION], axis=0)
+        for row, positions, images, _ in with_images:
+            on_axes = images.rope_positions(positions.start, positions.stop)
+            self.given[row : row + len(positions)] = cache.cos_sin.on_axes(on_axes)
+        has_image_rows = any(images.within(positions.start, positions.stop) for _, positions, images, _ in with_images)
+        self.image_rows = ImageRows(self.tokens, with_images) if has_image_rows else None
         if look_ups := cache.lowering.look_ups:
             texts = [(chunk.sequence.ids, chunk.ids) for chunk in chunks if chunk.ids]
             self.given = np.hstack([self.given, *(look_up(each, cache.weights, texts) for each in look_ups)])
@@ -93,19 +105,20 @@ def batches(cache: ModelCache, chunks: Iterable[ScheduledTokens]) -> Iterator[Ba
 def _cut(chunks: Iterable[ScheduledTokens]) -> Iterator[list[ScheduledTokens]]:
     pieces: list[ScheduledTokens] = []
     room = MAX_BATCHED_TOKENS
-    for sequence, ids, outputs, _, input_hidden_states, _ in chunks:
+    for chunk in chunks:
+        start = len(chunk.sequence.ids)
+        length = len(chunk.ids)
         first = 0
-        while first < len(ids):
-            piece = ids[first : first + room]
-            rows = None if input_hidden_states is None else input_hidden_states[first : first + room]
-            first += len(piece)
-            room -= len(piece)
-            pieces.append(
-                ScheduledTokens(
-                    sequence, piece, min(max(outputs - (len(ids) - first), 0), len(piece)), input_hidden_states=rows
-                )
-            )
-            if not room:
+        while first < length:
+            stop = min(first + room, length)
+            if chunk.images:
+                stop = min(chunk.images.chunk_end(start + first, start + stop) - start, length)
+            states = None if chunk.input_hidden_states is None else chunk.input_hidden_states[first:stop]
+            outputs = min(max(chunk.outputs - (length - stop), 0), stop - first)
+            pieces.append(chunk._replace(ids=chunk.ids[first:stop], outputs=outputs, input_hidden_states=states))
+            room -= stop - first
+            first = stop
+            if room <= 0 or first < length:
                 yield pieces
                 pieces = []
                 room = MAX_BATCHED_TOKENS

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,9 +21,15 @@ from bitmill.graph.weights import Weights
 from bitmill.kernels.sampling import draw
 from bitmill.quant.floats import Floats
 from bitmill.runtime.plan import Plan
+from bitmill.runtime.step import Step
 from bitmill.simd.types import F32
 
 _WEIGHTS_PER_SCRATCH = 8  # In bytes, at least. With too little scratch, a prompt reads the weights again and again.
+
+
+class _StagePlans(NamedTuple):
+    stages: list[Plan | None]  # The embedding's, and each layer's.
+    caching: Plan | None  # For rows that are not wanted, in the last layer that remembers them.
 
 
 class PreparedStep:
@@ -68,14 +74,13 @@ class Decoder:
         *stages, output = (lowering.stage(stage, weights) for stage in graph.stages)
         output += [draw.step(lowering.output, DRAWS)] if graph.predicts else []
         self._plan = plan = partial(lowering.plan, scratch_budget=weights.nbytes // _WEIGHTS_PER_SCRATCH)
-        plans = [plan(stage, lowering.hidden) for stage in stages]
+        self._stages = stages
         # Past the last layer that later tokens depend on, only wanted rows need go.
         last = max((index for index, stage in enumerate(graph.stages) if any(map(remembers, stage))), default=0)
-        caching = lowering.until_cached(graph.stages[last], weights) if last else None
-        first_wanted = last + 1 if caching is None else last
-        self._for_all_rows = plans[:first_wanted]
-        self._for_other_rows = [] if caching is None else [plan(caching, lowering.hidden)]
-        self._for_wanted_rows = plans[first_wanted:]
+        self._caching = lowering.until_cached(graph.stages[last], weights) if last else None
+        self._first_wanted = last + 1 if self._caching is None else last
+        self._plans = self._stage_plans(stages)
+        self._for_images: tuple[Plan, _StagePlans] | None = None
         self._output = lowering.output_plan(output, DRAWS)
         self._layer_steps = [step for stage in stages for step in stage]
         self._whole = plan([*self._layer_steps, *output], lowering.hidden, lowering.output, DRAWS)
@@ -95,7 +100,7 @@ class Decoder:
     @property
     def scratch_bytes(self) -> int:
         """The most that a step takes, besides weights and pages."""
-        plans = [*self._for_all_rows, *self._for_wanted_rows]
+        plans = list(filter(None, self._plans.stages))
         layers = max(plan.fixed_scratch + plan.scratch_per_row * plan.rows_at_once for plan in plans)
         return max(layers, self._whole.fixed_scratch) + MAX_LOGIT_ROWS * self._output_width * F32.nbytes
 
@@ -109,7 +114,7 @@ class Decoder:
     def forward(self, chunks: list[ScheduledTokens]) -> tuple[Floats, Floats]:
         """Runs a `step`, and returns those rows' last hidden states before their logits. It also makes any draws."""
         rows = sum(len(chunk.ids) for chunk in chunks)
-        if 0 < rows <= MAX_LOGIT_ROWS and all(chunk.outputs == len(chunk.ids) for chunk in chunks):
+        if 0 < rows <= MAX_LOGIT_ROWS and all(each.outputs == len(each.ids) and not each.features for each in chunks):
             prepared = self.prepare(chunks)
             prepared.run()
             return prepared.finish()
@@ -141,19 +146,7 @@ class Decoder:
         self._check(chunks)
         yield np.empty((0, self._hidden_width), np.float32)
         for batch in batches(self.cache, chunks):
-            hidden = np.empty((batch.rows, self._hidden_width), np.float32)
-            arrays: list[NDArray[Any]] = [batch.tokens, batch.given, hidden]
-            for plan in self._for_all_rows:
-                self._call(plan, batch.rows, *arrays)
-                yield None
-            if len(batch.wanted_rows) < batch.rows:
-                for plan in self._for_other_rows:
-                    self._call(plan, batch.rows, *arrays)
-                arrays = [array[batch.wanted_rows] for array in arrays]
-            for plan in self._for_wanted_rows:
-                self._call(plan, len(batch.wanted_rows), *arrays)
-                yield None
-            yield arrays[-1]
+            yield from self._through_layers(batch)
 
     def logits(self, hidden: Floats, draws: Draws | None = None) -> Floats:
         logits = np.empty((len(hidden), self._output_width), np.float32)
@@ -161,6 +154,47 @@ class Decoder:
             len(hidden), np.ascontiguousarray(hidden), logits, no_draws(len(hidden)) if draws is None else draws
         )
         return logits
+
+    def _through_layers(self, batch: Batch) -> Iterator[Floats | None]:
+        tokens, given, images = batch.tokens, batch.given, batch.image_rows
+        hidden = np.empty((batch.rows, self._hidden_width), np.float32)
+        stream = np.s_[:, : self.graph.hidden_size]
+        plans = self._plans
+
+        def run(plan: Plan | None, layer: int) -> None:
+            if plan:
+                self._call(plan, len(hidden), images.tokens_in(layer, tokens) if images else tokens, given, hidden)
+
+        if images:
+            embedding, plans = self._image_plans(bool(images.bidirectional_layers))
+            run(embedding, -1)
+            images.embed(hidden[stream])
+        for layer, plan in enumerate([*plans.stages, None], -1):
+            if layer + 1 == self._first_wanted and len(wanted := batch.wanted_rows) < batch.rows:
+                run(plans.caching, layer)
+                tokens, given, hidden = tokens[wanted], given[wanted], hidden[wanted]
+                if images:
+                    images.keep(wanted)
+            run(plan, layer)
+            if images and plan:
+                images.add_after(layer, hidden[stream])
+            yield None
+        yield hidden
+
+    def _stage_plans(self, stages: list[list[Step]], *, uncut: bool = False) -> _StagePlans:
+        hidden = self.cache.lowering.hidden
+        *plans, caching = (self._plan(each, hidden, uncut=uncut) if each else None for each in (*stages, self._caching))
+        return _StagePlans(plans, caching)
+
+    def _image_plans(self, is_bidirectional: bool) -> tuple[Plan, _StagePlans]:
+        """Features go in right after the embedding. Rows that see each other must all be cached before they attend."""
+        if self._for_images is None:
+            lowering = self.cache.lowering
+            embedding, *others = self.graph.stages[0]
+            stages = [lowering.stage(others, self.weights), *self._stages[1:]]
+            plan = self._plan(lowering.stage([embedding], self.weights), lowering.hidden)
+            self._for_images = plan, self._stage_plans(stages, uncut=is_bidirectional)
+        return self._for_images
 
     @cached_property
     def _layers(self) -> Plan:

@@ -35,6 +35,12 @@ class LoadOptions:
     ).field()
     prompt_cache_gb: float = Option(float, "Keep prompts on disk for later runs, up to this size.", 0).field(0)
     adapter: str | os.PathLike[str] | None = Option(str, "A LoRA adapter's folder, GGUF file or name.").field()
+    mmproj: str | os.PathLike[str] | None = Option(
+        str, "A vision tower's GGUF file.", when_unset="the one beside the model"
+    ).field()
+    max_image_tokens: int | None = Option(
+        int, "Scale each image down to at most so many tokens.", 1, when_unset="the model's own"
+    ).field()
     draft: str | os.PathLike[str] | None = Option(
         str,
         "For speculative decoding: auto, none, mtp, a drafter or a smaller model.",
@@ -46,11 +52,13 @@ class LoadOptions:
         check_kernel(self.kernel)
         if not hasattr(self.kv_bits, "__index__") or self.kv_bits not in KV_BITS:
             raise ValueError(f"kv_bits must be 16 or 8, not {self.kv_bits!r}.")
-        for name in ("kv_gb", "memory_gb", "prompt_cache_gb"):
+        for name in ("kv_gb", "memory_gb", "prompt_cache_gb", "max_image_tokens"):
             if getattr(self, name) is not None:
                 options_of(self)[name].checked_number(name, getattr(self, name))
         if not isinstance(self.adapter, str | os.PathLike | None) or self.adapter == "":
             raise TypeError(f"adapter must be a path or a Hugging Face name, not {self.adapter!r}.")
+        if not isinstance(self.mmproj, str | os.PathLike | None) or self.mmproj == "":
+            raise TypeError(f"mmproj must be a path, not {self.mmproj!r}.")
         if not isinstance(self.draft, str | os.PathLike | None):
             raise TypeError(f'draft must be "auto", "mtp", None or the name of a smaller model, not {self.draft!r}.')
 

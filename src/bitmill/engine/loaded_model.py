@@ -7,6 +7,7 @@ from bitmill.engine.decoder import Decoder
 from bitmill.engine.load_options import LoadOptions
 from bitmill.engine.memory_limit import MemoryLimit
 from bitmill.engine.speculative.draft_model import DraftModel
+from bitmill.engine.vision.vision import Vision
 from bitmill.graph.recording import Graph
 from bitmill.text.processor import TextProcessor
 
@@ -18,6 +19,7 @@ class LoadedModel:
     options: LoadOptions
     draft: DraftModel | None = None
     memory_limit: MemoryLimit | None = None
+    vision: Vision | None = None
     description: Description | None = None
     key: str = ""  # It stands for all that decides the bits of its keys and values.
 
@@ -35,10 +37,11 @@ class LoadedModel:
 
     @property
     def nbytes(self) -> int:
-        """The size of its weights and its draft model's. An MTP head shares some, which count once.
+        """The size of its weights, its draft model's, and its vision tower's once that is loaded.
 
-        With experts on disk, it is all the memory that it may hold.
+        An MTP head shares some, which count once. With experts on disk, it is all the memory that it may hold.
         """
         if self.memory_limit and self.memory_limit.expert_cache:
             return self.memory_limit.total
-        return sum({id(each): each.nbytes for decoder in self.decoders for each in decoder.weights.stacks}.values())
+        stacks = {id(each): each.nbytes for decoder in self.decoders for each in decoder.weights.stacks}
+        return sum(stacks.values()) + (self.vision.nbytes if self.vision else 0)

@@ -13,6 +13,7 @@ from bitmill.engine.load_options import LoadOptions
 from bitmill.engine.loaded_encoder import LoadedEncoder
 from bitmill.engine.loaded_model import LoadedModel
 from bitmill.engine.speculative import loading as drafts
+from bitmill.engine.vision.vision import Vision
 from bitmill.engine.weight_loading import cache_entry_of, load_decoder
 from bitmill.models import read_config
 from bitmill.simd import targets
@@ -28,6 +29,7 @@ class Loader:
     options: LoadOptions
     progress: Progress
     held_bytes: int  # Of the models that are loaded already.
+    may_download_later: bool = True  # What only images need, when the first one comes.
 
     def language_model(self) -> LoadedModel:
         options = self.options
@@ -36,15 +38,20 @@ class Loader:
             raise ValueError(
                 f"{self.name} is an encoder, and writes no text. Use bitmill.load_encoder, or `bitmill embed`."
             )
+        is_from_hub = not os.path.exists(self.name)  # noqa: PTH110 (Path.exists raises on a long name)
+        vision = Vision(str(self.name), source, options, may_download=self.may_download_later and is_from_hub)
         draft = drafts.asked_for(self.name, source, options)
         draft_bytes = drafts.bytes_of(draft, options.bits)
         fitting = Fitting(self.name, source, options.bits, options, self.held_bytes, draft_bytes)
         processor, decoder = load_decoder(fitting, self.progress, partial(TextProcessor, source.text, source.config))
-        model = LoadedModel(processor, decoder, options, description=describe(source, options.bits, decoder.graph))
-        target = targets.current()
-        model.key = ascii([cache_entry_of(fitting).name, options.kv_bits, target.full_name, target.tuning])
+        description = describe(source, options.bits, decoder.graph, options.mmproj)
+        model = LoadedModel(processor, decoder, options, vision=vision, description=description)
+        if options.prompt_cache_gb:
+            target = targets.current()
+            model.key = ascii([cache_entry_of(fitting).name, options.kv_bits, target.full_name, target.tuning])
         model.draft = drafts.load_draft(draft, model, fitting, self.progress)
         model.memory_limit = fitting.limit_of(decoder, model.draft.decoder.weights if model.draft else None)
+        vision.memory_limit = model.memory_limit
         return model
 
     def encoder(self) -> LoadedEncoder:

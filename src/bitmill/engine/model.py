@@ -14,7 +14,7 @@ from bitmill.engine.engine import Engine
 from bitmill.engine.kv_cache.block_keys import common_length
 from bitmill.engine.load_options import LoadOptions
 from bitmill.engine.loaded_model import LoadedModel
-from bitmill.engine.request_factory import Prompt, RequestFactory, checked_ids, encode_prompt
+from bitmill.engine.request_factory import EncodedPrompt, Prompt, RequestFactory, checked_ids
 from bitmill.engine.results import Completion, Score
 from bitmill.quant.floats import Floats
 from bitmill.text import limits
@@ -50,7 +50,7 @@ class Model:
         """Returns the answer to a string, to messages in OpenAI's form, or to token ids, with any thinking in it.
 
         A string or messages go through the model's chat template, if it has one, unless `raw`. A last message from
-        the assistant is continued.
+        the assistant is continued. A message's content may have parts such as {"type": "image", "image": "cat.jpg"}.
         """
         (request,) = self.engine.run(self.loaded, [self._factory(settings).request(prompt)])
         request.raise_if_cut()
@@ -83,12 +83,11 @@ class Model:
     ) -> list[Score]:
         """Returns how likely each continuation is after the prompt. What they share is computed once."""
         params = SamplingParams(max_tokens=0, raw=raw, cache_salt=cache_salt)
-        start, generation_prompt = encode_prompt(self.loaded, prompt, params)
-        text = prompt if isinstance(prompt, str) and not generation_prompt else None
-        factory = RequestFactory(self.loaded, params)
-        requests = [
-            factory.request(*self._joined(start, text, each)) for each in checks.listed("continuations", continuations)
-        ]
+        factory = RequestFactory(self.loaded, params, may_open_files=True)
+        start = factory.encoded(prompt)
+        text = prompt if isinstance(prompt, str) and not start.generation_prompt else None
+        joined = (self._joined(start.ids, text, each) for each in checks.listed("continuations", continuations))
+        requests = [factory.request(EncodedPrompt(ids, images=start.images), given) for ids, given in joined]
         return list(map(Score.of, self.engine.run(self.loaded, requests)))
 
     def encode(self, text: str) -> list[int]:
@@ -106,7 +105,7 @@ class Model:
         return self._decoder.step([ScheduledTokens(self._decoder.sequence(), checked, outputs=len(checked))])
 
     def _factory(self, settings: dict[str, Any]) -> RequestFactory:
-        return RequestFactory(self.loaded, from_keywords(SamplingParams, settings, "setting"))
+        return RequestFactory(self.loaded, from_keywords(SamplingParams, settings, "setting"), may_open_files=True)
 
     def _joined(self, start: list[int], text: str | None, continuation: str | Sequence[int]) -> tuple[list[int], int]:
         """Returns all the ids, and how many of them are given. A token that spans the seam is the continuation's."""
@@ -133,6 +132,8 @@ def load(hub_name_or_path: str | os.PathLike[str], **options: Any) -> Model:
     `prompt_cache_gb` keeps prompts' keys and values on disk for later processes, up to that size.
 
     `adapter` is a LoRA adapter's folder, GGUF file or Hugging Face name.
+
+    `mmproj` is a vision tower's GGUF file, where none lies beside the model's. `max_image_tokens` scales images down.
 
     `draft` chooses the draft tokens of speculative decoding, which changes only the speed. "auto" looks them up in the
     text so far, and asks the model's multi-token head, or a drafter that lies beside it on disk. "mtp" insists on one

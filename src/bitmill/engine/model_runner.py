@@ -14,6 +14,7 @@ from bitmill.engine.running import RunningRequest
 from bitmill.engine.sampling import tokens_drawn
 from bitmill.engine.scheduler import Schedule, Scheduler
 from bitmill.engine.thread_tuner import ThreadTuner
+from bitmill.engine.vision.encoding import CropEncoder
 from bitmill.quant.floats import Floats
 from bitmill.runtime import pool
 
@@ -32,6 +33,7 @@ class ModelRunner:
         self.ahead: tuple[Schedule, BackgroundStep] | None = None  # The next step, if it has started.
         self._overlap = Overlap()
         self._tuner = ThreadTuner()
+        self._crop_encoder = CropEncoder()
         self._unpublished: list[RunningRequest] = []
 
     @property
@@ -46,7 +48,9 @@ class ModelRunner:
         self._overlap.stop_clock()
         try:
             if not self._finish_ahead():
-                self._run(self.scheduler.schedule())
+                started = time.perf_counter()
+                self._run(scheduled := self.scheduler.schedule())
+                self._encode_crops(time.perf_counter() - started if scheduled else None)
             self._retire()
             if may_run_ahead and self._overlap.pays and self.scheduler.is_only_decoding:
                 self._run_ahead(self.scheduler.schedule())
@@ -63,9 +67,14 @@ class ModelRunner:
             self.step()
         else:
             self._retire()
+            self._crop_encoder.drop_unwanted(self.scheduler.waiting_for_crops)
 
     def empty_prefix_cache(self) -> None:
         self.kv_cache.free(self.kv_cache.used_bytes)
+        self._crop_encoder.clear()
+
+    def _encode_crops(self, model_seconds: float | None) -> None:
+        self._crop_encoder.run(self.scheduler.waiting_for_crops, model_seconds)
 
     def _retire(self) -> None:
         self.scheduler.retire()
@@ -160,4 +169,5 @@ class ModelRunner:
                 running.request.fail(error)
             else:
                 running.start_over(self.scheduler.resumed_sequence(running.request)[0])
-                self._run({running: running.next_chunk(running.uncomputed)})
+                if not running.missing_crops:
+                    self._run({running: running.next_chunk(running.uncomputed)})

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from bitmill.engine import sampling
 from bitmill.engine.kv_cache.block_keys import ExtraKeys
 from bitmill.engine.sampling import Sampler, TokenLogprobs, logprobs_of
+from bitmill.engine.vision.prompt_images import PromptImages
 from bitmill.quant.floats import Floats
 from bitmill.text.grammars.constraint import Constraint
 from bitmill.text.output_parser import Delta, OutputParser
@@ -57,6 +58,7 @@ class Request(EngineRequest):
     detokenizer: Detokenizer
     parser: OutputParser
     extra_keys: ExtraKeys
+    images: PromptImages | None = None
     constraint: Constraint | None = None  # It may be shared until the first token.
     top_logprobs: int | None = None  # With None, no token gets its logprobs.
     prompt_logprobs_from: int | None = None  # The prompt's tokens get their logprobs too, from this one on.

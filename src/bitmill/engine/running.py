@@ -6,9 +6,11 @@ from collections.abc import Iterable
 
 from bitmill.engine.batch import ScheduledTokens
 from bitmill.engine.kv_cache.sequence import Sequence
+from bitmill.engine.limits import MAX_BATCHED_TOKENS
 from bitmill.engine.request import Request
 from bitmill.engine.sampling import Draws
 from bitmill.engine.speculative.proposer import Proposer
+from bitmill.engine.vision.prompt_images import Features, PlacedCrop
 from bitmill.quant.floats import Floats
 
 _INTERRUPTED = "This answer was interrupted from another request's thread."
@@ -28,6 +30,7 @@ class RunningRequest:
         self.last_step = 0  # In which it was scheduled.
         self.content = request.extra_keys.content(request.tokens[: request.needed])
         self.snapshots: set[int] = set()  # The lengths at which the prefix cache should get a fork.
+        self.features: Features = {}  # Of the crops that it is about to compute.
         self._draft_tokens: list[int] = []
         self._before_draft: Sequence | None = None  # A recurrent state cannot be rewound.
 
@@ -40,19 +43,35 @@ class RunningRequest:
     def is_decoding(self) -> bool:
         return self.uncomputed == 1 and self.request.answer_length > 0
 
+    @property
+    def missing_crops(self) -> list[PlacedCrop]:
+        """The crops among its next tokens that the vision tower has yet to encode."""
+        if not (images := self.request.images) or self.request.is_done:
+            return []
+        start = len(self.sequence.ids)
+        return [each for each in images.within(start, start + MAX_BATCHED_TOKENS) if each not in self.features]
+
     def next_chunk(self, max_tokens: int) -> ScheduledTokens:
-        """Returns its next uncomputed tokens. A chunk ends where a snapshot is due."""
+        """Returns its next uncomputed tokens. A chunk ends where a snapshot is due. It must have no `missing_crops`."""
         start = len(self.sequence.ids)
         stop = min(self.request.needed, start + max_tokens, *self.snapshots)
+        features = None
+        if images := self.request.images:
+            stop = images.chunk_end(start, min(stop, start + MAX_BATCHED_TOKENS))
+            features = {each: self.features[each] for each in images.within(start, stop)}
+            self.features = {each: own for each, own in self.features.items() if each.stop > start}
         outputs = max(stop - self.request.next_row, 0)
         draws = self._draws([]) if outputs else None
-        return ScheduledTokens(self.sequence, self.request.tokens[start:stop], outputs, draws=draws)
+        ids = self.request.tokens[start:stop]
+        return ScheduledTokens(self.sequence, ids, outputs, draws=draws, images=images, features=features)
 
     def chunk_with(self, draft_tokens: list[int]) -> ScheduledTokens:
         self._draft_tokens = draft_tokens
         self._before_draft = self.sequence.fork() if self.sequence.is_recurrent else None
         ids = [self.request.tokens[-1], *draft_tokens]
-        return ScheduledTokens(self.sequence, ids, len(ids), draws=self._draws(draft_tokens))
+        return ScheduledTokens(
+            self.sequence, ids, len(ids), draws=self._draws(draft_tokens), images=self.request.images
+        )
 
     def start_over(self, sequence: Sequence) -> None:
         self.sequence = sequence

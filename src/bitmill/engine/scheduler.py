@@ -53,6 +53,11 @@ class Scheduler:
         """The numbers of running and of waiting requests."""
         return len(self._running), sum(len(group.waiting) for group in list(self._waiting))
 
+    @property
+    def waiting_for_crops(self) -> list[RunningRequest]:
+        waiting = [each for each in self._running if each.missing_crops]
+        return least_served_first(waiting) if waiting else []
+
     def add(self, requests: list[Request]) -> None:
         self._waiting[RequestGroup(requests)] = None
 
@@ -152,6 +157,8 @@ class Scheduler:
             request.cached_tokens = reused
         points = snapshot_points(sequence, request.prompt_length) if request.fills_prefix_cache else set()
         points |= {agreed} if agreed >= reused + _MIN_SHARED_TOKENS else set()  # Two prompts have parted here.
+        if request.images and request.fills_prefix_cache and sequence.reach < request.images.stop:
+            points.add(request.images.stop)  # Another question about the same images parts after them.
         running.snapshots = {point for point in points if point > reused}
         return running
 
@@ -188,11 +195,12 @@ class Scheduler:
 
     def _uncomputed_tokens(self) -> Schedule:
         """Returns one token for each request in decode, and chunks for those in prefill."""
-        decoding = [each for each in self._running if each.uncomputed == 1]
+        ready = [each for each in self._running if not each.missing_crops]
+        decoding = [each for each in ready if each.uncomputed == 1]
         if len(decoding) > MAX_NUM_SEQS:
             decoding = least_served_first(decoding)[:MAX_NUM_SEQS]
         room = MAX_PREFILL_CHUNK if any(each.is_decoding for each in decoding) else MAX_BATCHED_TOKENS
-        shares = prefill_shares([each for each in self._running if each.uncomputed > 1], room)
+        shares = prefill_shares([each for each in ready if each.uncomputed > 1], room)
         scheduled = {each: each.next_chunk(1) for each in decoding}
         return scheduled | {each: each.next_chunk(shares[each]) for each in least_served_first(shares)[:MAX_NUM_SEQS]}
 

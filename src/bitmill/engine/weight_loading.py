@@ -44,7 +44,7 @@ def load_decoder(fitting: Fitting, progress: Progress, build_text: Callable[[], 
 
 def cache_entry_of(fitting: Fitting) -> CacheEntry:
     bits = "own" if fitting.source.is_quantized else fitting.bits or recipe.DEFAULT_BITS
-    return CacheEntry(fitting.source, bits, fitting.options.kernel)
+    return CacheEntry.of(fitting.source, bits, fitting.options.kernel)
 
 
 def _pack(packing: Packing, entry: CacheEntry, fitting: Fitting) -> Decoder:

@@ -67,9 +67,9 @@ class Lowering:
             self._give_memory(operation)
         self.layers = list(self._paged.values())
 
-    def plan(self, steps: Sequence[Step], *arguments: Argument, scratch_budget: int = 0) -> Plan:
+    def plan(self, steps: Sequence[Step], *arguments: Argument, scratch_budget: int = 0, uncut: bool = False) -> Plan:
         arguments = (self._frame.tokens, self._given, *arguments)
-        return Plan(fuse(steps), *arguments, uncut=not self.graph.is_causal, scratch_budget=scratch_budget)
+        return Plan(fuse(steps), *arguments, uncut=uncut or not self.graph.is_causal, scratch_budget=scratch_budget)
 
     def output_plan(self, steps: Sequence[Step], *arguments: Argument) -> Plan:
         """Returns the plan from `hidden` to `output`, which needs no tokens."""

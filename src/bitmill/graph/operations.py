@@ -157,6 +157,22 @@ class InputHiddenStates(Operation):
 
 
 @dataclass(frozen=True, eq=False)
+class PositionRows(InputHiddenStates):
+    """A vision tower's learned embedding of each patch's position, which the caller takes from a table."""
+
+    table: str
+    rows: int
+
+
+@dataclass(frozen=True, eq=False)
+class Merge(Operation):
+    """In a vision tower, so many rows in turn become one: side by side, or their mean."""
+
+    count: int
+    averages: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Foreign(Operation):
     """What a host's graph needs, and no family does."""
 
@@ -263,6 +279,14 @@ class Add(Operation):
 @dataclass(frozen=True, eq=False)
 class Clip(Operation):
     limit: float
+
+
+@dataclass(frozen=True, eq=False)
+class Clamp(Operation):
+    """Keeps x between two tensors of one number."""
+
+    low: str
+    high: str
 
 
 @dataclass(frozen=True, eq=False)

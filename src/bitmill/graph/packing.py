@@ -27,6 +27,7 @@ class Packing:
     kv_bits: int = 16
     loaders: int = MAX_LOADERS
     shared: Mapping[str, Packed] = field(default_factory=dict)  # Matrices that are packed already, and are left out.
+    compiles: bool = True
 
     def whole(self) -> Weights:
         weights = Weights()
@@ -54,6 +55,7 @@ class Packing:
         for stage in stages:
             with arena.together():
                 weights.load(self.graph, stage, self.tensors, self.kernel)
-            Lowering(self.graph, self.kv_bits).stage(stage, weights)  # Compiles its kernels.
+            if self.compiles:
+                Lowering(self.graph, self.kv_bits).stage(stage, weights)
         weights.matrices = {name: each for name, each in weights.matrices.items() if name not in self.shared}
         return weights

@@ -75,6 +75,12 @@ class Graph:
     def input_hidden_states(self, columns: int | None = None) -> Rows:
         return self._record(ops.InputHiddenStates((), self._rows(columns or self.hidden_size)))
 
+    def position_rows(self, table: str, rows: int) -> Rows:
+        return self._record(ops.PositionRows((), self._rows(self.hidden_size), self._use(table), rows))
+
+    def merge(self, x: Rows, count: int, *, averages: bool = False) -> Rows:
+        return self._record(ops.Merge((x,), self._rows(x.columns * (1 if averages else count)), count, averages))
+
     def n_grams(self, stem: str, columns: int, *, longest: int, heads_per_length: int, end: int) -> Rows:
         n_grams = NGrams(self._prefix + stem, longest, heads_per_length, end)
         for name in n_grams.tensors:
@@ -138,6 +144,9 @@ class Graph:
 
     def clip(self, x: Rows, limit: float) -> Rows:
         return self._record(ops.Clip((x,), self._like(x), limit))
+
+    def clamp(self, x: Rows, stem: str) -> Rows:
+        return self._record(ops.Clamp((x,), self._like(x), self._use(f"{stem}_min"), self._use(f"{stem}_max")))
 
     def activate(self, x: Rows, function: str, *, slope: float = 1, scale: float = 1) -> Rows:
         return self._record(ops.Activate((x,), self._like(x), function, slope, scale, None))

@@ -30,6 +30,7 @@ _IN_PLACE = (
     ops.GaussianTopK,
     ops.Add,
     ops.Clip,
+    ops.Clamp,
     ops.Activate,
     ops.Weigh,
     ops.PositionEmbedding,
@@ -117,7 +118,9 @@ class _Walk:
             case ops.Add(), [x, change]:
                 return [elementwise.add_step(operation.scale, x, change, y)]
             case ops.Clip(), [x]:
-                return [elementwise.clip_step(operation.limit, x, y)]
+                return [elementwise.clip_step(-operation.limit, operation.limit, x, y)]
+            case ops.Clamp(low=low, high=high), [x]:
+                return [elementwise.clip_step(float(vectors[low][0]), float(vectors[high][0]), x, y)]
             case ops.Activate(), [x]:
                 scale = operation.scale * (float(vectors[operation.gain][0]) if operation.gain else 1)
                 return [elementwise.activate_step(operation.function, operation.slope, scale, x, y)]

@@ -86,7 +86,7 @@ class _Reader:
                 self._stack(operation)
             case ops.LookUp():
                 self._table(operation)
-            case ops.PositionEmbedding(table=name):
+            case ops.PositionEmbedding(table=name) | ops.PositionRows(table=name):
                 self._floats(name, operation.rows, output.columns)
             case ops.RmsNorm(weights=str(name)):
                 self._floats(name, (operation.shares_weights and operation.group) or output.columns)
@@ -95,6 +95,9 @@ class _Reader:
                 self._floats(f"{name}_bias" if f"{name}_bias" in self._tensors else None, output.columns)
             case ops.Activate(gain=name):
                 self._floats(name, 1)
+            case ops.Clamp():
+                self._floats(operation.low, 1)
+                self._floats(operation.high, 1)
             case ops.Attention(heads=heads):
                 self._floats(operation.sinks, heads.queries)
                 self._floats(operation.bias, max(operation.buckets, default=0) + 1, heads.queries)

@@ -64,9 +64,21 @@ FAMILIES = {
 MULTIMODAL = {
     **{name.removesuffix("_text"): name for name in FAMILIES if name.endswith("_text")},
     "mistral3": "mistral",
+    **dict.fromkeys(("idefics3", "smolvlm"), "llama"),
     "kimi_k25": "kimi_k2",
     "lfm2_vl": "lfm2",
     "lfm3_vl": "lfm3",
+}
+# Those whose vision towers bitmill runs.
+TOWERS = {
+    **dict.fromkeys(("idefics3", "smolvlm"), "siglip:Idefics3"),
+    "gemma3": "siglip:Gemma3",
+    "gemma4": "gemma4:Gemma4",
+    "gemma4_unified": "gemma4:Gemma4Unified",
+    "mistral3": "pixtral:Pixtral",
+    "qwen2_5_vl": "qwen:Qwen25",
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), "qwen:Qwen3"),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "qwen:Qwen35"),
 }
 _FROM_AROUND = {*generation_config.KEYS, "transformers_version", "auto_map"}
 _TIED_UNLESS_STATED = ("gemma3", "gemma3n", "gemma4", "gemma4_unified", "mistral3", "lfm2_vl", "lfm3_vl")

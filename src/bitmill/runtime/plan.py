@@ -9,7 +9,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from bitmill.runtime.calls import Call, Strided
-from bitmill.runtime.places import Argument, Buffer, Place, WholeRows, as_columns
+from bitmill.runtime.places import Buffer, Place, WholeRows, as_columns
 from bitmill.runtime.pool import executor, get_num_threads
 from bitmill.runtime.rowwise import Chain, chains_of
 from bitmill.runtime.step import Step
@@ -154,9 +154,9 @@ _Entry = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
 
 class Plan:
     def __init__(
-        self, steps: Sequence[Step], *arguments: Argument, uncut: bool = False, scratch_budget: int = 0
+        self, steps: Sequence[Step], *arguments: WholeRows, uncut: bool = False, scratch_budget: int = 0
     ) -> None:
-        """A plan is called with an array for each of `arguments`.
+        """A plan is called with an array for each of `arguments`. Any other `Buffer` is scratch memory.
 
         Each step gets as many rows at once as fit in the scratch budget, which is 32 MB at least.
         If `uncut`, it gets all.
@@ -166,7 +166,7 @@ class Plan:
         starts: dict[WholeRows, int] = {}
         buffer_bytes = 0
         for region in (as_columns(place).region for own in places for place in own):
-            if isinstance(region, Buffer) and region not in starts:
+            if isinstance(region, Buffer) and region not in starts and region not in arguments:
                 starts[region] = buffer_bytes
                 buffer_bytes += whole_lines(region.row_bytes)
 

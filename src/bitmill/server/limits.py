@@ -1,6 +1,6 @@
 """What the server takes on. Past any of these, it refuses at once."""
 
-BODY_BYTES = 16 << 20
+BODY_BYTES = 32 << 20
 BYTES_IN_TRANSIT = 256 << 20  # Of all the bodies that have not been parsed yet.
 MEMORY_BYTES = 1 << 30  # For all parsed bodies, grammars and results.
 SMALL_BYTES = 1 << 20  # A request that holds less is never refused for what others hold.

@@ -230,5 +230,5 @@ def _staying(name: str, model: AnyModel) -> Slot:
 def _load(name: str, writes: bool, options: LoadOptions, progress: Progress, held_bytes: int) -> AnyModel:
     """Of the options, only the revision applies to encoders."""
     if writes:
-        return Loader(name, options, progress, held_bytes).language_model()
+        return Loader(name, options, progress, held_bytes, may_download_later=False).language_model()
     return Loader(name, LoadOptions(bits=ENCODER_BITS, revision=options.revision), progress, held_bytes).encoder()

@@ -156,6 +156,7 @@ def _hold(lease: Lease, handler: GenerationHandler) -> None:
         return
     prompt_bytes = 12 * sum(request.prompt_length for request in handler.requests)
     kept_bytes = parsed_bytes(ascii(handler.kept).encode()) + grammar_bytes(handler.requests)
+    kept_bytes += sum(images.nbytes for images in {request.images for request in handler.requests} if images)
     lease.resize(kept_bytes + prompt_bytes)
     lease.resize(kept_bytes)  # From here on, the prompts count with the results.
     lease.requests = handler.requests

@@ -10,6 +10,7 @@ This is the computational invariance of QuaRot (arXiv:2404.00456), as spcl/QuaRo
 """
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,9 @@ from bitmill.calibration.float_model.matrices import Tensors
 from bitmill.calibration.float_model.structure import Structure
 from bitmill.calibration.grids.hadamard import NO_HADAMARD, OnlineHadamard, Rotation, hadamard_for, orthogonal
 from bitmill.checkpoints.checkpoint import Checkpoint, is_table, layer_of
+from bitmill.checkpoints.towers.checkpoint import TowerCheckpoint
 from bitmill.graph.operations import Add, Attention, Experts, Glu, MatMul, Operation, RmsNorm, Rows
+from bitmill.models.edits import floats_of
 from bitmill.quant.floats import Floats
 
 _LARGEST_RESCALING = 16
@@ -85,6 +88,17 @@ class Rotated:
                     _, up, down = operation.projections
                     _scale_rows(own, up, _even_out(own[down], (-2,)))
         return own
+
+    def tower(self, source: TowerCheckpoint) -> TowerCheckpoint:
+        """A vision tower's last matrices write the residual stream too."""
+
+        def rotated(name: str) -> Floats:
+            floats = floats_of(source.tensors[name]())
+            return self._stream.of_rows(floats) if name.endswith("_bias") else self._stream.of_columns(floats)
+
+        names = {name + suffix for name in source.tower.output_matrices for suffix in ("", "_bias")}
+        changed = {name: partial(rotated, name) for name in names & source.tensors.keys() if self.rotates_residual}
+        return replace(source, tensors=source.tensors | changed)
 
     def hadamard_of(self, rows: Rows, columns: int) -> OnlineHadamard:
         """Returns the online Hadamard transform for matrices that read these rows.

@@ -12,10 +12,10 @@ import numpy as np
 from bitmill.base import checks
 from bitmill.base.config import Config
 from bitmill.base.errors import FormatError
-from bitmill.base.files import SourceFile, file_beside
+from bitmill.base.files import SourceFile, file_beside, visible_files
 from bitmill.checkpoints.gguf import companions
 from bitmill.checkpoints.gguf.blocks import BlockBytes
-from bitmill.checkpoints.gguf.file_names import gguf_type
+from bitmill.checkpoints.gguf.file_names import gguf_type, projector_for
 from bitmill.checkpoints.gguf.header import Header, TensorInfo, read_header
 from bitmill.checkpoints.gguf.types import BLOCK_TYPES, F8_E4M3, I2_S, PLAIN_TYPES, read_i2_s
 from bitmill.checkpoints.tensor_file import TensorEntry, TensorFile
@@ -41,6 +41,12 @@ def whole_models(names: Iterable[str]) -> list[str]:
         name for name in names if not _SIDECAR.search(name) and (gguf_type(name) or "imatrix" not in name.lower())
     )
     return sorted({part_names(name)[0] for name in models})
+
+
+def projector_beside(model: Path) -> Path | None:
+    files = [file.name for file in visible_files(model.parent, ".gguf")]
+    found = projector_for(model.name, files, whole_models(files))
+    return model.parent / found if found else None
 
 
 class Gguf(TensorFile):

@@ -1,7 +1,7 @@
 """What the names of a model's GGUF files say of their types, and which of them to take."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import PurePosixPath
 
 from bitmill.base.memory import room_for_weights
@@ -16,6 +16,7 @@ _PREFERRED = (
     *("Q4_K_M", "UD-Q4_K_M", "UD-Q4_K_XL", "Q4_K", "Q4_K_S", "IQ4_XS", "IQ4_NL", "Q4_0", "MXFP4", "MXFP4_MOE", "Q4_1"),
     *("Q5_K_M", "Q5_K_S", "Q5_0", "Q6_K", "Q8_0"),
 )
+_PREFERRED_PROJECTORS = ("F16", "BF16", "Q8_0")
 
 
 def gguf_type(file: str) -> str | None:
@@ -40,3 +41,20 @@ def most_sensible(sizes: Mapping[str, int]) -> str | None:
     fitting = sorted((file for file in sizes if sizes[file] <= room_for_weights()), key=lambda file: -sizes[file])
     default = (file for type in _PREFERRED for file in fitting if gguf_type(file) == type)
     return next(default, fitting[0] if fitting else min(sizes, key=sizes.__getitem__))
+
+
+def projector_for(model: str, files: Collection[str], models: Collection[str]) -> str | None:
+    """Picks the `mmproj` file that goes with a model, among the files and the models in its folder.
+
+    Its name must be the model's, unless it names no model and the folder has only one.
+    """
+
+    def stem(file: str) -> str:
+        return re.sub(r"[^a-z0-9]|mmproj|model", "", model_of(PurePosixPath(file).name))
+
+    projectors = [file for file in sorted(files) if "mmproj" in file.lower() and file.lower().endswith(".gguf")]
+    is_alone = len(set(map(stem, models))) == 1
+    fitting = [file for file in projectors if stem(file) == stem(model)]
+    fitting = fitting or [file for file in projectors if is_alone and (not stem(file) or stem(file) in stem(model))]
+    preferred = (file for type in _PREFERRED_PROJECTORS for file in fitting if gguf_type(file) == type)
+    return next(preferred, fitting[0] if fitting else None)

@@ -22,12 +22,13 @@ from bitmill.models.family import Family
 from bitmill.text.files import CHANGE_TOKENS, read_text_files
 from bitmill.text.sentences import dense_folders, with_sentence_files
 
-_WRAPPERS = r"(?:(?:model|language_model|backbone|bert|roberta|mpnet|distilbert)\.)*"
+_WRAPPERS = r"(?:(?:model|language_model|text_model|backbone|bert|roberta|mpnet|distilbert)\.)*"
 _LAYER = r"(?:layers|encoder\.layers?|transformer\.layer)\.(\d+)\."
 _NAME = re.compile(rf"{_WRAPPERS}(?:{_LAYER})?(.+?)(?:\.weight|\.gamma|([._]bias|\.beta))?")
 # Towers for images and sound, multi-token prediction heads, and RoPE's frequencies, which the config gives.
 _UNUSED = re.compile(
-    rf"{_WRAPPERS}(vision_tower|vision_embedder|visual|audio_tower|embed_vision|embed_audio|multi_modal_projector|mtp)\..*"
+    rf"{_WRAPPERS}(vision_tower|vision_model|vision_embedder|visual|embed_vision|connector|multi_modal_projector)\..*"
+    rf"|{_WRAPPERS}(audio_tower|embed_audio|mtp)\..*"
     r"|mm_projector\..*"
     r"|.*rotary_emb\.inv_freq"
 )

@@ -11,7 +11,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bitmill.base import atomic, caches, housekeeping, origins
+from bitmill.base.config import Config
 from bitmill.checkpoints.checkpoint import Checkpoint
+from bitmill.checkpoints.recipe import ENCODER_BITS, UNQUANTIZED
 from bitmill.checkpoints.store.packed_file import PackedFile, Writer
 from bitmill.graph.recording import Graph
 from bitmill.graph.weights import Weights
@@ -39,19 +41,28 @@ def max_bytes() -> float:
 
 
 class CacheEntry:
-    def __init__(self, source: Checkpoint, bits: int | str, kernel: str, drafter: Checkpoint | None = None) -> None:
-        """With a `drafter`, the entry is that one's, and is listed with its target."""
-        files = source.stored.files
+    def __init__(self, bits: int | str, kernel: str, files: list[Path], identity: object, version: object) -> None:
+        """It is listed with the model in `files`. It replaces any of its `identity` and another `version`."""
         tuning = targets.current().tuning
         choice = (tuning.lut_widths, tuning.short_sums, tuning.winograd) if kernel == "auto" else kernel
-        own_files = [*files, *source.adapter_files, *(drafter.stored.files if drafter else ())]
-        model = [[str(file.resolve()) for file in own_files], choice, source.predicts, caches.code_digest()]
-        stamps = caches.stamps([*source.files, *(drafter.files if drafter else ())])
-        self._stem = f"{bits}-bit-{caches.digest(model)}"
-        self.name = f"{self._stem}-{caches.digest([stamps, source.config.entries])}"
+        self._stem = f"{bits}-bit-{caches.digest([identity, choice, caches.code_digest()])}"
+        self.name = f"{self._stem}-{caches.digest(version)}"
         self._path = folder() / self.name
         self._max_bytes = max_bytes()
         self._origin = origins.line(files)
+
+    @staticmethod
+    def of(source: Checkpoint, bits: int | str, kernel: str, drafter: Checkpoint | None = None) -> "CacheEntry":
+        """With a `drafter`, the entry is that one's, and is listed with its target."""
+        files = source.stored.files
+        own_files = [*files, *source.adapter_files, *(drafter.stored.files if drafter else ())]
+        stamps = caches.stamps([*source.files, *(drafter.files if drafter else ())])
+        return CacheEntry(bits, kernel, files, [_resolved(own_files), source.predicts], [stamps, source.config.entries])
+
+    @staticmethod
+    def of_tower(files: list[Path], settings: Config, bits: int | str | None) -> "CacheEntry":
+        width = UNQUANTIZED if bits == UNQUANTIZED else ENCODER_BITS
+        return CacheEntry(width, "auto", files, [_resolved(files), "tower"], [caches.stamps(files), settings.entries])
 
     def read(self) -> PackedFile | None:
         if found := PackedFile.open(self._path):
@@ -75,3 +86,7 @@ class CacheEntry:
                 writer.add(part)
                 del part  # Before the next is packed.
             writer.finish(graph)
+
+
+def _resolved(files: list[Path]) -> list[str]:
+    return [str(file.resolve()) for file in files]

@@ -11,7 +11,7 @@ from bitmill.base.files import read_json
 PREFIX = "ollama:"
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # Where its Linux service keeps them.
 _USED = ("model", "params", "system", "messages", "template", "adapter", "config")
-_HARMLESS = ("license", "projector", "draft")
+_OPTIONAL = ("projector", "draft")  # Text does not need them.
 
 
 def is_named(model: object) -> bool:
@@ -31,13 +31,15 @@ def layers_of(model: str) -> dict[str, Path]:
     if not is_sound:
         raise FormatError(f"{manifest} must list layers, each with a mediaType and a digest. Pull the model again.")
     kinds = [kind for kind, _ in listed]
-    if others := [kind for kind in kinds if kind not in (*_USED, *_HARMLESS)]:
+    if others := [kind for kind in kinds if kind not in (*_USED, *_OPTIONAL, "license")]:
         raise FormatError(f"{model} has a layer of kind {others[0]!r:.40}, which bitmill does not apply.")
     if kinds.count("model") != 1:
         raise FormatError(f"{model} is not one GGUF file on this machine. Choose a tag that is.")
     if kinds.count("adapter") > 1:
         raise FormatError(f"{model} has several adapters, and bitmill applies one.")
-    layers = {kind: store / "blobs" / digest.replace(":", "-") for kind, digest in listed if kind in (*_USED, "draft")}
+    layers = {
+        kind: store / "blobs" / digest.replace(":", "-") for kind, digest in listed if kind in (*_USED, *_OPTIONAL)
+    }
     if missing := [path for kind, path in layers.items() if kind in _USED and not path.is_file()]:
         raise FileNotFoundError(f"{model} needs {missing[0]}, which is missing. Pull the model again.")
     return layers

@@ -37,7 +37,8 @@ def with_layers(source: Checkpoint, name: str, layers: dict[str, Path]) -> Check
     parameters = Config.read(layers["params"]) if "params" in layers else Config(name, {})
     sampling = {**_DEFAULTS, **text.generation_config.entries, **_sampling(parameters), "do_sample": True}
     tokenizer_config = Config(name, {**entries, OPENING_MESSAGES: opening})
-    return replace(source, text=TextFiles(text.tokenizer, tokenizer_config, Config(name, sampling)))
+    text = TextFiles(text.tokenizer, tokenizer_config, Config(name, sampling))
+    return replace(source, text=text, projector=layers.get("projector"))
 
 
 def _template(source: Checkpoint, layers: dict[str, Path]) -> Any:

@@ -22,7 +22,16 @@ from bitmill.base.progress import Progress
 from bitmill.checkpoints.checkpoint import Checkpoint, is_table, layer_of, loaded_entries
 from bitmill.checkpoints.safetensors.file import INDEX
 from bitmill.checkpoints.stored.tables import TableShard, shards_of
-from bitmill.checkpoints.stored.tensors import MANIFEST, TABLE_FILE, StoredTensors, manifest_of, to_arrays
+from bitmill.checkpoints.stored.tensors import (
+    MANIFEST,
+    TABLE_FILE,
+    TOWER_FILE,
+    TOWER_PREFIX,
+    StoredTensors,
+    manifest_of,
+    to_arrays,
+)
+from bitmill.checkpoints.towers.checkpoint import TowerCheckpoint
 from bitmill.graph.tables import Table
 from bitmill.graph.tensors import LazyTensors, Tensor
 from bitmill.runtime.pool import get_num_threads
@@ -36,6 +45,7 @@ _OURS = (
     ModelFile.TOKENIZER_CONFIG,
     ModelFile.GENERATION_CONFIG,
 )
+_MODEL_FILE = "model-{:04}.safetensors"
 _OF_THE_SYSTEM = ("lost+found", ".DS_Store", ".Trashes", ".fseventsd", "System Volume Information")
 
 Shard = Mapping[str, Tensor | list[Tensor] | TableShard]
@@ -45,12 +55,13 @@ def from_stored(weights: StoredTensors) -> Checkpoint:
     # Earlier releases saved settings without knowing them, and their folders must still open.
     config = Config.read(weights.path / ModelFile.CONFIG, lenient=weights.version < 3)
     text = read_text_files(weights.path, config)
-    loaded = loaded_entries(weights, {name: name for name in weights})
+    loaded = loaded_entries(weights, {name: name for name in weights if not name.startswith(TOWER_PREFIX)})
     return Checkpoint(str(weights.path), config, text, tensors_of(weights), weights, loaded, is_quantized=True)
 
 
 def tensors_of(weights: StoredTensors) -> LazyTensors:
-    tensors: LazyTensors = {name: partial(weights.__getitem__, name) for name in weights if "#" not in name}
+    whole = (name for name in weights if "#" not in name and not name.startswith(TOWER_PREFIX))
+    tensors: LazyTensors = {name: partial(weights.__getitem__, name) for name in whole}
     for name, count in Counter(name.partition("#")[0] for name in weights if "#" in name).items():
         shards = [f"{name}#{index}" for index in range(count)]
         tensors[name] = partial(weights.table, shards) if is_table(name) else partial(weights.experts, name, count)
@@ -71,20 +82,29 @@ def check_destination(folder: Path, *, overwrite: bool) -> list[str]:
     if not overwrite:
         raise FileExistsError(f"{folder} exists. Choose another name, or add --overwrite to replace its model.")
     if others := [
-        name for name in names if name not in _OURS and not re.fullmatch(r"(model|table)-\d+\.safetensors", name)
+        name for name in names if name not in _OURS and not re.fullmatch(r"(model|table|vision)-\d+\.safetensors", name)
     ]:
         raise FileExistsError(f"{folder} also holds {others[0]}, which is no part of its model. Move it out first.")
     return names
 
 
-def save_shards(source: Checkpoint, shards: Iterable[Shard], folder: Path, table_bits: int, *, overwrite: bool) -> None:
+def save_shards(
+    source: Checkpoint,
+    shards: Iterable[Shard],
+    folder: Path,
+    table_bits: int,
+    tower: TowerCheckpoint | None = None,
+    *,
+    overwrite: bool,
+) -> None:
     """Writes a stored folder, with the settings, tokenizer and tables of `source`.
 
     The model appears whole or not at all.
     """
     old_files = check_destination(folder, overwrite=overwrite)
     with atomic.replacing_folder(folder, old_files, like=MANIFEST) as new:
-        write(chain(shards, _table_shards(source, table_bits)), new, _settings_of(source))
+        shards = chain(shards, _table_shards(source, table_bits), _tower_shards(tower.tensors if tower else {}))
+        write(shards, new, _settings_of(source), tower.settings.entries if tower else None)
         old_files[:] = check_destination(folder, overwrite=overwrite)
 
 
@@ -110,6 +130,11 @@ def _table_shards(source: Checkpoint, bits: int) -> Iterator[Shard]:
         yield from ({f"{name}#{index}": shard} for index, shard in enumerate(shards_of(name, table, bits)))
 
 
+def _tower_shards(tensors: Mapping[str, Any]) -> Iterator[Shard]:
+    if tensors:
+        yield {TOWER_PREFIX + name: tensors[name]() for name in sorted(tensors)}
+
+
 def _settings_of(checkpoint: Checkpoint) -> dict[str, bytes]:
     return {
         ModelFile.CONFIG: _as_json(checkpoint.config.entries),
@@ -123,11 +148,14 @@ def _as_json(content: Any) -> bytes:
     return json.dumps(content, indent=1, sort_keys=True).encode()
 
 
-def write(shards: Iterable[Shard], folder: Path, other_files: Mapping[str, bytes]) -> None:
+def write(
+    shards: Iterable[Shard], folder: Path, other_files: Mapping[str, bytes], tower: Mapping[str, Any] | None = None
+) -> None:
     described: dict[str, Any] = {}
     homes: dict[str, str] = {}
     for index, shard in enumerate(shards):
-        file = TABLE_FILE.format(index) if any(map(is_table, shard)) else f"model-{index:04}.safetensors"
+        pattern = TABLE_FILE if any(map(is_table, shard)) else _MODEL_FILE
+        file = (TOWER_FILE if any(name.startswith(TOWER_PREFIX) for name in shard) else pattern).format(index)
         arrays: dict[str, NDArray[Any]] = {}
         for name, tensor in shard.items():
             listed = (
@@ -143,6 +171,6 @@ def write(shards: Iterable[Shard], folder: Path, other_files: Mapping[str, bytes
         homes |= dict.fromkeys(arrays, file)
     for name, content in {**other_files, INDEX: _as_json({"weight_map": homes})}.items():
         (folder / name).write_bytes(content)
-    (folder / MANIFEST).write_bytes(_as_json(manifest_of(folder, described)))
+    (folder / MANIFEST).write_bytes(_as_json(manifest_of(folder, described, tower)))
     for path in folder.iterdir():
         shutil.copymode(folder / MANIFEST, path)  # safetensors makes its files private.

@@ -31,11 +31,14 @@ from bitmill.quant.quantized import Quantized, check_codes
 from bitmill.runtime.pool import get_num_threads
 
 MANIFEST = ModelFile.MANIFEST
-# Version 4 has no trellis codes and no `hadamard`, and version 3 no tables. Version 2 also has no checksums, and
-# version 1 no listed experts and no `before_head`.
-FORMAT_VERSION = 5
+# Version 5 has no vision tower, version 4 no trellis codes and no `hadamard`, and version 3 no tables. Version 2 also
+# has no checksums, and version 1 no listed experts and no `before_head`.
+FORMAT_VERSION = 6
+TOWER_PREFIX = "vision."
+TOWER_FILE = "vision-{:04}.safetensors"
 TABLE_FILE = "table-{:04}.safetensors"
 _EDITABLE = (ModelFile.CONFIG, ModelFile.GENERATION_CONFIG, ModelFile.TOKENIZER_CONFIG)
+_ADVICE = "Copy the folder again, or quantize the model anew."
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -81,13 +84,20 @@ class StoredTensors(TensorFile):
             raise FormatError(f"{folder / MANIFEST} is damaged: it needs a format_version and tensors.")
         self.version = int(manifest["format_version"])
         if self.version >= 3 or "checksums" in manifest:
-            _verify(folder, manifest)
+            _verify_manifest(folder, manifest)
+            _verify(folder, {name: each for name, each in manifest["checksums"].items() if not _is_of_tower(name)})
+        self._checksums = manifest.get("checksums", {})
+        self.tower_settings: dict[str, Any] | None = manifest.get("tower")
         self._raw = Safetensors(folder)
         self._described = described
         self._arrays_of: dict[str, list[str]] = defaultdict(list)
         for name in self._raw:
             self._arrays_of[re.sub(r"\.(codes|scales\.\d|zero_points)$", "", name)].append(name)
         super().__init__(folder, self._raw.files, {name: self._entry(name) for name in described})
+
+    def verify_tower(self) -> None:
+        """Text never reads the tower's files, so they are checked only when it is opened."""
+        _verify(self.path, {name: each for name, each in self._checksums.items() if _is_of_tower(name)})
 
     def experts(self, name: str, count: int) -> list[Tensor]:
         """Reads the experts that are listed one by one."""
@@ -113,24 +123,31 @@ class StoredTensors(TensorFile):
         return TensorEntry(partial(raw.__getitem__, name), raw.types.get(name, "plain"), nbytes, raw.shapes.get(name))
 
 
-def manifest_of(folder: Path, described: dict[str, Any]) -> dict[str, Any]:
+def manifest_of(folder: Path, described: dict[str, Any], tower: Mapping[str, Any] | None) -> dict[str, Any]:
     """Builds the manifest for a folder that holds all its other files. A table's rows have checksums of their own."""
     sums = {file.name: checksums.of_file(file) for file in folder.iterdir() if not file.match("table-*")}
     manifest = {"format_version": FORMAT_VERSION, "tensors": described, "checksums": sums}
+    manifest |= {"tower": tower} if tower else {}
     return manifest | {"checksum": checksums.of_json(manifest)}
 
 
-def _verify(folder: Path, manifest: dict[str, Any]) -> None:
-    advice = "Copy the folder again, or quantize the model anew."
+def _is_of_tower(file: str) -> bool:
+    return file.startswith("vision-")
+
+
+def _verify_manifest(folder: Path, manifest: dict[str, Any]) -> None:
     contents = {key: value for key, value in manifest.items() if key != "checksum"}
     if checksums.of_json(contents) != manifest.get("checksum") or not isinstance(manifest.get("checksums"), dict):
-        raise FormatError(f"{folder / MANIFEST} is damaged: it does not match its checksum. {advice}")
-    files = [file_beside(folder / MANIFEST, name) for name in manifest["checksums"]]
+        raise FormatError(f"{folder / MANIFEST} is damaged: it does not match its checksum. {_ADVICE}")
+
+
+def _verify(folder: Path, sums: dict[str, str]) -> None:
+    files = [file_beside(folder / MANIFEST, name) for name in sums]
     with ThreadPoolExecutor(min(get_num_threads(), 8)) as pool:
         found = list(pool.map(checksums.of_file, files))
-    for file, checksum, expected in zip(files, found, manifest["checksums"].values(), strict=True):
+    for file, checksum, expected in zip(files, found, sums.values(), strict=True):
         if checksum != expected and file.name not in _EDITABLE:
-            raise FormatError(f"{file} is damaged: it does not match its checksum. {advice}")
+            raise FormatError(f"{file} is damaged: it does not match its checksum. {_ADVICE}")
         if checksum != expected:
             warnings.warn(
                 f"{file} has changed since bitmill wrote it. Unless you edited it, it is damaged.", stacklevel=2

@@ -9,12 +9,13 @@ from typing import Any
 
 from bitmill.base import atomic, memory, text_input
 from bitmill.cli import options, terminal
-from bitmill.cli.chat.conversation import Conversation
+from bitmill.cli.chat.conversation import Conversation, image_part, with_images
 from bitmill.cli.chat.editor import typed_messages
 from bitmill.engine.load_options import LoadOptions
 from bitmill.text.limits import MAX_CHARACTERS
 from bitmill.text.sampling_params import NUMBERS, SamplingParams
-from bitmill.text.templates.messages import plain_messages
+from bitmill.text.templates.image_parts import without_images
+from bitmill.text.templates.messages import Message, plain_messages
 
 _COMMAND = re.compile(r"(/[a-z?]+)(?:\s+(.*))?", re.DOTALL)  # Not a path, or a comment in code.
 _SETTABLE = ("max_tokens", *NUMBERS, "think")
@@ -22,6 +23,7 @@ _HELP = """\
 /system [TEXT]   Show or set the system message. /system none removes it.
 /set [NAME VALUE]   Show the settings, or change one, or set it to default.
 /read FILE   Put a text file before your next message.
+/image FILE   Put an image before your next message.
 /model [NAME]   Show the model, or go on with another.
 /clear   Forget the messages so far.
 /retry   Answer the last message again.
@@ -33,16 +35,18 @@ Alt-Enter   Start a new line."""
 
 
 class Chat:
-    def __init__(self, conversation: Conversation, load_options: LoadOptions) -> None:
+    def __init__(self, conversation: Conversation, load_options: LoadOptions, images: list[Message]) -> None:
         self._conversation = conversation
         self._load_options = load_options
-        self._files: list[str] = []  # For the next message.
+        self._files: list[str] = []  # For the next message,
+        self._images = images  # and so are these.
         self._own_files: dict[Path, bytes] = {}  # They hold this chat, so it may be saved over them while they are so.
         self._attempt = 0  # At the last answer.
         self._with_argument: dict[str, Callable[[str], None]] = {
             "/system": self._system,
             "/set": self._set,
             "/read": self._read,
+            "/image": self._image,
             "/model": self._model,
             "/save": self._save,
             "/load": self._load,
@@ -50,7 +54,7 @@ class Chat:
         self._bare = {"/clear": self._clear, "/retry": self._retry, "/help": _help, "/?": _help}
 
     def run(self, *, keeps_history: bool) -> None:
-        self._conversation.check()
+        self._conversation.request(with_images(self._images, "Hello"))  # Refuses now what would fail later.
         terminal.note("Type a message, or /help. Ctrl-D ends the chat.")
         words = [*self._with_argument, *self._bare, "/bye", *(f"/set {name}" for name in _SETTABLE)]
         for text in typed_messages(words, keeps_history=keeps_history):
@@ -69,7 +73,9 @@ class Chat:
         if not (command := _COMMAND.fullmatch(text)):
             self._attempt = 0
             files, self._files = self._files, []
-            self._conversation.answer("".join(files) + (text.lstrip(" ") if text.lstrip(" ").startswith("/") else text))
+            images, self._images = self._images, []
+            typed = text.lstrip(" ") if text.lstrip(" ").startswith("/") else text
+            self._conversation.answer(with_images(images, "".join(files) + typed))
         elif command[1] in self._with_argument:
             self._with_argument[command[1]](command[2] or "")
         elif command[1] in self._bare and not command[2]:
@@ -117,24 +123,32 @@ class Chat:
         self._files = files
         terminal.note(f"{path.name} goes with your next message, which has {terminal.counted(tokens, 'token')} so far.")
 
+    def _image(self, text: str) -> None:
+        images = [*self._images, image_part(path := _path_of(text))]
+        tokens = self._conversation.request(with_images(images, "".join(self._files))).prompt_length
+        self._images = images
+        terminal.note(f"{path.name} goes with your next message, which has {terminal.counted(tokens, 'token')} so far.")
+
     def _model(self, text: str) -> None:
-        """An adapter and a draft model suit only the first model. If the new one fails, the old one stays."""
+        """An adapter, a draft model and an mmproj suit only the first model. If the new one fails, the old stays."""
         if text:
             draft = "auto" if self._load_options.draft else None
-            model = options.load_model(options.in_full(text), replace(self._load_options, adapter=None, draft=draft))
+            own = replace(self._load_options, adapter=None, draft=draft, mmproj=None)
+            model = options.load_model(options.in_full(text), own)
             self._change(replace(self._conversation, model=model, name=text, dropped=0))
             memory.give_back()
         terminal.note(f"The model is {self._conversation.name}.")
 
     def _clear(self) -> None:
         self._files.clear()
+        self._images.clear()
         self._conversation = replace(self._conversation, turns=[], dropped=0)
         self._own_files.clear()
         terminal.note("The messages so far are forgotten.")
 
     def _retry(self) -> None:
         turns = self._conversation.turns
-        if len(turns) < 2 or turns[-2]["role"] != "user" or not isinstance(turns[-2].get("content"), str):
+        if len(turns) < 2 or turns[-2]["role"] != "user" or "content" not in turns[-2]:
             raise ValueError("There is no answer to try again.")
         again = replace(self._conversation, turns=turns[:-2], dropped=min(self._conversation.dropped, len(turns) - 2))
         self._attempt += 1
@@ -164,7 +178,7 @@ class Chat:
             if not isinstance(messages, list):
                 raise TypeError
             for message in messages:
-                plain_messages([message], MAX_CHARACTERS)
+                plain_messages(without_images([message])[0], MAX_CHARACTERS)
         except json.JSONDecodeError as error:
             raise ValueError(f"{path} must hold a JSON list of messages, and is not valid JSON: {error}") from None
         except (TypeError, RecursionError):

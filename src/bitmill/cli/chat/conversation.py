@@ -3,16 +3,31 @@
 import contextlib
 from bisect import bisect_left
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
+from bitmill.base.image_input import ImageInput
 from bitmill.cli import terminal
 from bitmill.cli.chat import answers
 from bitmill.engine.model import Model
 from bitmill.engine.request import Request
-from bitmill.engine.request_factory import Prompt, RequestFactory, encode_prompt
+from bitmill.engine.request_factory import Prompt, RequestFactory
 from bitmill.text.limits import PromptTooLong
 from bitmill.text.sampling_params import SamplingParams
 from bitmill.text.templates.messages import Message
 from bitmill.text.templates.system_messages import ROLES
+
+Content = str | list[Message]  # A user's text, or parts with images.
+
+
+def image_part(path: Path) -> Message:
+    """Reads an image into OpenAI's form, in which a chat is saved."""
+    image = ImageInput.from_file(path)
+    image.decoded()  # A damaged one is refused now, by its file's name.
+    return {"type": "image_url", "image_url": {"url": image.as_data_url()}}
+
+
+def with_images(images: list[Message], text: str) -> Content:
+    return [*images, {"type": "text", "text": text}] if images else text
 
 
 @dataclass
@@ -34,24 +49,26 @@ class Conversation:
         """Whether texts are messages of a chat. Otherwise each is continued by itself."""
         return not self.params.raw and bool(self.model.loaded.processor.template.source)
 
-    def request(self, text: str) -> Request:
+    def request(self, content: Content) -> Request:
         """Builds the request for one message, with no history."""
-        turn = self._with_system([{"role": "user", "content": text}])
-        return self._factory().request(turn if self.is_chat or self.system is not None else text)
+        turn = self._with_system([{"role": "user", "content": content}])
+        if isinstance(content, str) and not self.is_chat and self.system is None:
+            return self._factory().request(content)
+        return self._factory().request(turn)
 
     def show(self, request: Request) -> None:
         is_free = self.is_chat and self.params.json_schema is None and self.params.regex is None
         answers.show(self.model, request, is_markdown=self.is_markdown and is_free)
         answers.note_speed(self.model, request, self.params.max_tokens)
 
-    def answer(self, text: str, attempt: int = 0) -> None:
+    def answer(self, content: Content, attempt: int = 0) -> None:
         """Ctrl-C stops it, and keeps what was said so far. Each further attempt takes the next seed."""
-        turns = [*self.turns, {"role": "user", "content": text}]
+        turns = [*self.turns, {"role": "user", "content": content}]
         dropped = self._to_drop(turns) if self.is_chat else 0
         if dropped > self.dropped:
             gone = terminal.counted(dropped, "message")
             terminal.note(f"The context is full, so the model no longer sees the oldest {gone}.", "yellow")
-        request = self._factory(attempt).request(self._seen(turns, dropped)) if self.is_chat else self.request(text)
+        request = self._factory(attempt).request(self._seen(turns, dropped)) if self.is_chat else self.request(content)
         try:
             self.show(request)
         except KeyboardInterrupt:
@@ -96,4 +113,4 @@ class Conversation:
         return starts[bisect_left(starts, True, hi=len(starts) - 1, key=leaves_room)]
 
     def _length(self, prompt: Prompt) -> int:
-        return len(encode_prompt(self.model.loaded, prompt, self.params)[0])
+        return len(self._factory().encoded(prompt).ids)

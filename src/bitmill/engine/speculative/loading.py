@@ -74,7 +74,7 @@ def _load_drafter(drafter: Drafter, target: Decoder, fitting: Fitting) -> DraftM
     kernel = fitting.options.kernel
     shared = {name: matrix for name, matrix in target.weights.matrices.items() if name in drafter.shared}
     drafter = replace(drafter.at_width(fitting.bits), shared=tuple(shared))  # A copied head has been dropped.
-    entry = CacheEntry(fitting.source, fitting.bits or recipe.DEFAULT_BITS, kernel, drafter.checkpoint)
+    entry = CacheEntry.of(fitting.source, fitting.bits or recipe.DEFAULT_BITS, kernel, drafter.checkpoint)
     if (file := entry.read()) and file.has_whole_experts():
         graph, weights = file.graph, file.weights
     else:

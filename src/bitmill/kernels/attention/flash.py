@@ -25,7 +25,7 @@ from bitmill.runtime.step import Step
 from bitmill.simd import jit
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record
-from bitmill.simd.types import BOOL, F32, FLOATS, I32, I64
+from bitmill.simd.types import BOOL, F32, FLOATS, I64
 from bitmill.simd.values import Value
 
 SEGMENT = 4 * PAGE
@@ -58,7 +58,7 @@ class _Attention(Paged):
     by_distance = Field(FLOATS)  # [query head][key's position - query's + reach], added to the scores.
     reach = Field()
     softcap = Field(F32)  # In base 2.
-    ahead = Field()  # How far a query of an encoder's window sees each way.
+    ahead = Field()  # How far past its own position a query may see.
 
 
 def step(
@@ -83,9 +83,7 @@ def step(
     `by_distance` has, for each head, a score's bias for each distance from minus the context to plus the context.
     """
     assert (q.width, y.width) == (heads.queries * heads.size, heads.queries * heads.value_size)
-    is_band = bool(window) and not is_causal
-    ahead = window - 1 if window and is_band else 0
-    wanted = {"mask": visible, "distance": by_distance is not None, "softcap": softcap, "band": is_band}
+    wanted = {"mask": visible, "distance": by_distance is not None, "softcap": softcap}
     assert sum(map(bool, wanted.values())) <= 1
     adjustment = next((name for name, is_wanted in wanted.items() if is_wanted), None)
     group = heads.queries // heads.kv_heads
@@ -94,8 +92,8 @@ def step(
         layer=layer,
         layers=layers,
         group=group,
-        window=window + ahead if window else _NO_WINDOW,
-        ahead=ahead,
+        window=window or _NO_WINDOW,
+        ahead=window - 1 if window and not is_causal else _NO_WINDOW,
         softcap=softcap * math.log2(math.e),
         scale=scale * math.log2(math.e),
         sinks=sinks,
@@ -206,22 +204,20 @@ def _attend_tile(
             return scores + (job.by_distance + (head * (job.reach * 2 + PAGE) + job.reach + distance)).load(PAGE)
         if adjustment == "softcap":
             return ALL_FUNCTIONS["tanh"](scores / job.softcap) * job.softcap
-        if adjustment == "band":  # Near the text's end, the window alone would reach too far back.
-            age = (call.token(row).position - page * PAGE).to(I32) - b.constant(I32[PAGE], range(PAGE))
-            return (age <= job.ahead.to(I32)).select(scores, -math.inf)
         return scores
 
     with b.loop(0, count) as query:
         row, head = place(query)
         token = call.token(row)
-        last_seen = token.last_seen.min(token.position + job.ahead) if adjustment == "band" else token.last_seen
-        queries.set(query, call.q[row] + head * layout.key_size, job.scale, last_seen)
+        last_seen = token.last_seen.min(token.position + job.ahead)
+        window = job.window + last_seen - token.position  # The layer's window counts back from the query itself.
+        queries.set(query, call.q[row] + head * layout.key_size, job.scale, last_seen, window)
         Softmax(layout, joined, query).clear()
 
     sequences = TileSequences(b, count, Queries.maximum(b), lambda query: call.token(place(query)[0]))
-    oldest = _oldest_seen(job, queries.positions[0])
+    oldest = _oldest_seen(job, call.token(place(b.constant(I64, 0))[0]).position)
     is_whole = shared.slots.eq(0)
-    newest = queries.positions[count - 1] if adjustment == "band" else sequences.newest
+    newest = sequences.newest.min(call.token(place(count - 1)[0]).position + job.ahead)
     stop = (newest + 1).min((oldest // SEGMENT + taken[1]) * SEGMENT)
 
     def prefetcher(token: Token, page: Value) -> PagePrefetcher:
@@ -241,7 +237,7 @@ def _attend_tile(
                 own = job.head_page(layout, token, page, kv_head)
                 ahead = prefetcher(token, page + 1)
                 adjust = partial(adjusted, page)
-                queries.attend((first_query, stop_query), own, ahead, page * PAGE, job.window, adjust, in_segment)
+                queries.attend((first_query, stop_query), own, ahead, page * PAGE, adjust, in_segment)
         with b.loop(0, count) as query:
             with b.when(is_whole):
                 Softmax(layout, joined, query).join(Softmax(layout, in_segment, query))

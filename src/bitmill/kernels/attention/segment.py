@@ -27,16 +27,19 @@ class Queries:
         self._stride = max(layout.padded_key, layout.padded_value, PAGE)
         self._integers = b.stack(I16, self.maximum(b) * self._stride)
         self._query_scales = b.stack(F32, self.maximum(b))
-        self.positions = b.stack(I64, self.maximum(b))
+        self._last_seen = b.stack(I64, self.maximum(b))
+        self._windows = b.stack(I64, self.maximum(b))
 
     @staticmethod
     def maximum(b: Builder) -> int:
         return 4 * b.target.tuning.attention_tile.rows
 
-    def set(self, query: Value, floats: Value, scale: Value, position: Value) -> None:
+    def set(self, query: Value, floats: Value, scale: Value, last_seen: Value, window: Value) -> None:
+        """The query sees `window` positions, which end with `last_seen`."""
         integers = self._integers + query * self._stride
         self._query_scales[query] = to_integers(self._b, self._layout.key_size, floats, I16, integers) * scale
-        self.positions[query] = position
+        self._last_seen[query] = last_seen
+        self._windows[query] = window
 
     def attend(
         self,
@@ -44,7 +47,6 @@ class Queries:
         page: HeadPage,
         prefetcher: PagePrefetcher,
         first_position: Value,
-        window: Value,
         adjust: Callable[[Value, Value], Value],
         results: Value,
     ) -> None:
@@ -71,7 +73,7 @@ class Queries:
 
         with b.loop(start, stop, height) as first:
             rows = (stop - first).min(height)
-            filled = (self.positions[first + rows - 1] + 1 - first_position).min(PAGE)
+            filled = (self._last_seen[first + rows - 1] + 1 - first_position).min(PAGE)
             queries = self._integers + first * stride
             with b.loop(0, filled, layout.strip) as strip:
                 first_key = strip * layout.padded_key
@@ -79,9 +81,10 @@ class Queries:
                 multiply(rows, queries, page.keys + first_key, layout.padded_key, products + strip, *streams)
             # Each part is one long chain of results. In loops of their own, several rows' chains overlap.
             for row in each_row(rows, first, 0):
-                newest = self.positions[first + row] - first_position
+                newest = self._last_seen[first + row] - first_position
                 softmax = Softmax(layout, results, first + row)
                 query_scale = self._query_scales[first + row]
+                window = self._windows[first + row]
                 kept[row] = softmax.score(
                     page, products + row * stride, query_scale, newest, window, partial(adjust, first + row)
                 )

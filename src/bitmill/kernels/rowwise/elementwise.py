@@ -15,7 +15,8 @@ from bitmill.simd.types import F32
 class _Row(Record):
     scale = Field(F32)
     slope = Field(F32)
-    limit = Field(F32)
+    low = Field(F32)
+    high = Field(F32)
 
 
 class _Add(Call):
@@ -44,18 +45,19 @@ class _Unary(Call):
     y = RowsOf(F32)
 
 
-def clip_step(limit: float, x: Place, y: Place) -> Step:
-    """y = x, kept from -limit to limit"""
-    return _step(jit.native(clip), _Row.fill(limit=limit), _Unary.bind(x=x, y=y), y.width // 2)
+def clip_step(low: float, high: float, x: Place, y: Place) -> Step:
+    """y = x, kept from low to high"""
+    return _step(jit.native(clip), _Row.fill(low=low, high=high), _Unary.bind(x=x, y=y), y.width // 2)
 
 
 def clip(b: Builder) -> None:
     with row_function(b, _Unary) as (call, row, columns):
         x = call.x[row]
         y = call.y[row]
-        limit = _Row(call.settings).limit
+        low = _Row(call.settings).low
+        high = _Row(call.settings).high
         for i, lanes in each_column(b, columns):
-            y[i] = (x + i).load(lanes).min(limit).max(-limit)
+            y[i] = (x + i).load(lanes).min(high).max(low)
 
 
 def activate_step(function: str, slope: float, scale: float, x: Place, y: Place) -> Step:

@@ -79,6 +79,7 @@ class Gemma4(Gemma3):
         self.caching_layers = self.layers - config.count("num_kv_shared_layers", 0, minimum=0, maximum=self.layers)
         if set(self.types[: self.caching_layers]) != set(self.types):
             raise config.refuse("num_kv_shared_layers leaves a type of layer with no keys and values to share.")
+        self.is_bidirectional_in_images = config.entries.get("use_bidirectional_attention") == "vision"
         config.allow("use_double_wide_mlp enable_moe_block expert_intermediate_size")
 
     @classmethod
@@ -89,6 +90,7 @@ class Gemma4(Gemma3):
         size = keys.count("attention.key_length_swa", config["head_dim"])
         for key in ("attention.value_length_swa", "rope.dimension_count_swa"):
             keys.require(key, size)
+        per_layer_size = keys.get("embedding_length_per_layer_input", int, 0)
         return entries | {
             "head_dim": size,
             "global_head_dim": config["head_dim"],
@@ -96,7 +98,9 @@ class Gemma4(Gemma3):
             "num_global_key_value_heads": by_type.get(FULL),
             "attention_k_eq_v": True,  # Wherever a layer has no `v`.
             "num_kv_shared_layers": keys.get("attention.shared_kv_layers", int),
-            "hidden_size_per_layer_input": keys.get("embedding_length_per_layer_input", int, 0),
+            "hidden_size_per_layer_input": per_layer_size,
+            # The file does not say. Of the published models, those with no inputs for each layer do so.
+            "use_bidirectional_attention": None if per_layer_size else "vision",
         }
 
     def read_rope(self, config: Config) -> Rope:

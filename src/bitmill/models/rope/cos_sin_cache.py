@@ -37,6 +37,12 @@ class CosSinCache:
                 self._filled = stop
             return self._table
 
+    def on_axes(self, positions: NDArray[np.int64]) -> Floats:
+        """Returns a row of the table for each [time, height, width]. Each pair takes the position on its own axis."""
+        axes = [axis for rope in self._ropes for axis in 2 * (rope.axes or (0,) * len(rope.frequencies))]
+        table = self.up_to(int(positions.max()) + 1)
+        return np.ascontiguousarray(np.take_along_axis(table, positions[:, np.array(axes, int)], axis=0))
+
 
 def _rows(rope: Rope, first: int, stop: int) -> NDArray[np.float64]:
     rotations = np.outer(np.arange(first, stop) - rope.delay, np.array(rope.frequencies) / math.tau)

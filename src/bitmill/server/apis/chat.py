@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from bitmill.base.image_input import ImageInput
 from bitmill.engine.request import TokenOutput
 from bitmill.engine.results import Completion
 from bitmill.server.apis import common
@@ -16,9 +17,9 @@ from bitmill.server.apis.common import (
     TextPart,
     TokenLimit,
     TopLogprobs,
-    texts_of,
 )
 from bitmill.server.apis.handler import Job
+from bitmill.server.apis.images import ImagePart, content_of
 from bitmill.server.errors import Json
 from bitmill.server.validation import Unsupported, UnsupportedList, refuse, validated
 from bitmill.text.tools.call_stream import CallPart, arguments_of
@@ -29,11 +30,22 @@ class _ToolCall(Struct):
     type: Literal["function"] | None = None
 
 
+class _ImageUrl(Struct):
+    url: str
+
+
+class _Image(ImagePart, tag="image_url"):
+    image_url: _ImageUrl | str
+
+    def image(self, place: str) -> ImageInput:
+        return ImageInput.from_url(place, self.image_url if isinstance(self.image_url, str) else self.image_url.url)
+
+
 class _Message(Struct):
     """The chat template also gets any other keys that a message has."""
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart | RefusalPart] | None = None
+    content: str | list[TextPart | RefusalPart | _Image] | None = None
     tool_calls: list[_ToolCall] | None = None
     audio: Unsupported = None
     function_call: Unsupported = None
@@ -68,8 +80,8 @@ class ChatCompletions(ChoicesHandler):
 
     def read(self, request: _Request, fields: Json) -> Job:
         messages = [
-            given | {"content": "\n".join(texts_of(message.content))}
-            for message, given in zip(request.messages, fields["messages"], strict=True)
+            given | {"content": content_of(message.content, f"messages[{index}].content")}
+            for index, (message, given) in enumerate(zip(request.messages, fields["messages"], strict=True))
         ]
         max_tokens = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
         params = {

@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct, field
 
 from bitmill.engine.request import TokenOutput
-from bitmill.engine.request_factory import checked_ids
+from bitmill.engine.request_factory import checked_ids, encode_chat
 from bitmill.server.apis import common
 from bitmill.server.apis.common import GenerationRequest, Stops, TokenLimit
 from bitmill.server.apis.handler import ApiHandler, GenerationHandler, Job
@@ -103,7 +103,7 @@ class Tokenize(ApiHandler):
         tokenizer = model.processor.tokenizer
         if given.messages is not None:
             tools = Tools.checked(given.tools, None, True)
-            ids, _ = model.processor.template.prompt(given.messages, MAX_CHARACTERS, tools, given.chat_template_kwargs)
+            ids = encode_chat(model, given.messages, MAX_CHARACTERS, tools, given.chat_template_kwargs).ids
         elif given.prompt is not None:
             ids = tokenizer.encode(given.prompt, add_start=given.add_special_tokens)
         else:

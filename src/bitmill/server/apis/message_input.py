@@ -5,8 +5,10 @@ from typing import Annotated, Literal
 
 from msgspec import Meta, Struct, field
 
+from bitmill.base.image_input import ImageInput
 from bitmill.server.apis.common import GenerationRequest, ResponseFormat, Stops, TextPart, texts_of
 from bitmill.server.apis.handler import Job
+from bitmill.server.apis.images import ImagePart, content_of, joined
 from bitmill.server.errors import Json
 from bitmill.server.validation import refuse
 
@@ -26,9 +28,23 @@ class _ResultReference(Struct, tag="tool_reference"):
     text: str = field(name="tool_name")
 
 
+class _ImageSource(Struct):
+    type: str
+    data: str = ""
+
+
+class _Image(ImagePart, tag="image"):
+    source: _ImageSource
+
+    def image(self, place: str) -> ImageInput:
+        if self.source.type != "base64":
+            raise ValueError(f"{place} must have a source of type base64. bitmill fetches no URL and keeps no files.")
+        return ImageInput.from_base64(place, self.source.data)
+
+
 class _ToolResult(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextPart | _ResultReference] | None = None
+    content: str | list[TextPart | _Image | _ResultReference] | None = None
     is_error: bool | None = None
 
 
@@ -67,7 +83,7 @@ class _Message(Struct, tag_field="role", kw_only=True):
 
 
 class _UserMessage(_Message, tag="user"):
-    content: str | list[TextPart | _ToolResult]
+    content: str | list[TextPart | _Image | _ToolResult]
 
 
 class _AssistantMessage(_Message, tag="assistant"):
@@ -113,7 +129,8 @@ class MessagesRequest(TokenCountRequest, kw_only=True):  # type: ignore[call-arg
 
 def job_of(request: TokenCountRequest) -> Job:
     system = "\n\n".join(filter(None, map(_without_billing, texts_of(request.system))))
-    if not (turns := [each for message in _uncleared(request.messages) for each in _messages(message)]):
+    shown = _uncleared(request.messages)
+    if not (turns := [each for index, message in shown for each in _messages(message, f"messages[{index}].content")]):
         refuse("messages", "must hold at least one message.")
     messages = [{"role": "system", "content": system}, *turns] if system else turns
     output = request.output_config
@@ -128,48 +145,49 @@ def _without_billing(text: str) -> str:
     return text.partition("\n")[2].lstrip() if text.startswith(_BILLING) else text
 
 
-def _uncleared(messages: list[_AnyMessage]) -> list[_AnyMessage]:
-    """A system message may ask to be shown only until the user's next one."""
+def _uncleared(messages: list[_AnyMessage]) -> list[tuple[int, _AnyMessage]]:
+    """Each with its index. A system message may ask to be shown only until the user's next one."""
     last = max((index for index, each in enumerate(messages) if isinstance(each, _UserMessage)), default=0)
-    return [each for index, each in enumerate(messages) if each.clear_at != "next_user_message" or index >= last]
+    return [
+        (index, each) for index, each in enumerate(messages) if each.clear_at != "next_user_message" or index >= last
+    ]
 
 
-def _messages(message: _AnyMessage) -> Iterator[Json]:
+def _messages(message: _AnyMessage, place: str) -> Iterator[Json]:
     """Yields the message in OpenAI's form. Results of tools are messages of their own there, and come first."""
     role = message.__struct_config__.tag
     if isinstance(message.content, str):
         yield {"role": role, "content": message.content}
         return
-    texts = []
     own: Json = {}
-    for block in message.content:
+    for index, block in enumerate(message.content):
         match block:
-            case TextPart():
-                texts.append(block.text)
             case _Thinking():
                 own["reasoning_content"] = own.get("reasoning_content", "") + block.thinking
             case _ToolUse():
                 function = {"name": block.name, "arguments": block.input}
                 own.setdefault("tool_calls", []).append({"id": block.id, "function": function})
             case _ToolResult():
-                text = ("Error: " if block.is_error else "") + "\n".join(texts_of(block.content))
-                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": text}
-    if texts or own:
-        yield {"role": role, "content": "\n".join(texts)} | own
+                content = content_of(block.content, f"{place}[{index}].content")
+                if block.is_error:
+                    content = f"Error: {content}" if isinstance(content, str) else joined("Error:", content)
+                yield {"role": "tool", "tool_call_id": block.tool_use_id, "content": content}
+    if own or any(isinstance(block, TextPart | _Image) for block in message.content):
+        yield {"role": role, "content": content_of(message.content, place)} | own
 
 
 def _joined(messages: list[Json]) -> list[Json]:
     """The user's turns in a row are one turn, and so are the assistant's."""
-    joined: list[Json] = []
+    turns: list[Json] = []
     for message in messages:
-        if joined and message["role"] == joined[-1]["role"] in ("user", "assistant"):
-            last = joined.pop()
+        if turns and message["role"] == turns[-1]["role"] in ("user", "assistant"):
+            last = turns.pop()
             calls = last.get("tool_calls", []) + message.get("tool_calls", [])
             names = [name for name in ("content", "reasoning_content") if name in last or name in message]
-            texts = {name: "\n".join(filter(None, [last.get(name), message.get(name)])) for name in names}
+            texts = {name: joined(last.get(name, ""), message.get(name, "")) for name in names}
             message = last | texts | ({"tool_calls": calls} if calls else {})
-        joined.append(message)
-    return joined
+        turns.append(message)
+    return turns
 
 
 def _offered(request: TokenCountRequest) -> list[_Tool]:

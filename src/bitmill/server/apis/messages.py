@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from bitmill.engine.request import TokenOutput
-from bitmill.engine.request_factory import tools_of
+from bitmill.engine.request_factory import encode_chat, tools_of
 from bitmill.server.apis import common
 from bitmill.server.apis.handler import ApiHandler, GenerationHandler, Job
 from bitmill.server.apis.message_input import MessagesRequest, TokenCountRequest, job_of
@@ -117,13 +117,13 @@ class TokenCount(ApiHandler):
 
     def __init__(self, fields: Json, claim: Claim, api_key: str) -> None:
         request = self.validate(fields)
-        template = claim.language_model(request.model)[1].processor.template
+        _, model = claim.language_model(request.model)
         job = job_of(request)
         params = SamplingParams(**job.params)
         chat: Any = job.prompts[0]
-        if not template.source:
+        if not model.processor.template.source:
             raise ValueError("This model has no chat template, so it takes no messages. Use /v1/completions.")
-        self._count = len(template.prompt(chat, MAX_CHARACTERS, tools_of(params), params.template_args)[0])
+        self._count = len(encode_chat(model, chat, MAX_CHARACTERS, tools_of(params), params.template_args).ids)
 
     def whole(self) -> Json:
         return {"input_tokens": self._count}

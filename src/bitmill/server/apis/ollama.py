@@ -14,7 +14,7 @@ from bitmill.engine.request import TokenOutput
 from bitmill.server import limits
 from bitmill.server.apis import common
 from bitmill.server.apis.handler import GenerationHandler, Job
-from bitmill.server.apis.ollama_input import ChatRequest, GenerateRequest, context_of, unknown_options
+from bitmill.server.apis.ollama_input import ChatRequest, GenerateRequest, context_of, unknown_options, without_images
 from bitmill.server.apis.pooling import PoolingHandler
 from bitmill.server.errors import ApiError, Json
 from bitmill.server.registry import Claim
@@ -106,7 +106,8 @@ class OllamaChat(_Generation):
 
     def read(self, request: ChatRequest, fields: Json) -> Job:
         params = {"tools": without_nulls(request.tools), "template_args": self._thinking_args(request)}
-        return Job([[message.in_openai_form() for message in request.messages]], request.params() | params)
+        chat = [message.in_openai_form(f"messages[{index}]") for index, message in enumerate(request.messages)]
+        return Job([chat], request.params() | params)
 
     def _said(self, text: str, others: Json) -> Json:
         return {"message": {"role": "assistant", "content": text} | others}
@@ -114,16 +115,17 @@ class OllamaChat(_Generation):
 
 class OllamaGenerate(_Generation):
     request_type = GenerateRequest
-    prompt_fields = ("prompt", "suffix")
+    prompt_fields = ("prompt", "suffix", "images")
 
     def read(self, request: GenerateRequest, fields: Json) -> Job:
         self._chat: list[Json] = []
         if request.raw or request.suffix or not self.model.processor.template.source:
-            for name in filter(fields.get, ("system", "context", "think")):
+            for name in filter(fields.get, ("system", "context", "think", "images")):
                 refuse(name, "needs the model's chat template, which this request does not go through.")
             return Job([request.prompt], request.params() | {"raw": True, "suffix": request.suffix or None})
-        self._chat = request.chat()
-        return Job([self._chat], request.params() | {"template_args": self._thinking_args(request)})
+        chat = request.chat()
+        self._chat = list(map(without_images, chat))
+        return Job([chat], request.params() | {"template_args": self._thinking_args(request)})
 
     @property
     def kept(self) -> object:

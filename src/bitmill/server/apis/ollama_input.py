@@ -9,8 +9,9 @@ from msgspec import Meta, Struct, field
 
 from bitmill.server.apis import common
 from bitmill.server.apis.common import GenerationRequest, TopLogprobs
+from bitmill.server.apis.images import with_listed_images
 from bitmill.server.errors import Json
-from bitmill.server.validation import Unsupported, UnsupportedList, refuse, refuse_unsupported, validated
+from bitmill.server.validation import Unsupported, refuse, refuse_unsupported, validated
 
 # They are about Ollama's own use of the machine. bitmill always has the model's whole context.
 _HARMLESS_OPTIONS = """
@@ -75,12 +76,12 @@ class _Message(Struct):
     role: str
     content: str | None = None
     thinking: str | None = None
-    images: UnsupportedList = None
+    images: list[str] | None = None
     tool_calls: list[_Call] | None = None
     tool_name: str | None = None
     tool_call_id: str | None = None
 
-    def in_openai_form(self) -> Json:
+    def in_openai_form(self, place: str) -> Json:
         calls = [
             {"function": {"name": call.function.name, "arguments": call.function.arguments or {}}}
             | ({"id": call.id} if call.id else {})
@@ -88,7 +89,8 @@ class _Message(Struct):
         ]
         others = {"reasoning_content": self.thinking, "tool_calls": calls}
         others |= {"name": self.tool_name, "tool_call_id": self.tool_call_id}
-        message = {"role": self.role.lower(), "content": self.content or ""}
+        content = with_listed_images(self.content or "", self.images, f"{place}.images")
+        message = {"role": self.role.lower(), "content": content}
         return message | {key: value for key, value in others.items() if value}
 
 
@@ -99,6 +101,7 @@ class ChatRequest(OllamaRequest, kw_only=True):  # type: ignore[call-arg]
 
 class GenerateRequest(OllamaRequest, kw_only=True):  # type: ignore[call-arg]
     prompt: str = ""
+    images: list[str] = field(default_factory=list)
     suffix: str = ""
     system: str = ""
     template: Literal[""] | Unsupported = None
@@ -110,14 +113,21 @@ class GenerateRequest(OllamaRequest, kw_only=True):  # type: ignore[call-arg]
             earlier = validated(json.loads(bytes(self.context) or "[]"), list[_Message], "context")
         except (ValueError, RecursionError):
             refuse("context", "must be one that this server gave.")
-        turns = [each.in_openai_form() for each in earlier if not (self.system and each.role == "system")]
+        turns = [each.in_openai_form("context") for each in earlier if not (self.system and each.role == "system")]
         system = [{"role": "system", "content": self.system}] if self.system else []
-        return [*system, *turns, {"role": "user", "content": self.prompt}]
+        return [*system, *turns, {"role": "user", "content": with_listed_images(self.prompt, self.images, "images")}]
 
 
 def context_of(chat: list[Json]) -> list[int]:
     """Ollama's clients take `context` for an encoding of the chat, and send it back. Ours is its JSON's bytes."""
     return list(json.dumps(chat).encode())
+
+
+def without_images(message: Json) -> Json:
+    """As in Ollama, a `context` holds no images."""
+    content = message["content"]
+    texts = [content] if isinstance(content, str) else [part["text"] for part in content if "text" in part]
+    return message | {"content": "\n".join(texts)}
 
 
 def unknown_options(fields: Json) -> set[str]:

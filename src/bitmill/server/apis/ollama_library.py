@@ -13,7 +13,7 @@ from msgspec import Struct
 from bitmill.base import housekeeping
 from bitmill.checkpoints import opening
 from bitmill.checkpoints.description import Description
-from bitmill.checkpoints.store.hub import locate, snapshots
+from bitmill.checkpoints.store.hub import locate, snapshots, tower_files
 from bitmill.checkpoints.store.hub.names import HubName
 from bitmill.checkpoints.store.hub.sizes import Planned
 from bitmill.server.apis.handler import ApiHandler
@@ -134,7 +134,8 @@ class Pulls:
 
             def download() -> None:
                 try:
-                    done.set_result(locate(address, None, opening.vet, planned.append))
+                    tower_files.complete(path := locate(address, None, opening.vet, planned.append))
+                    done.set_result(path)
                 except Exception as error:
                     done.set_exception(error)
 
@@ -155,7 +156,7 @@ def _heading(name: str, own: Description) -> Json:
 
 def _about(own: Description) -> Json:
     has = {"completion": own.writes, "embedding": own.task == "embed", "rerank": own.task == "rank"}
-    has |= {"tools": own.task == "chat", "thinking": own.thinks, "insert": own.fills_in}
+    has |= {"tools": own.task == "chat", "thinking": own.thinks, "insert": own.fills_in, "vision": own.sees}
     return {"capabilities": [name for name in has if has[name]], "modified_at": timestamp(own.modified)}
 
 

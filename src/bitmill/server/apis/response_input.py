@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from msgspec import Meta, Struct, field
 
+from bitmill.base.image_input import ImageInput
 from bitmill.server.apis.common import (
     AllowedTools,
     GenerationRequest,
@@ -15,6 +16,7 @@ from bitmill.server.apis.common import (
     TopLogprobs,
     texts_of,
 )
+from bitmill.server.apis.images import ImagePart, content_of, joined
 from bitmill.server.errors import Json
 from bitmill.server.validation import Unsupported, refuse, validated
 
@@ -34,7 +36,15 @@ class _ReasoningText(Struct):
     text: str
 
 
-_Content = str | list[_InputText | _OutputText | TextPart | RefusalPart] | None
+class _InputImage(ImagePart, tag="input_image"):
+    image_url: str = ""
+    file_id: Unsupported = None
+
+    def image(self, place: str) -> ImageInput:
+        return ImageInput.from_url(place, self.image_url)
+
+
+_Content = str | list[_InputText | _OutputText | _InputImage | TextPart | RefusalPart] | None
 
 
 class _MessageItem(Struct, tag="message"):
@@ -139,17 +149,19 @@ def with_item_types(fields: Json) -> Json:
 
 def messages_of(request: ResponsesRequest) -> list[Json]:
     messages: list[Json] = [{"role": "system", "content": request.instructions}] if request.instructions else []
-    for item in [_MessageItem("user", request.input)] if isinstance(request.input, str) else request.input:
-        _add(messages, item)
+    items = [_MessageItem("user", request.input)] if isinstance(request.input, str) else request.input
+    for index, item in enumerate(items):
+        _add(messages, item, f"input[{index}]")
     if not messages:
         refuse("input", "must hold at least one message.")
     return messages
 
 
-def _add(messages: list[Json], item: _Item) -> None:
+def _add(messages: list[Json], item: _Item, place: str) -> None:
     match item:
         case _CallOutput():
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": "\n".join(texts_of(item.output))})
+            output = content_of(item.output, f"{place}.output")
+            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": output})
         case _FunctionCall() | _CustomCall():
             arguments = item.arguments if isinstance(item, _FunctionCall) else {"input": item.input}
             function = {"name": _full_name(item.namespace, item.name), "arguments": arguments}
@@ -160,9 +172,9 @@ def _add(messages: list[Json], item: _Item) -> None:
                 turn["reasoning_content"] = "\n".join(filter(None, [turn.get("reasoning_content"), *texts]))
         case _MessageItem(role="assistant"):
             turn = _turn(messages)
-            turn["content"] = "\n".join(filter(None, [turn["content"], "\n".join(texts_of(item.content))]))
+            turn["content"] = joined(turn["content"], content_of(item.content, f"{place}.content"))
         case _MessageItem():
-            messages.append({"role": item.role, "content": "\n".join(texts_of(item.content))})
+            messages.append({"role": item.role, "content": content_of(item.content, f"{place}.content")})
 
 
 def _turn(messages: list[Json]) -> Json:

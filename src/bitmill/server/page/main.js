@@ -1,5 +1,6 @@
 // The chat that is open, and all that can be done with it.
 
+import { Attachments } from "./images.js";
 import { AnswerView, element, userView } from "./messages.js";
 import * as server from "./server.js";
 import * as storage from "./storage.js";
@@ -14,6 +15,7 @@ let models = [];
 let running = null; // The controller of the answer that is being written.
 let follows = true; // Whether the view keeps to the end. It does not while the user reads further up.
 let nextCheck;
+const attachments = new Attachments($("attachments"), notify);
 
 // Models and the connection
 
@@ -50,7 +52,7 @@ function askForKey() {
 function showChat() {
   const views = chat.messages.map((message, index) =>
     message.role === "user"
-      ? userView(message, (text) => send(text, index))
+      ? userView(message, (text) => send(text, message.images, index))
       : new AnswerView(message, retry, keepToEnd).view,
   );
   $("messages").replaceChildren(...views);
@@ -58,13 +60,22 @@ function showChat() {
   const wanted = [chat.model, storage.settings().model, models[0]?.name];
   $("model").value = wanted.find((name) => models.some((model) => model.name === name));
   $("model").hidden = $("send").disabled = !models.length;
+  showAttach();
   showChats();
   keepToEnd();
 }
 
+function can(model, capability) {
+  return models.find(({ name }) => name === model)?.capabilities.includes(capability);
+}
+
+function showAttach() {
+  $("attach").hidden = !can($("model").value, "vision");
+}
+
 function showChats() {
   const items = storage.chats().map((each) => {
-    const title = each.messages[0].content.slice(0, 80);
+    const title = each.messages[0].content.slice(0, 80) || "An image";
     const opener = element("button", { className: "title", onclick: () => open(storage.chat(each.id)) }, title);
     const remover = element("button", { className: "delete", ariaLabel: `Delete: ${title}` }, "×");
     remover.onclick = () => confirm(`Delete this chat?\n\n${title}`) && remove(each.id);
@@ -125,9 +136,9 @@ function save(changed) {
   showChats();
 }
 
-function send(text, place = chat.messages.length) {
+function send(text, images, place = chat.messages.length) {
   if (running) return;
-  chat.messages.splice(place, Infinity, { role: "user", content: text });
+  chat.messages.splice(place, Infinity, { role: "user", content: text, images });
   answer();
 }
 
@@ -137,12 +148,17 @@ function retry() {
   answer();
 }
 
+function contentOf({ content, images }) {
+  if (!images?.length) return content;
+  return [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: content }];
+}
+
 function requestBody() {
   const settings = storage.settings();
   const system = settings.system ? [{ role: "system", content: settings.system }] : [];
-  const turns = chat.messages.map(({ role, content }) => ({ role, content }));
+  const turns = chat.messages.map((message) => ({ role: message.role, content: contentOf(message) }));
   const numbers = NUMBERS.filter((name) => settings[name]).map((name) => [name, Number(settings[name])]);
-  const canThink = models.find(({ name }) => name === chat.model)?.capabilities.includes("thinking");
+  const canThink = can(chat.model, "thinking");
   const thinks = settings.think === "on";
   const thinking = canThink && settings.think ? { chat_template_kwargs: { enable_thinking: thinks, thinking: thinks } } : {};
   return { model: chat.model, messages: [...system, ...turns], ...Object.fromEntries(numbers), ...thinking };
@@ -187,12 +203,18 @@ function take({ choices: [choice], prompt_progress: progress, timings }, message
   }
 }
 
+function takeFiles(event, { files }) {
+  if (!files.length) return;
+  event.preventDefault();
+  attachments.add([...files]);
+}
+
 // Events
 
 $("composer").onsubmit = (event) => {
   event.preventDefault();
-  if (running || !models.length || !$("prompt").value.trim()) return;
-  send($("prompt").value);
+  if (running || !models.length || !($("prompt").value.trim() || attachments.urls.length)) return;
+  send($("prompt").value, attachments.take());
   $("prompt").value = "";
   fitPrompt();
 };
@@ -206,7 +228,16 @@ $("prompt").onkeydown = (event) => {
 };
 $("stop").onclick = () => running?.abort();
 $("scroller").onscroll = ({ target }) => (follows = target.scrollHeight - target.scrollTop - target.clientHeight < 60);
-$("model").onchange = () => storage.change({ model: (chat.model = $("model").value) });
+$("model").onchange = () => {
+  storage.change({ model: (chat.model = $("model").value) });
+  showAttach();
+};
+$("attach").onclick = () => $("image-files").click();
+$("image-files").onchange = ({ target }) => attachments.add([...target.files]).then(() => (target.value = ""));
+addEventListener("dragover", (event) => event.dataTransfer.types.includes("Files") && event.preventDefault());
+addEventListener("drop", (event) => takeFiles(event, event.dataTransfer));
+// An office program copies a text together with a picture of it, and the text is what is meant.
+addEventListener("paste", (event) => event.clipboardData.types.includes("text/rtf") || takeFiles(event, event.clipboardData));
 $("new-chat").onclick = () => open(storage.newChat());
 $("menu").onclick = () => showSidebar(true);
 $("shade").onclick = () => showSidebar(false);

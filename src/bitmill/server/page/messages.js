@@ -22,6 +22,7 @@ export function userView(message, onEdit) {
     text.hidden = footer.hidden = isShown;
   };
   text.textContent = editor.defaultValue = message.content;
+  text.prepend(...(message.images ?? []).map((src) => element("img", { src, alt: "An image that was sent" })));
   footer.querySelector("[data-action=edit]").onclick = () => {
     showEditor(true);
     editor.focus();
@@ -29,7 +30,7 @@ export function userView(message, onEdit) {
   form.onreset = () => showEditor(false);
   form.onsubmit = (event) => {
     event.preventDefault();
-    if (editor.value.trim()) onEdit(editor.value);
+    if (editor.value.trim() || message.images?.length) onEdit(editor.value);
   };
   return view;
 }

@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from bitmill.base.config import Config
 from bitmill.text.output_parser import OutputFormat
 from bitmill.text.reasoning_parser import reasoning_parser_for
-from bitmill.text.templates import efforts, harmony, sandbox, system_messages, tool_prompts
+from bitmill.text.templates import efforts, harmony, image_parts, sandbox, system_messages, tool_prompts
+from bitmill.text.templates.image_parts import ImageTexts
 from bitmill.text.templates.messages import Message, Messages, SpecialTokenEscaper, plain_data, plain_messages
 from bitmill.text.templates.tool_prompts import TemplateCapabilities
 from bitmill.text.tokenizers.tokenizer import Tokenizer, named_tokens
@@ -51,14 +52,20 @@ class ChatTemplate:
         return OutputFormat(reasoning_parser_for(self.source), tool_parser or HERMES)
 
     def prompt(
-        self, messages: Messages, context: int, tools: Tools | None = None, arguments: Mapping[str, Any] | None = None
+        self,
+        messages: Messages,
+        context: int,
+        tools: Tools | None = None,
+        arguments: Mapping[str, Any] | None = None,
+        images: ImageTexts | None = None,
     ) -> tuple[list[int], GenerationPrompt]:
-        """`arguments` are further variables for the template."""
+        """`arguments` are further variables for the template. `images` are for the marks of `without_images`."""
         if not isinstance(arguments, Mapping | None) or any(name in (arguments or ()) for name in _OURS):
             raise ValueError(f"template_args must be a dict, without {', '.join(_OURS)}.")
         plain = self._as_expected(self._after_opening(plain_messages(messages, context)))
         given = [plain, tools and tools.definitions, plain_data(arguments or {})]
-        (chat, definitions, variables), unescaped = self._escaper.escape(given)
+        escaper = SpecialTokenEscaper([*self._tokenizer.specials, images.marker]) if images else self._escaper
+        (chat, definitions, variables), unescaped = escaper.escape(given)
         if tools or any(each["role"] == "tool" or "tool_calls" in each for each in plain):
             chat = tool_prompts.as_the_template_takes(
                 chat, definitions, self._capabilities, self.output_format.tool_parser
@@ -75,7 +82,9 @@ class ChatTemplate:
             return ""
 
         try:
-            text = self._text(system_messages.all_shown(chat, unless_refused), variables, continues=continues)
+            chat = system_messages.all_shown(chat, unless_refused)
+            text_of = functools.partial(self._text, variables=variables, continues=continues)
+            text = _with_images(chat, images, text_of) if images else text_of(chat)
         except sandbox.TemplateRefusal as refusal:
             raise ValueError(f"The model's chat template refuses these messages: {unescaped(str(refusal))}") from None
         except sandbox.TemplateFailure as failure:
@@ -176,8 +185,38 @@ class ChatTemplate:
                 start = token.end()
         return [*parts, text[start:]]
 
+    @functools.cached_property
+    def _takes_only_parts(self) -> bool:
+        """Some templates that know images loop over a message's content, and so would drop a plain string."""
+        chat = [{"role": "user", "content": _ANSWER}]
+
+        def shows(messages: list[Message]) -> bool:
+            with contextlib.suppress(sandbox.TemplateRefusal, sandbox.TemplateFailure):
+                return _ANSWER in self._run_template(messages, {}, True)
+            return False
+
+        is_suspect = "image" in self.source and "string" not in self.source
+        return is_suspect and not shows(chat) and shows(image_parts.as_parts(chat, even_without_images=True))
+
     def _render(self, messages: list[Message], variables: dict[str, Any], *, add_generation_prompt: bool) -> str:
+        if self._takes_only_parts:
+            messages = image_parts.as_parts(messages, even_without_images=True)
+        return self._run_template(messages, variables, add_generation_prompt)
+
+    def _run_template(self, messages: list[Message], variables: dict[str, Any], add_generation_prompt: bool) -> str:
         tokens = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"), "") | named_tokens(self._settings)
         chat = {"messages": messages, "add_generation_prompt": add_generation_prompt, "tools": None, "documents": None}
         source = self._source_for_tools if variables.get("tools") else self.source
         return sandbox.render(source, tokens | chat | variables)
+
+
+def _with_images(chat: list[Message], images: ImageTexts, text_of: Callable[[list[Message]], str]) -> str:
+    """The template writes each image's marker if it can. Otherwise the marker goes into the message's text."""
+    pieces: list[str] = []
+    with contextlib.suppress(sandbox.TemplateRefusal, sandbox.TemplateError):
+        pieces = text_of(image_parts.as_parts(chat)).split(images.marker)
+    if len(pieces) != len(images.replacements) + 1:
+        pieces = text_of(image_parts.as_text(chat, images.in_text)).split(images.marker)
+    if len(pieces) != len(images.replacements) + 1:
+        raise sandbox.TemplateRefusal("it does not show each of their images once.")
+    return "".join(piece + image for piece, image in zip(pieces, [*images.replacements, ""], strict=True))

@@ -36,7 +36,7 @@ def plain_messages(prompt: Any, context: int) -> list[dict[str, Any]]:
             raise TypeError(_WRONG_PROMPT)
         message = {key: value for key, value in given.items() if value is not None}
         if isinstance(message.get("content"), list):
-            message["content"] = "\n".join(map(_text_of, message["content"]))
+            message["content"] = "\n".join(map(text_of, message["content"]))
         if reasonings := [message[key] for key in _REASONING_KEYS if key in message]:
             message = {"thinking": reasonings[0], **message, "reasoning_content": reasonings[0]}
         messages.append(message)
@@ -56,10 +56,12 @@ def _is_message(message: Any) -> bool:
     )
 
 
-def _text_of(part: Any) -> str:
-    kind = part.get("type") if isinstance(part, dict) else type(part).__name__
+def text_of(part: Any) -> str:
+    kind = part.get("type") if isinstance(part, Mapping) else type(part).__name__
     if kind not in ("text", "refusal") or not isinstance(part.get(kind), str):
-        raise ValueError(f"A message has a part of type {kind!r:.100}, and bitmill reads only text. Leave it out.")
+        raise ValueError(
+            f"A message has a part of type {kind!r:.100}, and bitmill reads only text and images. Leave it out."
+        )
     return str(part[kind])
 
 

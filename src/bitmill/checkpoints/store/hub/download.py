@@ -1,15 +1,16 @@
 """Fetches the files that a name means, the small ones first."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from http import HTTPStatus
 from pathlib import Path
 
 from bitmill.base.config import Config
 from bitmill.base.errors import FormatError
-from bitmill.base.model_files import ADAPTER_WEIGHTS, ModelFile
-from bitmill.checkpoints.gguf.file import part_names
-from bitmill.checkpoints.gguf.file_names import gguf_type
+from bitmill.base.model_files import ADAPTER_WEIGHTS, IMAGE_PROCESSOR_FILES, ModelFile
+from bitmill.checkpoints.gguf.file import part_names, whole_models
+from bitmill.checkpoints.gguf.file_names import gguf_type, projector_for
 from bitmill.checkpoints.gguf.header import MAX_HEADER_BYTES, keys_of
 from bitmill.checkpoints.safetensors.file import INDEX, PYTORCH, WHOLE, shard_names
 from bitmill.checkpoints.safetensors.quantization_config import read_quantization
@@ -17,6 +18,7 @@ from bitmill.checkpoints.store.hub import snapshots
 from bitmill.checkpoints.store.hub.names import HubName
 from bitmill.checkpoints.store.hub.sizes import Planned
 from bitmill.checkpoints.stored.tensors import MANIFEST
+from bitmill.models import TOWERS
 from bitmill.text.tokenizers import ranks
 
 Vet = Callable[[Config], object]
@@ -40,11 +42,23 @@ def download(
     name: HubName, commit: str | None, vet: Vet, announce: Announce = lambda planned: None, *, as_adapter: bool = False
 ) -> Path:
     """`commit` is that of a download to finish."""
+    with _explaining(name, commit):
+        started = _Download(name, commit, announce)
+        return started.fetch_adapter() if as_adapter else started.fetch_model(vet)
+
+
+def download_for_tower(name: HubName, announce: Announce) -> None:
+    """`name` has a commit, and a GGUF model's file."""
+    with _explaining(name, name.revision):
+        _Download(name, name.revision, announce).fetch_for_tower()
+
+
+@contextmanager
+def _explaining(name: HubName, commit: str | None) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
-        started = _Download(name, commit, announce)
-        return started.fetch_adapter() if as_adapter else started.fetch_model(vet)
+        yield
     except errors.GatedRepoError:
         raise PermissionError(
             f"{name.repository} is gated. Accept its terms on its Hugging Face page, then run `hf auth login`."
@@ -101,6 +115,8 @@ class _Download:
         type = None
         if ModelFile.CONFIG in files and MANIFEST not in files:
             vet(config := Config.read(self._fetch(ModelFile.CONFIG)))
+            if config.entries.get("model_type") in TOWERS:
+                self._fetch_processor_settings()
             type = config.entries.get("dtype") or config.entries.get("torch_dtype") or "bfloat16"
         if settings and read_quantization(settings[0].parent).keys() & {"quant_method", "bits"}:
             type = None
@@ -117,6 +133,20 @@ class _Download:
         self._fetch(ModelFile.ADAPTER_CONFIG)
         self._fetch_all([each for each in ADAPTER_WEIGHTS if each in self._files][:1])
         return self._snapshot / name.folder
+
+    def fetch_for_tower(self) -> None:
+        file = (self._name.file or "").removeprefix(self._name.folder)
+        if not file.lower().endswith(".gguf"):
+            self._fetch(ModelFile.CONFIG)
+            self._fetch_processor_settings()
+            return
+        ggufs = [each for each in self._files if each.lower().endswith(".gguf")]
+        if projector := projector_for(file, ggufs, whole_models(ggufs)):
+            self._fetch_weights([projector], self._name.folder + projector, None)
+
+    def _fetch_processor_settings(self) -> None:
+        self._fetch_all(each for each in IMAGE_PROCESSOR_FILES if each in self._files)
+        self._record_absent([*IMAGE_PROCESSOR_FILES])
 
     def _shards(self) -> list[str]:
         shards = shard_names(self._files, lambda: self._fetch(INDEX))

@@ -80,6 +80,12 @@ def holds(name: HubName, revision: str | None, file: str) -> bool:
     return (_snapshot(repository_folder(name), revision or "main") / name.folder / file).is_file()
 
 
+def is_settled(name: HubName, file: str) -> bool:
+    """Whether a file has been downloaded, or is known not to exist."""
+    snapshot = _snapshot(repository_folder(name), name.revision or "main")
+    return any((folder / name.folder / file).exists() for folder in (snapshot, _absent(snapshot)))
+
+
 def require_room(what: str, nbytes: int) -> None:
     nearest = next(folder for folder in (cache(), *cache().resolve().parents) if folder.exists())
     if nbytes > (free := shutil.disk_usage(nearest).free):

@@ -1,0 +1,1 @@
+"""Finds a model's vision tower, and reads it from any format."""
