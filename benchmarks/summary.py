@@ -139,6 +139,9 @@ TABLES = {
             *("Model", "GB", "memory_gb", "Peak GB, first start and later", "Experts found in memory"),
             *("Tokens/s", "In memory", "Bare read, ms", "Over the larger time"),
         ),
+        "images": lambda: selection(
+            "images", "File", "Photo", "Prompt's tokens, ours and theirs", "Seconds", "llama.cpp", "Speed-up"
+        ),
         "cores": cores,
         "genai": lambda: selection("onnx model", "Model", "Decode speed-up", "Prefill speed-up", "Resident MB"),
         "compiled": lambda: selection("compiled", "Model", "Session, seconds", "Peak MB", "Decode speed-up"),

@@ -16,6 +16,7 @@ from serving import serving
 from starlette.testclient import TestClient
 from support import error
 from tiny_model import write_model
+from towers import picture, write_seeing_model
 from typer.testing import CliRunner
 
 import bitmill
@@ -69,6 +70,16 @@ def test_the_quantizing_page(tmp_path, monkeypatch, one_thread):
 def test_the_answers_page(tmp_path):
     names = manual.run(*manual.examples("docs/answers.md", model=write_model(tmp_path)))
     assert names["verdict"] in ("Yes", "No") and names["call"].arguments["city"] in ("Oslo", "Rome")
+
+
+def test_the_images_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    picture(90, 60).save("photo.jpg")
+    folder = write_seeing_model(tmp_path / "seeing")
+    assert manual.run(*manual.examples("docs/images.md", model=folder))["model"].loaded.vision.nbytes
+    (command,) = manual.examples("docs/images.md", "sh")
+    words = shlex.split(re.sub(r"[\w-]+/[\w.-]+", "seeing", command))[1:]
+    assert CliRunner().invoke(app, [*words, "--no-stdin", "--max-tokens", "3"], catch_exceptions=False).exit_code == 0
 
 
 def test_the_serving_page(tmp_path):

@@ -5,12 +5,14 @@ import shutil
 import threading
 
 import pytest
+import towers
 from library import use_library
 from playwright.sync_api import expect, sync_playwright
 from scripting import script
 from serving import hosted, serving, wait_for
 from tool_calls import END, FAMILIES, family
 
+import bitmill
 from bitmill.server import create_app
 
 CODE = 'print("<b>mill</b>")\n'
@@ -154,3 +156,38 @@ def test_the_key_an_empty_library_and_a_lost_connection(page, tmp_path, monkeypa
         expect(page.get_by_text("There is no model to chat with yet")).to_be_visible()
         picture(page, "no-models")
     expect(page.locator("#notice")).to_contain_text("connection to bitmill is lost")
+
+
+GIVE_FILE = """([kind, url]) => {
+  const bytes = Uint8Array.from(atob(url.split(",")[1]), (letter) => letter.charCodeAt(0));
+  const data = new DataTransfer();
+  data.items.add(new File([bytes], "given.png", { type: "image/png" }));
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  document.getElementById("prompt").dispatchEvent(new (kind === "paste" ? ClipboardEvent : DragEvent)(kind, options));
+}"""
+
+
+def test_images_are_pasted_dropped_sent_and_kept(page, tmp_path):
+    model = bitmill.load(towers.write_seeing_model(tmp_path))
+    will_say(model, "Fog.")
+    small, large = towers.url_of(towers.picture(60, 40)), towers.url_of(towers.picture(3000, 2000))
+    with serving({"seeing": model}) as clients:
+        page.goto(clients.url)
+        expect(page.get_by_label("Add an image")).to_be_visible()
+        for count, (kind, url) in enumerate([("paste", small), ("drop", small), ("drop", large)], 1):
+            page.evaluate(GIVE_FILE, [kind, url])
+            expect(page.locator("#attachments img")).to_have_count(count)
+        page.evaluate(GIVE_FILE, ["drop", towers.url_of(b"No image")])
+        expect(page.locator("#notice")).to_contain_text("given.png is not an image")
+        page.get_by_label("Remove this image").first.click()
+        picture(page, "attached")
+        with page.expect_request("**/chat/completions") as sent:
+            send(page, "What are these?")
+        first, second, text = sent.value.post_data_json["messages"][0]["content"]
+        assert first["image_url"]["url"] == small and text["text"] == "What are these?"
+        assert second["image_url"]["url"].startswith("data:image/jpeg") and len(second["image_url"]["url"]) < 1e6
+        expect(page.locator(".assistant .text")).to_contain_text("Fog.")
+        expect(page.locator("#stop")).to_be_hidden()
+        page.reload()
+        expect(page.locator(".user img")).to_have_count(2)
+        picture(page, "images")

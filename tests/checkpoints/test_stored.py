@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 from support import error, same_bits
 from tiny_model import random_tensors, write_model
+from towers import logits_after, picture, user
 
 import bitmill
 from bitmill.checkpoints import recipe
@@ -27,6 +28,7 @@ DIGESTS = {
     3: "73b002f47f66ec9d",
     4: "a89f76dcc878e5bf",
     5: "72d3e9397dd3e27b",
+    6: "ec8ede0bc1fb893d",
 }
 
 
@@ -220,3 +222,8 @@ def test_a_bad_description_of_trellis_codes(tmp_path, change, message):
     path.write_text(json.dumps({"format_version": 2, "tensors": described}))  # That version has no checksums.
     with pytest.raises(bitmill.FormatError, match=message):
         bitmill.load(path.parent)
+
+
+def test_the_vision_tower_of_version_6_as_its_release_wrote_it():
+    logits = logits_after(bitmill.load(KEPT / "version6", kernel="float"), [user(picture(8, 8))], [40])
+    assert error(logits, np.load(KEPT / "version6-image.npy")) < 0.02  # The tower's kernel depends on the CPU.

@@ -10,6 +10,7 @@ import terminals
 from scripting import with_template
 from terminals import Terminal
 from tiny_model import TEMPLATE
+from towers import picture, url_of, user, write_seeing_model
 
 from bitmill.cli.chat.commands import Chat
 from bitmill.cli.chat.conversation import Conversation
@@ -146,7 +147,7 @@ def test_retry_gives_another_answer(tmp_path, seed):
     conversation = Conversation(
         "tiny", with_template(tmp_path, TEMPLATE), SamplingParams(max_tokens=30, seed=seed), None, False
     )
-    chat, answers = Chat(conversation, LoadOptions()), set()
+    chat, answers = Chat(conversation, LoadOptions(), []), set()
     for line in ("Hi", "/retry", "/retry"):
         chat._obey(line)
         answers.add(chat._conversation.turns[-1]["content"])
@@ -157,3 +158,21 @@ def test_a_long_prompt_shows_progress_and_needs_no_quotes(chat):
     with chat(["Done."], *["word"] * 100) as terminal:
         terminal.until(lambda text: "Answer:" in text)
         assert b"Reading the prompt" in terminal.received and "Done." in terminal.text
+
+
+def test_an_image_goes_with_the_next_message_and_is_saved(tmp_path):
+    folder = write_seeing_model(tmp_path / "seeing")
+    picture(60, 40).save(tmp_path / "a b.png")
+    (tmp_path / "cut.png").write_bytes((tmp_path / "a b.png").read_bytes()[:200])
+    with Terminal(sys.executable, terminals.__file__, json.dumps(["A.", "B.", "C."]), "run", folder) as terminal:
+        assert "damaged" in terminal.send(f"/image {tmp_path / 'cut.png'}\r")
+        terminal.send(f"/image '{tmp_path / 'a b.png'}'\r")
+        terminal.send("What?\r")
+        terminal.send("/retry\r")
+        terminal.send("Why?\r")
+        first, second = (content for role, content in saved(terminal, tmp_path / "a.json") if role == "user")
+        image = {"type": "image_url", "image_url": {"url": url_of((tmp_path / "a b.png").read_bytes())}}
+        assert (first, second) == ([image, {"type": "text", "text": "What?"}], "Why?")
+        assert "Loaded 4" in terminal.send(f"/load {tmp_path / 'a.json'}\r")
+        (tmp_path / "b.json").write_text(json.dumps([user(str(tmp_path / "a b.png"))]))
+        assert "opens no path" in " ".join(terminal.send(f"/load {tmp_path / 'b.json'}\r").split())

@@ -14,9 +14,7 @@ def text_of(page):
 def examples(page, language="python", model=None):
     """A tiny `model` may stand in for the one that would be downloaded."""
     blocks = re.findall(rf"```{language}\n(.*?)```", text_of(page), re.DOTALL)
-    return [
-        block.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(str(model))) if model else block for block in blocks
-    ]
+    return [re.sub(r'"HuggingFaceTB/[\w-]+"', lambda _: repr(str(model)), each) for each in blocks] if model else blocks
 
 
 def run(*blocks):

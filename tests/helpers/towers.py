@@ -8,6 +8,7 @@ import base64
 import io
 import json
 
+import gguf
 import numpy as np
 from families import (
     DELTA_NET,
@@ -23,9 +24,10 @@ from families import (
     SIX_LAYERS,
     seeded_tensor,
 )
+from gguf_files import write_gguf, write_llama
 from PIL import Image, ImageDraw, ImageFont
-from safetensors.numpy import save_file
-from tiny_model import write_tokenizer
+from safetensors.numpy import load_file, save_file
+from tiny_model import SPECIALS, byte_tokens, write_tokenizer
 
 from bitmill.engine.request_factory import RequestFactory
 from bitmill.text.sampling_params import SamplingParams
@@ -49,6 +51,7 @@ CLIP = {"image_mean": [0.48145466, 0.4578275, 0.40821073], "image_std": [0.26862
 GEMMA4_TOWER = SIZES | {"num_key_value_heads": 4, "head_dim": 16, "position_embedding_size": 256}
 GEMMA4_TEXT = GEMMA4 | {"pad_token_id": ID["<pad>"]}
 GEMMA4_PROCESSOR = {"patch_size": 4, "max_soft_tokens": 70, "image_mean": [0.0] * 3, "image_std": [1.0] * 3}
+PIXTRAL = {"model_type": "pixtral", "num_hidden_layers": 3, "image_size": 80, "head_dim": 16, "hidden_act": "silu"}
 SEES_BOTH_WAYS = {"use_bidirectional_attention": "vision", "hidden_size_per_layer_input": 0}
 IDEFICS = {
     "text_config": {"model_type": "llama"},
@@ -88,7 +91,7 @@ TOWERS = {
     },
     "mistral3": {
         "text_config": MINISTRAL | {"model_type": "ministral3"},
-        "vision_config": SIZES | {"model_type": "pixtral", "image_size": 80, "head_dim": 16, "hidden_act": "silu"},
+        "vision_config": SIZES | PIXTRAL,
         "image_token_index": ID["[IMG]"],
         "image_processor": CLIP | {"size": {"longest_edge": 80}, "patch_size": 4},
     },
@@ -205,3 +208,23 @@ def logits_after(model, chat=CHAT, tail=TAIL):
     request.take = lambda logits, drawn=None: (rows.append(logits.copy()), take(logits, drawn))
     model.engine.run(model.loaded, [request])
     return np.array(rows)
+
+
+def write_gguf_pair(source, folder):
+    """The tiny Idefics3 as a GGUF file and its mmproj, which has up and down swapped as early ones do."""
+    folder.mkdir()
+    tensors = load_file(source / "model.safetensors")
+    text = {name.replace("text_model.", ""): each for name, each in tensors.items() if "vision" not in name}
+    projector = {"mm.model.fc.weight": text.pop("model.connector.modality_projection.proj.weight")}
+    tokens = {"tokens": byte_tokens() + SPECIALS + IMAGE_TOKENS, "token_type": [1] * 256 + [3] * (VOCABULARY - 256)}
+    keys = {f"tokenizer.ggml.{key}": value for key, value in tokens.items()}
+    keys |= {"llama.context_length": 2048, "llama.attention.layer_norm_rms_epsilon": 1e-6, "llama.vocab_size": None}
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.MMPROJ, 2)
+    for name in (name for name in tensors if "vision" in name):
+        swapped = name.replace("fc1", "fc0").replace("fc2", "fc1").replace("fc0", "fc2")
+        projector[names.get_name(swapped, [".weight", ".bias"])] = tensors[name]
+    sizes = {"image_size": 32, "patch_size": 4, "embedding_length": 64, "block_count": 2, "attention.head_count": 4}
+    sizes |= {"projection_dim": 96, "projector.scale_factor": 2, "preproc_image_size": 96}
+    own = {f"clip.vision.{key}": value for key, value in sizes.items()} | {"clip.projector_type": "idefics3"}
+    model = write_llama(folder / "tiny-F32.gguf", text, metadata=keys)
+    return model, write_gguf(folder / "mmproj-tiny-F32.gguf", projector, "clip", own)

@@ -3,19 +3,21 @@
 MTP says what to write of a multi-token head: none, inside, or only.
 
 It gets a process of its own, because it needs the `gguf` package that comes with it. Each folder gains a model.gguf,
-or a refusal.txt. The converter knows only published tokenizers, so the tiny one is written for it.
+and an mmproj.gguf if it sees, or else a refusal.txt.
+The converter knows only published tokenizers, so the tiny one is written for it.
 """
 
 import json
 import logging
 import sys
+import traceback
 from pathlib import Path
 
 sys.path[:0] = [sys.argv[1], str(Path(sys.argv[1], "gguf-py")), str(Path(__file__).parents[1] / "helpers")]
 
 import conversion
 import gguf
-from tiny_model import SPECIALS, byte_tokens
+from tiny_model import byte_tokens
 
 # transformers has renamed these, and the converter knows them as published checkpoints have them.
 PUBLISHED_NAMES = {
@@ -27,8 +29,16 @@ PUBLISHED_NAMES = {
 def write_vocabulary(model):
     model.gguf_writer.add_tokenizer_model("gpt2")
     model.gguf_writer.add_tokenizer_pre("smollm")
-    model.gguf_writer.add_token_list(byte_tokens() + SPECIALS)
-    model.gguf_writer.add_token_types([1] * 256 + [3, 3])
+    added = json.loads((model.dir_model / "tokenizer.json").read_text(encoding="utf-8"))["added_tokens"]
+    model.gguf_writer.add_token_list(byte_tokens() + [each["content"] for each in added])
+    model.gguf_writer.add_token_types([1] * 256 + [3] * len(added))
+    if sees(model.dir_model):
+        settings = json.loads((model.dir_model / "tokenizer_config.json").read_text())
+        model.gguf_writer.add_chat_template(settings["chat_template"])
+
+
+def sees(folder):
+    return (folder / "preprocessor_config.json").exists()
 
 
 def write_unigrams(model):
@@ -53,7 +63,12 @@ def convert(folder):
     (folder / "config.json").write_text(json.dumps(config))
     load = conversion.ModelBase.load_hparams
     conversion.ModelBase.load_hparams = staticmethod(lambda *_, **__: json.loads(json.dumps(config)))
-    kind = conversion.get_model_class(config["architectures"][0])
+    if sees(folder):
+        name = conversion.get_model_architecture(config, conversion.ModelType.MMPROJ)
+        kind = conversion.get_model_class(name, mmproj=True)
+        kind(folder, gguf.LlamaFileType.ALL_F32, folder / "mmproj.gguf").write()
+    name = conversion.get_model_architecture(config, conversion.ModelType.TEXT)
+    kind = conversion.get_model_class(name if sees(folder) else config["architectures"][0])
     kind.no_mtp = sys.argv[2] == "none"
     kind.mtp_only = sys.argv[2] == "only"
     kind._is_tokenizer_xlmroberta = lambda _: False  # Nomic's asks, and does not know the tiny one.
@@ -73,5 +88,5 @@ if __name__ == "__main__":
     for folder in map(Path, sys.argv[3:]):
         try:
             convert(folder)
-        except Exception as error:
-            (folder / "refusal.txt").write_text(repr(error))
+        except Exception:
+            (folder / "refusal.txt").write_text(traceback.format_exc())

@@ -58,7 +58,9 @@ def their_inputs(config, settings, images):
         patch = settings["patch_size"]
         inputs = transformers.PixtralImageProcessorPil(**settings)(images, patch_size=2 * patch, **options)
         grids = (inputs["image_sizes"] // (2 * patch)).tolist()
-        return inputs, [(("[IMG]" * across + "[IMG_BREAK]") * down)[: -len("BREAK]")] + "END]" for down, across in grids]
+        return inputs, [
+            (("[IMG]" * across + "[IMG_BREAK]") * down)[: -len("BREAK]")] + "END]" for down, across in grids
+        ]
     inputs = transformers.Qwen2VLImageProcessorPil(**copy.deepcopy(settings))(images, **options)
     counts = (inputs["image_grid_thw"].prod(1) // 4).tolist()
     return inputs, [f"<|vision_start|>{'<|image_pad|>' * count}<|vision_end|>" for count in counts]

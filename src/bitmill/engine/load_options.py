@@ -39,7 +39,7 @@ class LoadOptions:
         str, "A vision tower's GGUF file.", when_unset="the one beside the model"
     ).field()
     max_image_tokens: int | None = Option(
-        int, "Scale each image down to at most so many tokens.", 1, when_unset="the model's own"
+        int, "Scale each image down to at most so many tokens.", 1, 1 << 20, when_unset="the model's own"
     ).field()
     draft: str | os.PathLike[str] | None = Option(
         str,

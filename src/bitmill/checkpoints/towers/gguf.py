@@ -34,7 +34,7 @@ _TEXT_TYPES = {
     "qwen3_vl": ("qwen3_vl", "qwen3_5", "qwen4"),
 }
 _QWEN_TOKENS = 4096  # For one image, where the file does not say. It is llama.cpp's limit too.
-_HARMLESS = "feed_forward_length longest_edge shortest_edge temporal_patch_size image_size num_channels"
+_HARMLESS = "feed_forward_length spatial_patch_size temporal_patch_size image_size num_channels projector_type"
 
 
 def has_own_tower(file: Gguf) -> bool:
@@ -61,15 +61,18 @@ def from_gguf(file: Gguf, text: Config, max_tokens: int | None) -> TowerCheckpoi
     if not model_type:
         raise metadata.refuse(f"bitmill does not run a vision tower of type {stated!r:.60}. See docs/images.md.")
     prefix = f"{architecture}.vision."
-    keys = Config(metadata.source, {key: each for key, each in metadata.entries.items() if key.startswith(prefix)})
-    keys = keys.within(prefix)
+    own = {key: each for key, each in metadata.entries.items() if key.startswith(prefix)}
+    # Ollama writes a 0 for a size that the model does not state.
+    keys = Config(metadata.source, {key: each for key, each in own.items() if type(each) is not int or each}).within(
+        prefix
+    )
     width = text.count("hidden_size")
     if keys.count("projection_dim", width) != width or not text.get("model_type", str).startswith(
         _TEXT_TYPES[model_type]
     ):
         raise metadata.refuse(f"this vision tower was made for another model than {text.source}.")
     settings = Config(metadata.source, {"model_type": model_type} | _settings(model_type, keys, around, file))
-    keys.allow(f"{_HARMLESS} projector_type")
+    keys.allow(_HARMLESS)
     keys.finish()
     tower = read_tower(settings, text, max_tokens)
     tensors = filter(names.IN_GGUF.fullmatch, file)
@@ -90,7 +93,9 @@ def _settings(model_type: str, keys: Config, around: Config, file: Gguf) -> dict
         keys.require("attention.key_length", width // heads)
         keys.require("attention.head_count_kv", heads)
     processor = {key: keys.several(key, float) or None for key in ("image_mean", "image_std")}
-    positions = next((entry.shape for name, entry in file.entries.items() if name.startswith("v.pos")), None) or (0, 0)
+    positions = next(
+        (entry.shape for name, entry in file.entries.items() if name.startswith(("v.position", "v.pos_"))), None
+    ) or (0, 0)
     model: dict[str, Any] = {}
     match model_type:
         case "idefics3" | "gemma3":
@@ -116,7 +121,7 @@ def _settings(model_type: str, keys: Config, around: Config, file: Gguf) -> dict
             vision |= {"depth": layers, "num_heads": heads, "spatial_merge_size": merge_size}
             vision |= _qwen25(keys, layers or 0) if model_type == "qwen2_5_vl" else _qwen3(keys, positions[-2])
             most = keys.get("max_pixels", int, _QWEN_TOKENS * (patch_size * (merge_size or 2)) ** 2)
-            processor["max_pixels"] = keys.get("image_max_pixels", int, most)
+            processor["max_pixels"] = keys.get("image_max_pixels", int, keys.get("longest_edge", int, most))
             processor["min_pixels"] = keys.get("image_min_pixels", int, keys.get("shortest_edge", int))
     return model | {"vision_config": _stated(vision), "image_processor": _stated(processor)}
 
