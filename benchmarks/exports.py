@@ -17,7 +17,7 @@ import report
 import bitmill
 from bitmill.base.config import Config
 from bitmill.calibration.passes.scores import log_softmax
-from bitmill.engine.perplexity import WINDOW
+from bitmill.engine.evaluation.perplexity import WINDOW
 from bitmill.text.tokenizers.tokenizer import Tokenizer
 
 WINDOWS = 16

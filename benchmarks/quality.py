@@ -13,7 +13,7 @@ import report
 
 import bitmill
 from bitmill.base.progress import silently
-from bitmill.engine.perplexity import WINDOW, perplexity
+from bitmill.engine.evaluation.perplexity import WINDOW, perplexity
 
 WINDOWS_FOR_A_RECIPE = 16
 WINDOWS_FOR_ONE_FILE = 4

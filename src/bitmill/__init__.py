@@ -13,6 +13,7 @@ __all__ = [
     "Linear",
     "MoE",
     "Quantized",
+    "compare",
     "get_num_threads",
     "load",
     "load_encoder",
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from bitmill.calibration.quantize_model import quantize_model
     from bitmill.checkpoints.weights import load_weights
     from bitmill.engine.encoder import load_encoder
+    from bitmill.engine.evaluation.comparison import compare
     from bitmill.engine.model import load
     from bitmill.ops.linear import Linear
     from bitmill.ops.moe import MoE
@@ -43,6 +45,7 @@ else:
         "Linear": "ops.linear",
         "MoE": "ops.moe",
         "Quantized": "quant.quantized",
+        "compare": "engine.evaluation.comparison",
         "get_num_threads": "runtime.pool",
         "load": "engine.model",
         "load_encoder": "engine.encoder",

@@ -14,8 +14,8 @@ from tiny_model import llama_logits, random_tensors, write_model
 
 import bitmill
 from bitmill.calibration.data import windows
-from bitmill.calibration.passes import scores
 from bitmill.checkpoints.opening import open_checkpoint
+from bitmill.engine.evaluation.divergence import kl_divergences
 from bitmill.text.tokenizers.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -65,7 +65,7 @@ def test_trellis_codes_and_effort_each_give_a_better_model_of_the_same_size(text
         assert any("trellis" in each for each in codes) == (name != "levels")
         exact, model = bitmill.load(source, bits=16), bitmill.load(tmp_path / name)
         new = np.frombuffer(write_text(tmp_path / "new.txt", 2048, seed=1).read_bytes(), np.uint8).reshape(-1, 128)
-        divergences.append(np.mean([scores.divergences(exact.logits(ids), model.logits(ids)) for ids in new]))
+        divergences.append(np.mean([kl_divergences(exact.logits(ids), model.logits(ids)) for ids in new]))
     assert divergences == sorted(divergences, reverse=True)
 
 
@@ -224,11 +224,6 @@ def test_a_damaged_model_is_named(text, tmp_path, change):
     tensors["model.layers.1.mlp.up_proj.weight"] = change(tensors["model.layers.1.mlp.up_proj.weight"])
     with pytest.raises(bitmill.FormatError, match=r"1\.up"):
         bitmill.quantize_model(write_model(tmp_path / "source", tensors, **SHORT), tmp_path / "out", calibration=text)
-
-
-def test_divergence_has_its_direction():
-    p, q = np.array([[0.9, 0.1]]), np.array([[0.5, 0.5]])
-    assert scores.divergences(np.log(p) + 3, np.log(q)) == pytest.approx((p * np.log(p / q)).sum())
 
 
 def test_too_little_memory_and_a_bad_destination_are_refused_before_any_work(dense, text, tmp_path, monkeypatch):

@@ -28,28 +28,28 @@ def mix_of(folder, template):
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
     source = open_checkpoint(folder)
     processor = TextProcessor(source.text, source.config)
-    return write_synthetic_set(source, processor, 24, 0, silently), processor.tokenizer, source.graph()
+    return write_synthetic_set(source, processor, 12, 12, 0, silently), processor.tokenizer, source.graph()
 
 
 def test_each_kind_has_its_share_and_its_openings(dense):
     written, tokenizer, graph = mix_of(dense, "{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
-    assert Counter(window.kind for window in written) == dict.fromkeys(KINDS, 7)
+    assert Counter(window.kind for window in written) == dict.fromkeys(KINDS[:3], 5) | {"chat": 14}
     starts = dict(zip(KINDS, (seed_prompts.PROSE, seed_prompts.CODE, seed_prompts.LANGUAGES), strict=False))
     for kind, ids, _ in written:
         if kind == "chat":
-            assert ids[:16] == [*b"2026-01-15", 256, *b"user\n"]
+            assert ids[:11] == [*b"2026-01-15", 256]
         else:
             assert max(ids) < 256 and any(text.encode().startswith(bytes(ids[:12])) for text in starts[kind])
 
     text = windows.Windows.of(written, tokenizer, graph)
-    assert (text.ids.shape, text.held_out_kinds) == ((24, 128), KINDS)
+    assert (text.ids.shape, text.held_out_kinds) == ((24, 128), [*KINDS, "chat"])
     kinds = {tuple(window.ids): window.kind for window in written if not window.is_held_out}
-    assert [kinds[tuple(ids)] for ids in text.ids[::2]] == KINDS * 3
+    assert Counter(kinds[tuple(ids)] for ids in text.ids[:6]) == dict.fromkeys(KINDS[:3], 1) | {"chat": 3}
 
 
 @pytest.mark.parametrize("template", ["", "{{ raise_exception('No.') }}", "{{ 1 / 0 }}"])
-def test_without_a_working_template_the_other_kinds_take_chats_share(dense, template):
-    assert Counter(window.kind for window in mix_of(dense, template)[0]) == dict.fromkeys(KINDS[:3], 9)
+def test_without_a_working_template_there_is_no_chat(dense, template):
+    assert Counter(window.kind for window in mix_of(dense, template)[0]) == dict.fromkeys(KINDS[:3], 5)
 
 
 def test_a_file_is_blended_unless_told_not_to(dense, tmp_path, monkeypatch):
@@ -61,9 +61,10 @@ def test_a_file_is_blended_unless_told_not_to(dense, tmp_path, monkeypatch):
     ]
     fitted_to = (own.ids[: own.lengths.count(128) * 128].reshape(-1, 128) for own in seen)
     from_file = [Counter(set(ids) <= set(text.read_bytes()) for ids in each) for each in fitted_to]
-    assert from_file == [{True: 12, False: 8}, {True: 20}]
+    assert from_file == [{True: 12, False: 22}, {True: 20}]
     assert [list(report.kl_divergence_by_kind) for report in reports] == [["your text", *KINDS], ["your text"]]
     assert reports[0].kl_divergence == pytest.approx(reports[0].kl_divergence_by_kind["your text"])
+    assert reports[0].divergence.by_kind["chat"].tokens == 2 * 63
     with pytest.raises(ValueError, match="needs a text of your own"):
         bitmill.quantize_model(dense, tmp_path / "out", calibrate=True, mix=False)
 

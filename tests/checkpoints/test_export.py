@@ -9,7 +9,7 @@ import onnxruntime
 import pytest
 from calibrating import write_text
 from commands import bitmill as command
-from families import read_golden, write_case
+from exporting import EXPORTED, exportable, whole_blocks
 from support import error, gaussian
 from tiny_model import llama_logits, random_tensors, write_model
 
@@ -18,7 +18,7 @@ from bitmill.calibration.grids import candidates
 from bitmill.calibration.grids.hessian import uniform
 from bitmill.checkpoints.gguf.types import BLOCK_TYPES
 
-pytestmark = pytest.mark.filterwarnings("ignore:No rotation", "ignore:Round-to-nearest")
+pytestmark = pytest.mark.filterwarnings("ignore:No rotation", "ignore:Round-to-nearest", "ignore:.*vision tower")
 IDS = np.random.default_rng(0).integers(0, 258, 100).tolist()
 NAMES = ["Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q5_0", "Q8_0"]
 
@@ -27,15 +27,6 @@ def wide_model(folder, experts=0, **config):
     tensors = random_tensors(experts, width=256, hidden=256)
     more = {"model_type": "mixtral", "num_experts_per_tok": 2} if experts else {}
     return write_model(folder, tensors, hidden_size=256, **more | config)
-
-
-def whole_blocks(folder, case):
-    """A family's tiny model, in sizes that the formats take."""
-    golden, larger = read_golden(case), {24: 32, 48: 64, 80: 96, 96: 128, 160: 192}
-    golden["shapes"] = {name: [larger.get(size, size) for size in shape] for name, shape in golden["shapes"].items()}
-    config = golden["config"]
-    config |= {key: larger[config[key]] for key in ("hidden_size", "head_dim") if config.get(key) in larger}
-    return write_case(folder, golden)
 
 
 def in_onnxruntime(path, ids, first=None, options=None):
@@ -68,9 +59,9 @@ def test_each_grid_is_a_type_of_the_gguf_package(name, grid):
         assert error(rounded.floats, weights) < error(gguf.dequantize(gguf.quantize(weights, type), type), weights)
 
 
-@pytest.mark.parametrize("case", ["llama-3", "mixtral", "smollm3", "qwen2", "qwen3", "granitemoe"])
+@pytest.mark.parametrize("case", EXPORTED)
 def test_a_family_as_gguf(case, tmp_path):
-    source = whole_blocks(tmp_path / "source", case)
+    source = exportable(tmp_path / "source", case)
     bitmill.quantize_model(source, path := tmp_path / "a.gguf", bits=8)
     ours, exact = bitmill.load(path, kernel="float"), bitmill.load(source, bits=16)
     assert typical_error(ours.logits(IDS[:30]), exact.logits(IDS[:30])) < 0.03
@@ -115,7 +106,7 @@ def test_a_file_has_what_numpy_computes_from_the_gguf_packages_weights(tmp_path)
     ("case", "name", "options", "message"),
     [
         ("qwen3_5_text", "a.onnx", {}, "qwen3_5_text model as ONNX"),
-        ("phi3", "a.gguf", {}, "does not write phi3 as GGUF"),
+        ("gemma3n_text", "a.gguf", {}, "does not write gemma3n_text as GGUF"),
         ("olmoe", "a.gguf", {}, "would run it wrongly"),
         ("qwen3", "a.onnx", {"bits": 3}, "takes bits of 2, 4, 8"),
         ("qwen3", "a.gguf", {"bits_per_weight": 3}, "cannot fit"),

@@ -98,7 +98,7 @@ def test_version_1_as_the_manual_describes_it(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda m: m.update(format_version=6), "format version 6.*Upgrade"),
+        (lambda m: m.update(format_version=7), "format version 7.*Upgrade"),
         (lambda m: m.pop("tensors"), "damaged"),
         (lambda m: m["tensors"]["0.q"].update(bits=8), r"0\.q is damaged: codes must have shape"),
         (lambda m: m["tensors"]["0.q"]["scales"][0].update(type="float32"), r"0\.q is damaged"),

@@ -174,5 +174,5 @@ def test_an_image_goes_with_the_next_message_and_is_saved(tmp_path):
         image = {"type": "image_url", "image_url": {"url": url_of((tmp_path / "a b.png").read_bytes())}}
         assert (first, second) == ([image, {"type": "text", "text": "What?"}], "Why?")
         assert "Loaded 4" in terminal.send(f"/load {tmp_path / 'a.json'}\r")
-        (tmp_path / "b.json").write_text(json.dumps([user(str(tmp_path / "a b.png"))]))
+        (tmp_path / "b.json").write_text(json.dumps([user(tmp_path / "a b.png")], default=str))
         assert "opens no path" in " ".join(terminal.send(f"/load {tmp_path / 'b.json'}\r").split())

@@ -10,7 +10,7 @@ from tiny_model import write_model
 
 import bitmill
 from bitmill.base.config import Config
-from bitmill.engine.perplexity import perplexity
+from bitmill.engine.evaluation.perplexity import perplexity
 from bitmill.engine.request import Request
 from bitmill.engine.sampling import Sampler
 from bitmill.text.generation_config import GenerationConfig
@@ -212,7 +212,7 @@ def test_a_model_without_a_template_continues_the_text(tmp_path):
         ("a", {"top_logprobs": 21}, "top_logprobs"),
         ("a", {"template_args": {"messages": []}}, "template_args"),
         ([1, 999], {}, "one is 999"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "image_url"),
+        ([{"role": "user", "content": [{"type": "input_audio"}]}], {}, "input_audio"),
     ],
 )
 def test_bad_requests_fail_before_streaming(model, prompt, settings, message):

@@ -41,6 +41,7 @@ def test_smollm3_from_gguf(tmp_path):
 
 
 @pytest.mark.parametrize("case", list(CASES)[list(CASES).index("gemma3_text") :])
+@pytest.mark.filterwarnings("ignore:The saved model will not see")
 def test_a_rounded_model_comes_close_and_is_saved_whole(case, tmp_path):
     golden = read_golden(case)
     source = write_case(tmp_path / "source", golden)

@@ -279,3 +279,24 @@ def test_importing_bitmill_does_not_import_pytorch():
 
 def test_the_manuals_page():
     assert "Paris" in manual.run(*manual.examples("docs/pytorch.md"))["answer"]
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: (x,), lambda x: {"input": x}])
+def test_example_inputs_lessen_the_error_on_others_like_them(wrap):
+    exact = net().train()
+    x = torch.randn(900, 6) @ torch.randn(6, 70) / 4 + torch.randn(900, 70) / 20
+    guided = quantize_(net().train(), kernel="float", example_inputs=wrap(x[:600]))
+    found, nearest = (error(each(x[600:]), exact(x[600:])) for each in (guided, quantize_(net(), kernel="float")))
+    assert found < 0.8 * nearest
+    assert guided.training and not guided[0]._forward_pre_hooks
+    with pytest.raises(ValueError, match="block_size=32"):
+        quantize_(net(), block_size=64, example_inputs=x)
+
+
+def test_example_inputs_reach_a_mixture_of_experts(tmp_path):
+    model = transformers.AutoModelForCausalLM.from_pretrained(write_case(tmp_path / "model", read_golden("mixtral")))
+    ids = torch.tensor(IDS[None, :100])
+    exact, plain = model(ids).logits, quantize_(copy.deepcopy(model))
+    guided = quantize_(model, example_inputs={"input_ids": ids})
+    found, nearest = ((each(ids).logits - exact).norm(dim=-1).median() for each in (guided, plain))
+    assert found < 0.85 * nearest  # Medians, since a token that changes experts is far off.

@@ -278,7 +278,7 @@ def said(part):
 @pytest.mark.parametrize(
     ("path", "fields", "cause"),
     [
-        ("chat/completions", {"messages": said({"type": "image_url", "image_url": {"url": "a.png"}})}, "image_url"),
+        ("chat/completions", {"messages": said({"type": "input_audio"})}, "input_audio"),
         ("chat/completions", {"modalities": ["text", "audio"]}, "modalities"),
         ("chat/completions", {"mirostat": 2}, "mirostat"),
         ("chat/completions", {"functions": [{"name": "a"}]}, "functions"),
@@ -300,7 +300,7 @@ def said(part):
         ("responses", {"input": "a", "previous_response_id": "resp_1"}, "previous_response_id"),
         ("responses", {"input": "a", "tools": [{"type": "web_search"}]}, "web_search"),
         ("messages", {"max_tokens": None}, "max_tokens is required"),
-        ("messages", {"messages": said({"type": "image"})}, "image"),
+        ("messages", {"messages": said({"type": "document"})}, "document"),
         ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
         ("embeddings", {"input": [[1, 2]]}, "token ids"),
         ("embeddings", {"input": "a", "dimensions": 9999}, "dimensions"),

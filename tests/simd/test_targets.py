@@ -24,7 +24,7 @@ from bitmill.kernels.matmul import (
 )
 from bitmill.kernels.matmul.layout import SHORT_DOT, WINOGRAD_DOT, Layout, lines
 from bitmill.kernels.matmul.packed import KERNELS, module_of
-from bitmill.kernels.quantize import beam, encode, feedback, search
+from bitmill.kernels.quantize import beam, encode, feedback, low_rank, rescale, search
 from bitmill.kernels.recurrent import convolution, scan
 from bitmill.kernels.rowwise import elementwise, embedding, grouped, halves, norm, position_embedding
 from bitmill.kernels.sampling import draw
@@ -147,7 +147,11 @@ def test_no_system_needs_outside_symbols(name, system):
         *((trellis_tables.pack_x, trellis), (trellis_panels.multiply, trellis), (beam.search_groups, 32)),
         *((module.pack_x, layout(kernel, 2, 32)) for kernel, module in KERNELS.items()),
         *((module.multiply, layout(kernel, 2, 32)) for kernel, module in KERNELS.items()),
-        *((packer.pack_codes, tuple(lines(layout(SHORT_DOT, 6, 32))), 6, False), (search.search, CODINGS[4], False)),
+        *(
+            (packer.pack_codes, tuple(lines(layout(SHORT_DOT, 6, 32))), 6, False),
+            (search.search, CODINGS[4], False, True),
+        ),
+        *((low_rank.find_gains,), (low_rank.feed_errors, CODINGS[4]), (rescale.rescale,)),
         *((mixture.mix, "swiglu", True), (routing.route, "softmax", False, True, True, False)),
         *((function,) for function in (linear.project, plan.run_program, workers.work, workers.parallel_for)),
         *((function,) for function in (feedback.round_blocks, halves.from_bfloat16)),

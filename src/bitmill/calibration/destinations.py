@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from bitmill.base import atomic
+from bitmill.base.errors import FormatError
 from bitmill.base.memory import require_memory
+from bitmill.base.progress import Progress
 from bitmill.calibration.grids import candidates
 from bitmill.calibration.passes import nearest
 from bitmill.calibration.passes.budget import Inventory
@@ -23,6 +25,7 @@ from bitmill.checkpoints.stored.folder import Shard
 from bitmill.checkpoints.stored.tensors import TOWER_PREFIX, StoredTensors
 from bitmill.checkpoints.towers.checkpoint import TowerCheckpoint
 from bitmill.checkpoints.towers.source import CannotSee, TowerSource
+from bitmill.engine.rounding import default
 
 
 @dataclass(frozen=True)
@@ -48,23 +51,26 @@ class Folder:
         self._table_bits = table_bits
         self._overwrite = overwrite
 
-    def accept(self, source: Checkpoint, bits: int | str | None) -> None:
+    def accept(self, source: Checkpoint, bits: int | str | None) -> Checkpoint:
         """A stored folder takes any model."""
+        return source
 
     def tower_of(self, source: Checkpoint) -> TowerCheckpoint | None:
-        """Refuses a vision tower that could not be run, before any long work."""
+        """A tower that bitmill cannot run is left out, with a warning before any long work."""
         found = TowerSource.of(source)
         if not source.predicts or not (found.is_at_hand or found.is_inside):
             return None
         try:
             (tower := found.open(may_download=True)).graph()
-        except CannotSee as reason:
-            warnings.warn(f"The folder will take only text, because {reason}", stacklevel=3)
+        except (CannotSee, FormatError) as reason:
+            warnings.warn(f"The saved model will not see images: {reason}", stacklevel=3)
             return None
         return tower
 
-    def rounded(self, source: Checkpoint, bits: int | str | None) -> Checkpoint:
-        return recipe.at_width(source, bits or (None if source.predicts else recipe.ENCODER_BITS))
+    def rounded(self, source: Checkpoint, bits: int | str | None, progress: Progress) -> Checkpoint:
+        bits = bits or (None if source.predicts else recipe.ENCODER_BITS)
+        recipe.check_width(source, bits)
+        return default.at_width(source, bits, progress)
 
     def save(self, source: Checkpoint, shards: Iterable[Shard], tower: TowerCheckpoint | None) -> Saved:
         path = self._path
@@ -94,8 +100,8 @@ class Export:
         self._kind = kind
         self._overwrite = overwrite
 
-    def accept(self, source: Checkpoint, bits: int | str | None) -> None:
-        """Refuses a model that the format cannot express, before any long work."""
+    def accept(self, source: Checkpoint, bits: int | str | None) -> Checkpoint:
+        """Returns the model to round. Refuses one that the format cannot express, before any long work."""
         widths = sorted({grid.bits for grid in self.candidates.grids})
         if bits not in (None, *widths):
             raise ValueError(f"A {self._path.suffix} file takes bits of {', '.join(map(str, widths))}, not {bits!r}.")
@@ -103,16 +109,23 @@ class Export:
             raise ValueError(f"{source.source} embeds texts, and such a model can be saved only as a folder.")
         self._exporter = self._kind(source)
         require_memory(f"Exporting {source.source}", recipe.estimated_bytes(source, bits), "Save it as a folder")
+        group_of = self.candidates.group_of
+        stored_with = self._exporter.stored_with
+        self.candidates = replace(
+            self.candidates, group_of=lambda key: group_of(key._replace(name=stored_with(key.name)))
+        )
+        return self._exporter.source
 
     def tower_of(self, source: Checkpoint) -> TowerCheckpoint | None:
         if TowerSource.of(source).is_at_hand:
             warnings.warn(f"A {self._path.suffix} file leaves out the vision tower. A folder keeps it.", stacklevel=3)
         return None
 
-    def rounded(self, source: Checkpoint, bits: int | str | None) -> Checkpoint:
+    def rounded(self, source: Checkpoint, bits: int | str | None, progress: Progress) -> Checkpoint:
         width = int(bits or recipe.DEFAULT_BITS)
         recipe.warn_if_ruinous(width)
-        return nearest.on_grids(source, Inventory.of(source, source.graph(), self.candidates).at_width(width))
+        grids = Inventory.of(source, source.graph(), self.candidates).at_width(width)
+        return nearest.on_grids(default.rescaled(source, width, progress), grids)
 
     def save(self, source: Checkpoint, shards: Iterable[Shard], tower: TowerCheckpoint | None) -> Saved:
         tensors: dict[str, Any] = {name: tensor for shard in shards for name, tensor in shard.items()}

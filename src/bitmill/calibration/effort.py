@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Effort:
     windows: int  # Of text to calibrate on.
     mixed_in: int  # Of those, where a file is blended with the synthetic set.
+    chats: int  # More windows, for a model with a chat template. Chat is then about half of all the text.
     sensitivity_windows: int  # Of half the usual length, for more variety.
     probed_windows: int  # Of those.
     bands: int  # Of layers, each with a probe of its own.
@@ -16,9 +17,23 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(
-        windows=20, mixed_in=8, sensitivity_windows=10, probed_windows=1, bands=4, beam_width=8, has_own_hessians=False
+        windows=20,
+        mixed_in=8,
+        chats=16,
+        sensitivity_windows=10,
+        probed_windows=2,
+        bands=4,
+        beam_width=8,
+        has_own_hessians=False,
     ),
     "thorough": Effort(
-        windows=48, mixed_in=16, sensitivity_windows=16, probed_windows=3, bands=8, beam_width=32, has_own_hessians=True
+        windows=44,
+        mixed_in=15,
+        chats=40,
+        sensitivity_windows=20,
+        probed_windows=4,
+        bands=8,
+        beam_width=32,
+        has_own_hessians=True,
     ),
 }

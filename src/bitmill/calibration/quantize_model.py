@@ -53,7 +53,7 @@ def quantize_model(
 
     With `calibration`, the path of a text, weights are fitted to the model's activations on that text. Unless
     `mix` is false, it is blended with prose, code, other languages and chat that the model writes. With `calibrate`,
-    or `bits_per_weight` alone, that mix is the whole text. Otherwise weights are rounded to nearest.
+    or `bits_per_weight` alone, that mix is the whole text. Otherwise weights are rounded as `load` rounds them.
     `bits_per_weight` is a budget for the whole model, 4.5 by default, and `bits` one width in its place.
     `effort` is "quick" or "thorough". Without `trellis`, a folder has only evenly spaced levels.
     An ONNX file keeps its graph, and its matrices are rounded to nearest.
@@ -79,14 +79,14 @@ def quantize_model(
     if not is_causal or ("sentence_embedding" in source.config and (calibrated or "head" not in source.tensors)):
         source = source.for_embedding()
     source.graph()
-    target.accept(source, bits)
+    source = target.accept(source, bits)
     tower = target.tower_of(source)
     output.resolve().parent.mkdir(parents=True, exist_ok=True)
     with atomic.staging(output if output.is_dir() else output.resolve().parent, output.name):
         pass  # Fails now, if nothing could be written later.
     if not calibrated:
         saved = target.save(
-            source, folder.by_layer(target.rounded(source, bits), progress), tower and tower.at_width(bits)
+            source, folder.by_layer(target.rounded(source, bits, progress), progress), tower and tower.at_width(bits)
         )
         return Report(saved.nbytes, 8 * saved.tensor_bytes / weights)
 
@@ -103,13 +103,16 @@ def quantize_model(
     if bits is None:
         inventory.spare_bytes(choices.budget)
     require_memory(
-        f"Calibrating {hub_name_or_path}", inventory.working_bytes(graph, work.windows), "Do not calibrate it"
+        f"Calibrating {hub_name_or_path}",
+        inventory.working_bytes(graph, work.windows + work.chats * mix),
+        "Do not calibrate it",
     )
     origin = (source.config.entries, source.text.tokenizer, processor.template.source)
     settings = (mix, bits, choices.budget, effort, trellis, seed)
     resume = ResumeCheckpoint(graph, source.files, origin, str(output.resolve()), given, settings)
     count = work.mixed_in if given else work.windows
-    written = resume.once("text", partial(write_synthetic_set, source, processor, count, seed, progress)) if mix else []
+    write = partial(write_synthetic_set, source, processor, count, work.chats, seed, progress)
+    written = resume.once("text", write) if mix else []
     text = windows.Windows.of(given + written, tokenizer, graph)
     if not model.rotates_residual:
         problem = "No rotation of the residual stream is exact for this model in this format"

@@ -6,6 +6,7 @@ import numpy as np
 
 from bitmill.calibration.data import windows
 from bitmill.calibration.passes import scores
+from bitmill.engine.evaluation.divergence import Divergence
 
 
 @dataclass(frozen=True)
@@ -17,17 +18,19 @@ class Report:
     float_perplexity: float | None = None
     kl_divergence: float | None = None
     kl_divergence_by_kind: dict[str, float] = field(default_factory=dict, hash=False)
+    divergence: Divergence | None = None  # As `compare` gives it, over all kinds of text and for each.
 
 
 def with_scores(report: Report, exact: scores.HeldOutStates, rounded: scores.HeldOutStates, kinds: list[str]) -> Report:
-    """Adds the scores to a report. Where there is a file, all but the figures by kind are of that alone."""
-    by_window = scores.compare(exact, rounded)
-    by_kind = {kind: by_window[np.array(kinds) == kind] for kind in kinds}
-    float_loss, loss, divergence = by_kind.get(windows.FILE, by_window).mean(axis=0).tolist()
+    """Adds the scores to a report. Where there is a file, the perplexities and `kl_divergence` are of it."""
+    divergence, losses = scores.compare(exact, rounded, kinds)
+    own = losses[np.array(kinds) == windows.FILE] if windows.FILE in kinds else losses
+    float_loss, loss = own.mean(axis=0).tolist()
     return replace(
         report,
         perplexity=float(np.exp(loss)),
         float_perplexity=float(np.exp(float_loss)),
-        kl_divergence=divergence,
-        kl_divergence_by_kind={kind: float(own[:, 2].mean()) for kind, own in by_kind.items()},
+        kl_divergence=divergence.by_kind.get(windows.FILE, divergence).mean,
+        kl_divergence_by_kind={kind: each.mean for kind, each in divergence.by_kind.items()},
+        divergence=divergence,
     )

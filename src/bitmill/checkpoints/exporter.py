@@ -9,6 +9,8 @@ from bitmill.checkpoints.checkpoint import Checkpoint
 
 
 class Exporter(abc.ABC):
+    source: Checkpoint  # The float model, in the order in which it must be rounded.
+
     @abc.abstractmethod
     def __init__(self, source: Checkpoint) -> None:
         """Takes the float model. Refuses one that the format cannot express."""
@@ -21,6 +23,10 @@ class Exporter(abc.ABC):
     @abc.abstractmethod
     def write(self, model: Checkpoint, path: Path) -> int:
         """Returns the bytes that its tensors take."""
+
+    def stored_with(self, name: str) -> str:
+        """Matrices for which this is the same become one tensor, and so must have one type."""
+        return name
 
     def install(self, staged: Path, path: Path) -> None:
         """Moves all that it has written into place."""

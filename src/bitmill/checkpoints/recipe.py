@@ -2,6 +2,8 @@
 
 import shlex
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -25,19 +27,19 @@ RUINOUS_BELOW = 4
 _BUDGETS = (4, 3.5, 3, 2.5)  # In bits per weight, for calibration. Below those, a smaller model is better.
 
 
-class _Rule(NamedTuple):
+class Rule(NamedTuple):
     min_bits: int
     is_symmetric: bool  # Whether it goes without zero points.
 
 
 # Keys, values and bottlenecks are small and sensitive. Experts are most of a model's bytes, and forgiving.
-_RULES: dict[Role, _Rule | None] = {
-    Role.EMBEDDING: _Rule(6, True),
-    Role.KEY_VALUE: _Rule(6, True),
-    Role.BOTTLENECK: _Rule(6, True),
-    Role.ATTENTION: _Rule(4, False),
-    Role.MLP: _Rule(0, False),
-    Role.EXPERT_INPUT: _Rule(0, True),
+_RULES: dict[Role, Rule | None] = {
+    Role.EMBEDDING: Rule(6, True),
+    Role.KEY_VALUE: Rule(6, True),
+    Role.BOTTLENECK: Rule(6, True),
+    Role.ATTENTION: Rule(4, False),
+    Role.MLP: Rule(0, False),
+    Role.EXPERT_INPUT: Rule(0, True),
     # These stay in floats.
     Role.ROUTER: None,
     Role.CLASSIFIER: None,
@@ -60,19 +62,21 @@ def ruins_models(bits: int | str) -> bool:
     return bits != UNQUANTIZED and coding_for(bits).width < RUINOUS_BELOW
 
 
+def rule_of(role: Role) -> Rule | None:
+    return _RULES[role]
+
+
 def min_bits(role: Role | None) -> int | None:
     """Returns the narrowest width of a matrix in this role, or None for a tensor that stays in floats."""
     rule = role and _RULES[role]
     return rule.min_bits if rule else None
 
 
-def at_width(checkpoint: Checkpoint, bits: int | str | None) -> Checkpoint:
+def check_width(checkpoint: Checkpoint, bits: int | str | None) -> None:
     if checkpoint.is_quantized and bits is not None:
         raise ValueError(f"{checkpoint.source} is quantized already, and runs as it is stored. Leave bits out.")
-    if checkpoint.is_quantized or bits == UNQUANTIZED:
-        return checkpoint
-    warn_if_ruinous(bits or DEFAULT_BITS)
-    return quantized(checkpoint, bits or DEFAULT_BITS)
+    if not checkpoint.is_quantized:
+        warn_if_ruinous(bits or DEFAULT_BITS)
 
 
 def warn_if_ruinous(bits: int | str) -> None:
@@ -121,8 +125,16 @@ def wide(source: str, name: str, floats: NDArray[Any]) -> Quantized:
 
 
 def _rounded(source: str, name: str, floats: NDArray[Any], **options: Any) -> Quantized:
-    try:
+    with blaming(source, name):
         return quantize(floats, **options)
+
+
+@contextmanager
+def blaming(source: str, name: str) -> Iterator[None]:
+    try:
+        yield
+    except FormatError:
+        raise
     except (ValueError, TypeError) as error:
         raise FormatError(f"{source}: the tensor {name} cannot be quantized: {error}") from None
 

@@ -10,6 +10,7 @@ import typer
 
 from bitmill.cli import terminal
 from bitmill.cli.bench.command import bench
+from bitmill.cli.compare import compare
 from bitmill.cli.compile import compile
 from bitmill.cli.embed import embed
 from bitmill.cli.info import info
@@ -23,7 +24,8 @@ from bitmill.cli.serve import serve
 # Rich's tables would clip long flags.
 _HELP = {"help_option_names": ["-h", "--help"], "max_content_width": 120}
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None, context_settings=_HELP)
-for command in (run, serve, ps, stop, embed, pull, list_models, rm, quantize, compile, perplexity, bench, info):
+_COMMANDS = run, serve, ps, stop, embed, pull, list_models, rm, quantize, compare, perplexity, compile, bench, info
+for command in _COMMANDS:
     app.command(command.__name__.removesuffix("_models"))(command)
 
 

@@ -8,11 +8,11 @@ import typer
 from bitmill.base import text_input
 from bitmill.cli import options, terminal
 from bitmill.cli.flags import with_flags
-from bitmill.engine import perplexity as scoring
+from bitmill.engine.evaluation import perplexity as scoring
 from bitmill.engine.load_options import LoadOptions
 
 
-@with_flags("load_options", LoadOptions, without=["kv_gb", "draft"])
+@with_flags("load_options", LoadOptions, without=["kv_gb", "draft", "mmproj", "max_image_tokens"])
 def perplexity(
     model: options.ModelArgument,
     file: Annotated[Path, typer.Argument(help="UTF-8 text.", show_default=False)],

@@ -8,6 +8,7 @@ import typer
 
 import bitmill
 from bitmill.cli import fetching, options, terminal
+from bitmill.cli.compare import print_divergence
 from bitmill.engine.load_options import parse_bits
 
 
@@ -58,5 +59,5 @@ def quantize(
             f"On held-out parts of {'the text' if calibration else 'its own text'}: perplexity {report.perplexity:.2f} "
             f"against the float model's {report.float_perplexity:.2f}, and KL divergence {report.kl_divergence:.4f}"
         )
-    if len(kinds := report.kl_divergence_by_kind) > 1:
-        print("KL divergence by kind of text:", ", ".join(f"{kind} {each:.4f}" for kind, each in kinds.items()))
+    if report.divergence:
+        print_divergence(report.divergence)

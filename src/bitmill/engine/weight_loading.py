@@ -13,10 +13,12 @@ from bitmill.engine.decoder import Decoder
 from bitmill.engine.fitting import Fitting
 from bitmill.engine.offload.expert_cache import ExpertCache
 from bitmill.engine.placement import place_on_nodes
+from bitmill.engine.rounding import default
 from bitmill.graph.packing import Packing
 from bitmill.graph.recording import Graph
 from bitmill.graph.weights import Weights
 from bitmill.runtime import pool
+from bitmill.text.processor import TextProcessor
 
 Text = TypeVar("Text")
 
@@ -27,13 +29,14 @@ def load_decoder(fitting: Fitting, progress: Progress, build_text: Callable[[], 
     with ThreadPoolExecutor(1) as helper:  # Building the tokenizer takes as long as all the rest of a warm start.
         building = helper.submit(build_text)
         source.graph()
-        checkpoint = recipe.at_width(source, fitting.bits)
+        recipe.check_width(source, fitting.bits)
         fitting.refuse_if_hopeless()
         entry = cache_entry_of(fitting)
         decoder = _decoder_of(entry.read(), fitting)
         text = building.result()  # Any refusal comes before the rounding.
     if not decoder:
-        checkpoint = checkpoint.without_copied_head()
+        processor = text if isinstance(text, TextProcessor) else None
+        checkpoint = default.at_width(source.without_copied_head(), fitting.bits, progress, processor)
         packing = Packing(checkpoint.graph(), checkpoint.tensors, kernel, progress, fitting.kv_bits, fitting.loaders)
         decoder = _pack(packing, entry, fitting)
     kernels = {stack.layout.kernel for stack in decoder.weights.stacks}

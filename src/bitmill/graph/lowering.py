@@ -81,7 +81,7 @@ class Lowering:
 
     def stage(self, operations: Sequence[Operation], weights: Weights) -> list[Step]:
         """What passes between stages is in `hidden`, and the last stage writes `output`."""
-        places = self._between_stages()
+        places = self.between_stages
         places |= {each.output: self.output for each in self.graph.stages[-1][-1:]}
         if head := self.graph.head:  # Whatever follows it works in place.
             places[head.output] = self.output
@@ -96,7 +96,7 @@ class Lowering:
         last = max(index for index, operation in enumerate(layer) if remembers(operation))
         if any(isinstance(each, ops.Recurrent | ops.Add) for each in layer[: last + 1]):
             return None
-        places = self._between_stages()
+        places = self.between_stages
         steps: list[Step] = []
         for operation, own in lower(self._frame, layer, weights, places):
             steps += own
@@ -104,7 +104,8 @@ class Lowering:
                 break
         return steps[:-1]  # The last attends.
 
-    def _between_stages(self) -> dict[Rows, Place]:
+    @property
+    def between_stages(self) -> dict[Rows, Place]:
         return {**dict.fromkeys(self._streams, self._frame.stream), **self._passed_on}
 
     def _give_memory(self, operation: Operation) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from bitmill.kernels.attention.index import Index
 from bitmill.kernels.attention.pages import Heads
@@ -83,6 +83,7 @@ class Rope:
     growth: float = 0.0  # The amplitude is multiplied by 1 + growth * ln(1 + position // period).
     period: int = 1
     axes: tuple[int, ...] = ()  # For M-RoPE: whether each pair follows time, height or width.
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # That it was read from, for an export.
 
     @property
     def dimensions(self) -> int:

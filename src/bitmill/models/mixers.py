@@ -68,6 +68,10 @@ class Mamba:
         y = g.gate(g.mamba(x, b, c, dt, heads, self.limits), z, "silu")
         return g.linear(g.rms_norm(y, "mixer_norm", groups=heads.key_heads), "mixer_out")
 
+    @property
+    def gguf_shapes(self) -> dict[str, tuple[int, ...]]:
+        return {"rates": (-1, 1), "skips": (-1, 1), "mixer_norm": (self.heads.key_heads, -1)}
+
 
 def read_scan_heads(config: Config, *keys: str, tiled: bool = False) -> ScanHeads:
     """The keys give the number of key heads and of value heads, and the size of each."""
@@ -86,6 +90,12 @@ def scan_from_gguf(keys: Config, *names: str) -> dict[str, Any]:
     heads = keys.count("ssm.time_step_rank")
     sizes = (keys.count("ssm.state_size"), keys.count("ssm.inner_size") // heads)
     return dict(zip(names, (keys.count("ssm.group_count"), heads, *sizes, keys.count("ssm.conv_kernel")), strict=True))
+
+
+def scan_to_gguf(heads: ScanHeads, taps: int) -> dict[str, Any]:
+    sizes = {"group_count": heads.key_heads, "time_step_rank": heads.value_heads, "state_size": heads.key_size}
+    sizes |= {"inner_size": heads.value_heads * heads.value_size, "conv_kernel": taps}
+    return {f"ssm.{key}": value for key, value in sizes.items()}
 
 
 def read_dt_limits(config: Config, key: str = "time_step_limit") -> tuple[float, float]:

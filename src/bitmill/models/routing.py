@@ -53,3 +53,13 @@ def grouped_routing_from_gguf(keys: Config, config: dict[str, Any], scoring: str
 
 def mtp_layers(config: Config) -> int:
     return max(config.count(key, 1, minimum=0, maximum=16) for key in ("num_nextn_predict_layers", "num_mtp_layers"))
+
+
+def grouped_routing_to_gguf(routing: Routing) -> dict[str, Any]:
+    return {
+        "expert_gating_func": next(number for number, name in _GGUF_SCORINGS.items() if name == routing.scoring),
+        "expert_group_count": routing.groups,
+        "expert_group_used_count": routing.top_groups,
+        "expert_weights_norm": routing.normalize,
+        "expert_weights_scale": float(routing.scale),
+    }

@@ -4,7 +4,7 @@ import abc
 from typing import Any, ClassVar
 
 from bitmill.base.config import Config
-from bitmill.graph.operations import Rope, Routing, Rows
+from bitmill.graph.operations import Attention, Rope, Routing, Rows
 from bitmill.graph.recording import Graph
 from bitmill.kernels.rowwise.activation import Activation
 from bitmill.models.edits import Edits
@@ -62,6 +62,10 @@ class Transformer(Family):
     }
     # In GGUF: the two dimensions that RoPE rotates together lie side by side, and not half a head apart.
     gguf_pairs_rows: ClassVar[bool] = False
+    # For writing it:
+    writes_gguf: ClassVar[bool] = True
+    gguf_spellings: ClassVar[tuple[str, ...]] = ()  # The names to write, where several stand for one tensor.
+    gguf_fused: ClassVar[tuple[str, ...]] = ()  # The tensors that `edit` cuts apart, and that a file must have whole.
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -96,6 +100,29 @@ class Transformer(Family):
     def edit(self, edits: Edits) -> None:
         if edits.is_gguf and self.gguf_pairs_rows:
             self.unpair_rows(edits)
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        """Returns the keys that `from_gguf` reads, and any common ones that differ. None takes one away."""
+        return {}
+
+    def reorder_for_gguf(self, edits: Edits) -> dict[str, Any]:
+        """Changes what cannot be changed once the weights are rounded. Returns the settings that then hold."""
+        return {}
+
+    def gguf_shapes(self) -> dict[str, tuple[int, ...]]:
+        """For the vectors that llama.cpp wants in another shape."""
+        return {}
+
+    def window_to_gguf(self, *, lists_layers: bool = False) -> dict[str, Any]:
+        """For an architecture that has sliding windows in llama.cpp."""
+        window = max(each or 0 for each in self.windows) or self.context
+        pattern = [kind == SLIDING for kind in self.types] if lists_layers else None
+        keys = {"attention.sliding_window": window, "attention.sliding_window_pattern": pattern}
+        return keys | {"context_length": self.context}
+
+    def kv_heads_by_layer(self, g: Graph) -> list[int]:
+        """0 where a layer has no attention."""
+        return [sum(each.heads.kv_heads for each in stage if isinstance(each, Attention)) for stage in g.layer_stages]
 
     def unpair_rows(self, edits: Edits) -> None:
         edits.unpair("q", self.heads.queries, self.heads.size, range(self.rope.dimensions))

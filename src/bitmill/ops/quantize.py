@@ -70,7 +70,7 @@ def quantize(
         _search(matrices, block, coding, symmetric, scales, zeros)
         if not np.isfinite(scales).all():
             checks.finite_float32("floats", weights)
-        scales = _to_16_bits(scales)
+        scales = to_16_bits(scales)
         if coding.width == 1:  # Any other's are whole.
             zeros = zeros.astype(np.float16).astype(np.float32)
 
@@ -116,17 +116,20 @@ def _keep_exactly(
     return True
 
 
-def _search(matrices: NDArray[Any], block: int, coding: Coding, symmetric: bool, scales: Floats, zeros: Floats) -> None:
+def search_settings(inputs: int, block: int, coding: Coding, importance: Floats | None = None) -> Memory:
     # A longer block has rarer extremes, which it pays to clip harder.
     shrink = min(_SHRINK[coding.width] * (1 + (block.bit_length() - 6) / 8), 0.85)
     shrinks = (1 + shrink / 11 * (np.arange(search.CANDIDATES) - 11)).astype(np.float32)
-    settings = search.SearchSettings.fill(inputs=matrices.shape[-1], block=block, shrinks=shrinks)
-    _each_row(
-        jit.native(search.search, coding, symmetric), settings, search.SearchCall, matrices, scales=scales, zeros=zeros
-    )
+    return search.SearchSettings.fill(inputs=inputs, block=block, shrinks=shrinks, importance=importance)
 
 
-def _to_16_bits(scales: Floats) -> Floats:
+def _search(matrices: NDArray[Any], block: int, coding: Coding, symmetric: bool, scales: Floats, zeros: Floats) -> None:
+    settings = search_settings(matrices.shape[-1], block, coding)
+    function = jit.native(search.search, coding, symmetric, False)
+    _each_row(function, settings, search.SearchCall, matrices, scales=scales, zeros=zeros)
+
+
+def to_16_bits(scales: Floats) -> Floats:
     """Rounds to float16, or to bfloat16 if some row's scales are out of its range."""
     largest = abs(scales).max(axis=1)
     fits = ((largest == 0) | (largest >= 2.0**-16) & (largest <= 65504)).all()
@@ -153,12 +156,21 @@ def _each_row(
     function: int, settings: Memory, call: type[Call], matrices: NDArray[Any], **arrays: NDArray[Any]
 ) -> None:
     """Runs a kernel on the weights as float32, and on arrays that have a row for each of theirs."""
+    given, floats, widening = as_float32(matrices)
+    others = {name: Argument(array.shape[1], call.declared[name].element) for name, array in arrays.items()}
+    plan = Plan([*widening, Step(function, settings, call.bind(weights=floats, **others))], given, *others.values())
+    for part, rows in parts_for(given, matrices):
+        plan(len(rows), rows, *(array[part] for array in arrays.values()))
+
+
+def as_float32(matrices: NDArray[Any]) -> tuple[Argument, Place, list[Step]]:
+    """Returns a plan's argument for these weights, their place as float32, and any step that takes them there."""
     inputs = matrices.shape[-1]
     widen = _WIDENING.get(matrices.dtype.name) if matrices.dtype.isnative else None
     given = Argument(inputs, U16 if widen else F32)
     floats = Buffer(inputs) if widen else given
-    others = {name: Argument(array.shape[1], call.declared[name].element) for name, array in arrays.items()}
-    steps = [*([widen(given, floats)] if widen else []), Step(function, settings, call.bind(weights=floats, **others))]
-    plan = Plan(steps, given, *others.values())
-    for part, rows in _in_parts(matrices, _ROUNDED_AT_ONCE, matrices.dtype if widen else np.float32):
-        plan(len(rows), rows, *(array[part] for array in arrays.values()))
+    return given, floats, [widen(given, floats)] if widen else []
+
+
+def parts_for(given: Argument, matrices: NDArray[Any]) -> Iterator[tuple[slice, NDArray[Any]]]:
+    return _in_parts(matrices, _ROUNDED_AT_ONCE, np.float32 if given.element == F32 else matrices.dtype)

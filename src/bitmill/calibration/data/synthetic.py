@@ -22,18 +22,20 @@ from bitmill.graph.recording import Graph
 from bitmill.text.generation_config import GenerationConfig
 from bitmill.text.processor import TextProcessor
 from bitmill.text.sampling_params import SamplingParams
-from bitmill.text.templates.template_worker import DATE
+from bitmill.text.templates.template_worker import ANY_DAY
+from bitmill.text.tools.definitions import Tools, simple_tool
 
 _CHAT = "chat"
 _TOP_K = 100
+_CHAT_TEMPERATURE = 0.7  # As people chat. Other text is sampled at 1, for variety.
+_HELD_OUT_CHATS = 2
 _FORBIDDEN = -1e30  # A logit bias.
-_ANY_DAY = "2026-01-15"  # A template may state the date, and a seed must give the same text every day.
 
 
 def write_synthetic_set(
-    source: Checkpoint, processor: TextProcessor, count: int, seed: int, progress: Progress
+    source: Checkpoint, processor: TextProcessor, count: int, chats: int, seed: int, progress: Progress
 ) -> list[Window]:
-    """Returns about `count` windows to calibrate on, and one more of each kind to hold out.
+    """Returns about `count` windows of plain text and `chats` of chat, and some more of each kind to hold out.
 
     A window has two passages or more, for variety. Each round writes one more passage in every unfinished window.
     """
@@ -46,19 +48,20 @@ def write_synthetic_set(
     length = window_length(graph)
     random = np.random.default_rng(seed)
     prompts = _seed_prompts(processor, graph, random)
-    each = count // len(prompts)
-    windows = [Window(kind, [], is_held_out=index == each) for kind in prompts for index in range(each + 1)]
+    windows = []
+    for kind in prompts:
+        fitted, held_out = (chats, _HELD_OUT_CHATS) if kind == _CHAT else (count // len(prompts.keys() - {_CHAT}), 1)
+        windows += [Window(kind, [], is_held_out=index >= fitted) for index in range(fitted + held_out)]
     specials = {id for id in processor.tokenizer.specials.values() if id < graph.vocabulary}
 
     def next_passage(window: Window) -> Request:
         ids = window.ids
-        stop = min(len(ids) + length // 2, length)
-        ids += next(prompts[window.kind])[: min(length // 4, length - len(ids))]
+        ids += next(prompts[window.kind])[: min(length // 2, length - len(ids))]
         params = SamplingParams(
-            temperature=1,
+            temperature=_CHAT_TEMPERATURE if window.kind == _CHAT else 1,
             top_k=_TOP_K,
             seed=int(random.integers(2**63)),
-            max_tokens=stop - len(ids),
+            max_tokens=min(length * 3 // 8, length - len(ids)),
             logit_bias=dict.fromkeys(specials - plain.eos_ids if window.kind == _CHAT else specials, _FORBIDDEN),
         )
         return RequestFactory(model, params).request(ids)
@@ -85,11 +88,17 @@ def _seed_prompts(
     texts = {"prose": seed_prompts.PROSE, "code": seed_prompts.CODE, "other languages": seed_prompts.LANGUAGES}
     kinds = {kind: [tokenizer.encode(text, add_start=True) for text in own] for kind, own in texts.items()}
     if processor.template.source:
-        with contextlib.suppress(ValueError):
-            chats = ([{"role": "user", "content": question}] for question in seed_prompts.QUESTIONS)
-            prompts = (processor.template.prompt(chat, graph.context, None, {DATE: _ANY_DAY}) for chat in chats)
-            kinds[_CHAT] = [ids for ids, _ in prompts]
+        kinds[_CHAT] = list(_chat_prompts(processor, graph.context))
     readable = {kind: [ids for ids in own if ids and max(ids) < graph.vocabulary] for kind, own in kinds.items()}
     if not any(readable.values()):
         raise ValueError(f"The tokenizer gives ids that the model lacks: it has only {graph.vocabulary}.")
     return {kind: cycle([own[i] for i in random.permutation(len(own))]) for kind, own in readable.items() if own}
+
+
+def _chat_prompts(processor: TextProcessor, context: int) -> Iterator[list[int]]:
+    questions: dict[str, Tools | None] = dict.fromkeys(seed_prompts.QUESTIONS)
+    for question, name, description, types in seed_prompts.TOOL_REQUESTS:
+        questions[question] = Tools.checked([simple_tool(name, description, **types)], "auto", parallel=True)
+    for question, tools in questions.items():
+        with contextlib.suppress(ValueError):
+            yield processor.template.prompt([{"role": "user", "content": question}], context, tools, ANY_DAY)[0]

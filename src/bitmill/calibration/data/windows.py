@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.base import text_input
-from bitmill.engine import perplexity
+from bitmill.engine.evaluation import perplexity
 from bitmill.graph.recording import Graph
 from bitmill.text.tokenizers.tokenizer import Tokenizer
 
@@ -60,19 +60,19 @@ class Windows:
             np.array([id for id in likely if id < graph.vocabulary][:count], np.int64),
         )
 
-    def calibration(self, *, every: int = 1, length: int | None = None) -> Sequences:
+    def calibration(self, *, count: int | None = None, length: int | None = None) -> Sequences:
         """Returns all the data, or the start of some windows and a like share of the first tokens."""
-        windows = self.ids[::every, :length]
-        first_tokens = self.first_tokens[:: every * self.ids.shape[1] // windows.shape[1]]
+        windows = self.ids[:count, :length]
+        first_tokens = self.first_tokens[:: self.ids.size // windows.size]
         return Sequences(np.append(windows, first_tokens), [windows.shape[1]] * len(windows) + [1] * len(first_tokens))
 
 
 def _interleaved(windows: list[Window]) -> list[Window]:
-    """Orders the windows to calibrate on. Kinds alternate by twos, so that every second window is a fair sample too."""
+    """Orders the windows to calibrate on, so that the first few are a fair sample of the kinds."""
     kinds: dict[str, list[Window]] = {}
     for window in (window for window in windows if not window.is_held_out):
         kinds.setdefault(window.kind, []).append(window)
-    placed = [(index // 2 / len(own), window) for own in kinds.values() for index, window in enumerate(own)]
+    placed = [((index + 0.5) / len(own), window) for own in kinds.values() for index, window in enumerate(own)]
     return [window for _, window in sorted(placed, key=lambda pair: pair[0])]
 
 

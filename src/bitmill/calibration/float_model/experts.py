@@ -15,11 +15,9 @@ from bitmill.graph.steps import router_of
 from bitmill.kernels.rowwise.activation import Activation
 from bitmill.kernels.rowwise.elementwise import activate_step, glu_step
 from bitmill.quant.floats import Floats
-from bitmill.runtime.places import Argument, Place, split
-from bitmill.runtime.plan import Plan
+from bitmill.runtime.places import Place, split
 from bitmill.runtime.pool import get_num_threads
 from bitmill.runtime.step import Step
-from bitmill.simd.types import I32
 
 Result = TypeVar("Result")
 
@@ -113,11 +111,7 @@ class FloatMixture:
 
 def _shares(operation: Experts, tensors: Tensors, logits: Floats) -> list[Share]:
     tokens, experts = logits.shape
-    k = operation.routing.k
-    arguments = (Argument(experts), Argument(k, I32), Argument(k))
-    chosen = np.empty((tokens, k), np.int32)
-    weights = np.empty((tokens, k), np.float32)
-    Plan([router_of(operation, experts, tensors).step(*arguments)], *arguments)(tokens, logits, chosen, weights)
+    chosen, weights = router_of(operation, experts, tensors)(logits)
     gains = np.zeros((experts, tokens), np.float32)
     gains[chosen, np.arange(tokens)[:, None]] = weights
     emphasis = gains**2

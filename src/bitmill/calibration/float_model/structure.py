@@ -1,6 +1,5 @@
 """Finds in a model's graph the forms that calibration works on."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -8,6 +7,7 @@ from itertools import groupby
 from bitmill.graph import operations as ops
 from bitmill.graph.operations import Experts, MatMul, Operation, Rows
 from bitmill.graph.recording import Graph
+from bitmill.graph.uses import Uses
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,26 +36,18 @@ class ResidualBlock:
         return any(isinstance(each, ops.Attention | ops.Recurrent) for each in later)
 
 
-class Structure:
+class Structure(Uses):
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         stages = [list(map(_on_its_own, stage)) for stage in graph.stages]
         operations = [operation for stage in stages for operation in stage]
         self._order = {operation: index for index, operation in enumerate(operations)}
-        self.makers = {operation.output: operation for operation in operations}
-        self.readers: dict[Rows, list[Operation]] = defaultdict(list)
-        for operation in operations:
-            for rows in operation.inputs:
-                self.readers[rows].append(operation)
+        super().__init__(operations)
         self.start = self._block(stages[0])
         self.layers = [list(map(self._block, _cut(stage))) for stage in stages[1:-1]]
         head = stages[-1].index(graph.head) if graph.head else len(stages[-1])
         self.end = self._block(stages[-1][:head])  # Up to any head.
         self.after_head = stages[-1][head + 1 :]
-
-    def maker_of(self, rows: Rows) -> Operation | None:
-        """The operation that gives these rows, if no more than one reads them."""
-        return self.makers[rows] if len(self.readers[rows]) <= 1 else None
 
     def writers(self, change: Rows) -> list[MatMul | Experts] | None:
         """The matrices whose outputs add up to these rows, each perhaps times a number. None if it is not so simple."""

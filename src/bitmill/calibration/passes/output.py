@@ -11,7 +11,7 @@ from bitmill.calibration.grids.hessian import Hessian, Moments, uniform
 from bitmill.calibration.grids.rounding import Grid
 from bitmill.calibration.passes.budget import TRIAL, KlCosts, relative_losses
 from bitmill.calibration.passes.rotation import Rotated
-from bitmill.calibration.passes.scores import divergences
+from bitmill.engine.evaluation.divergence import kl_divergences
 from bitmill.quant.floats import Floats
 
 
@@ -60,7 +60,7 @@ class FloatOutput:
         return self._interpreter.run(end, values)[end.output]
 
     def _kl(self, products: Floats) -> float:
-        return float(divergences(self._logits(self._products), self._logits(products)).mean())
+        return float(kl_divergences(self._logits(self._products), self._logits(products)).mean())
 
     def _logits(self, products: Floats) -> Floats:
         for operation in self._model.structure.after_head:

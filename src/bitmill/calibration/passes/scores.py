@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bitmill.checkpoints.checkpoint import Checkpoint
+from bitmill.engine.evaluation.divergence import Divergence, Passage, log_softmax
 from bitmill.engine.layerwise import LayerwiseDecoder
 from bitmill.quant.floats import Floats
 
@@ -22,34 +23,27 @@ class HeldOutStates:
             )
         half = windows.shape[1] // 2
         self._hidden = np.concatenate(hidden[:, half:-1])
-        self.windows = len(windows)
-        self.following = windows[:, half + 1 :].ravel()
+        self.windows = windows
+        self.first = half + 1  # Of the tokens that are predicted.
+        self.following = windows[:, self.first :].ravel()
 
     def logits(self) -> Iterator[Floats]:
         return self._decoder.logits(self._hidden)
 
 
-def compare(exact: HeldOutStates, rounded: HeldOutStates) -> NDArray[np.float64]:
-    """Returns each window's mean of the float model's loss, the rounded one's, and the KL divergence."""
-    rows = []
-    first = 0
-    for pair in zip(exact.logits(), rounded.logits(), strict=True):
-        right = np.arange(len(pair[0])), exact.following[first : first + len(pair[0])]
-        rows.append([*(-log_softmax(logits)[right] for logits in pair), divergences(*pair)])
-        first += len(pair[0])
-    by_window = np.concatenate(rows, axis=1).reshape(3, exact.windows, -1)
-    means: NDArray[np.float64] = by_window.mean(axis=2, dtype=np.float64).T
-    return means
+def compare(exact: HeldOutStates, rounded: HeldOutStates, kinds: list[str]) -> tuple[Divergence, NDArray[np.float64]]:
+    """Returns the divergence, and each window's mean loss in the float model and in the rounded one."""
+    losses = []
 
+    def both() -> Iterator[tuple[Floats, Floats]]:
+        first = 0
+        for pair in zip(exact.logits(), rounded.logits(), strict=True):
+            right = np.arange(len(pair[0])), exact.following[first : first + len(pair[0])]
+            losses.append([-log_softmax(logits)[right] for logits in pair])
+            first += len(pair[0])
+            yield pair
 
-def divergences(exact: Floats, other: Floats) -> Floats:
-    """KL(exact, other) for each row of logits, in nats."""
-    expected = log_softmax(exact)
-    found: Floats = (np.exp(expected) * (expected - log_softmax(other))).sum(axis=1).clip(0)
-    return found
-
-
-def log_softmax(logits: Floats) -> Floats:
-    shifted: Floats = logits - logits.max(axis=1, keepdims=True)
-    shifted -= np.log(np.exp(shifted).sum(axis=1, keepdims=True))
-    return shifted
+    passages = [Passage(kind, ids, exact.first) for kind, ids in zip(kinds, exact.windows.tolist(), strict=True)]
+    divergence = Divergence.of(passages, both())
+    by_window = np.concatenate(losses, axis=1).reshape(2, len(kinds), -1)
+    return divergence, by_window.mean(axis=2, dtype=np.float64).T

@@ -51,14 +51,14 @@ def measure_sensitivity(
 ) -> Sensitivity:
     """Calls `advance` after each layer."""
     window = windows.ids.shape[1] // 2
-    text = windows.calibration(every=max(len(windows.ids) // effort.sensitivity_windows, 1), length=window)
+    text = windows.calibration(count=effort.sensitivity_windows, length=window)
     layers = model.structure.layers
     bands = {str(layer): layer * min(effort.bands, len(layers)) // len(layers) for layer in range(len(layers))}
     outside = model.outside()
 
     def start() -> _Walk:
         rows = model.embedding()[text.ids]
-        walk = _Walk(embedded(model, rows, text), effort.probed_windows * window, inventory)
+        walk = _Walk(embedded(model, rows, text), effort.probed_windows, window, inventory)
         rounded = TRIAL.round(rows[: walk.probed], uniform(rows.shape[1])).floats
         walk.probes["embedding"] = embedded(model, rounded, text)
         return walk
@@ -87,13 +87,17 @@ class _Walk:
     """The float stream and the probes, on their way through the layers.
 
     The probed rows are kept out of the Hessians, because errors are smaller on rows that shaped them.
+
+    A probe keeps each window's first token exact. Whether a trial breaks that token's path is a matter of chance,
+    and if it did, one probe would claim the whole budget. The matrices on that path stand out by their own errors.
     """
 
-    def __init__(self, values: Values, probed: int, inventory: Inventory) -> None:
+    def __init__(self, values: Values, windows: int, window: int, inventory: Inventory) -> None:
         self._keys = inventory.shapes
         self._grids = inventory.candidates.grids
         self.values = values
-        self.probed = probed
+        self.probed = windows * window
+        self._firsts = slice(0, self.probed, window)
         self.probes: dict[Probe, Values] = {key.kind: self.probed_values() for key in self._keys if key.kind}
         self.errors: dict[Key, float] = {}
         self.curves: dict[str, list[float]] = {}
@@ -135,7 +139,9 @@ class _Walk:
                 self.errors[key] = error * float(matters.sum())
         for probe, values in self.probes.items():
             own = {key: weights for key, weights in trial.items() if probe in (key.kind, band)}
-            self.probes[probe] = interpreter.run(block, values, own)
+            self.probes[probe] = probed = interpreter.run(block, values, own)
+            for rows in probed.keys() - values.keys():
+                probed[rows][self._firsts] = exact[rows][self._firsts]
         self.values = {rows: floats for rows, floats in exact.items() if rows in block.needed_later}
 
 

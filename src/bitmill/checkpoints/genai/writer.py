@@ -26,6 +26,7 @@ _IR_VERSION = 10
 
 class OnnxExporter(Exporter):
     def __init__(self, source: Checkpoint) -> None:
+        self.source = source
         if not importlib.util.find_spec("onnx"):
             raise ValueError("Writing ONNX files needs the onnx package: pip install 'bitmill[onnx]'.")
         if lacking := inexpressible(source.graph()):

@@ -12,71 +12,80 @@ from bitmill.checkpoints.gguf.metadata import config_of
 from bitmill.graph.operations import Attention, Operation
 from bitmill.graph.recording import Graph
 from bitmill.models import read_config
-from bitmill.models.families.granite import Granite
-from bitmill.models.rope.scaling import rope_settings, scaling_of
+from bitmill.models.rope.scaling import scaling_of
 from bitmill.models.transformer import Transformer
 
-_ARCHITECTURES = {
-    **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
-    **{name: name for name in ("smollm3", "qwen2", "qwen3", "olmoe", "granite", "granitemoe")},
-    "qwen3_moe": "qwen3moe",
-}
 _YARN = {"beta_fast": "yarn_beta_fast", "beta_slow": "yarn_beta_slow"}
+_STRUCTURE = ("inputs", "output", "source")
+_NEVER = 1e30  # The divisor of a frequency that is zero.
+
+OfRope = dict[str, list[float]]  # Settings that a file keeps as tensors.
 
 
-def keys_of(source: Checkpoint) -> tuple[Keys, list[float]]:
-    """Returns a model's GGUF keys, and the divisors of RoPE's frequencies if it needs any."""
-    model_type = source.config.get("model_type", str)
-    if model_type not in _ARCHITECTURES:
-        raise ValueError(f"bitmill does not write {model_type} as GGUF, but only {', '.join(_ARCHITECTURES)}.")
-    architecture = _ARCHITECTURES[model_type]
+def transformer_of(source: Checkpoint) -> Transformer:
     model = read_config(source.config)
-    assert isinstance(model, Transformer)
-    rope, divisors = _rope(source.config, model)
+    if not isinstance(model, Transformer) or not model.writes_gguf:
+        raise ValueError(f"bitmill does not write {source.config.get('model_type', str)} as GGUF. Save it as a folder.")
+    return model
+
+
+def keys_of(source: Checkpoint) -> tuple[Keys, OfRope]:
+    model = transformer_of(source)
+    routed = [layer for layer in range(model.layers) if f"{layer}.router" in source.tensors]
+    rope, of_rope = _rope(model)
     own = {
         "vocab_size": model.vocabulary,
         "block_count": model.layers,
-        # These architectures have no window in llama.cpp. Within one, there is no difference.
+        # Most architectures have no window in llama.cpp. Within one, there is no difference.
         "context_length": min(filter(None, (model.context, *model.windows))),
         "embedding_length": model.hidden_size,
         "attention.head_count": model.heads.queries,
         "attention.head_count_kv": model.heads.kv_heads,
-        **dict.fromkeys(("attention.key_length", "attention.value_length", "rope.dimension_count"), model.heads.size),
+        "attention.key_length": model.heads.size,
+        "attention.value_length": model.heads.value_size,
         "attention.layer_norm_rms_epsilon": model.epsilon,
+        "expert_used_count": model.routing.k if routed else None,
+        "rope.dimension_count": model.rope.dimensions,
         **rope,
+        **model.to_gguf(source.graph()),
     }
-    routed = sum(f"{layer}.router" in source.tensors for layer in range(model.layers))
-    if routed not in (0, model.layers):
+    if "expert_gating_func" in own:
+        own["leading_dense_block_count"] = min(routed, default=model.layers)
+    elif len(routed) not in (0, model.layers):
         raise ValueError("llama.cpp needs experts in all of this architecture's layers, or in none.")
-    own |= {"expert_used_count": model.routing.k} if routed else {}
-    if isinstance(model, Granite):
-        own |= {"embedding_scale": model.embedding_scale, "residual_scale": model.residual_scale}
-        own |= {"attention.scale": model.attention_scale, "logit_scale": 1 / model.logit_scale}
-        own = {key: float(value) if key.endswith("scale") else value for key, value in own.items()}
-    keys = {"general.architecture": architecture} | {f"{architecture}.{key}": value for key, value in own.items()}
-    _require_same_model(source, keys, divisors)
-    return keys, divisors
+    names = next(filter(None, (getattr(kind, "gguf_architectures", ()) for kind in type(model).mro())), ("llama",))
+    architecture = names[-1 if routed else 0]
+    keys = {f"{architecture}.{key}": value for key, value in own.items() if value is not None}
+    keys["general.architecture"] = architecture
+    _require_same_model(source, keys, of_rope)
+    return keys, of_rope
 
 
-def _rope(config: Config, model: Transformer) -> tuple[Keys, list[float]]:
-    rope = rope_settings(config.with_defaults(Transformer.defaults | model.defaults), model.context)
+def _rope(model: Transformer) -> tuple[Keys, OfRope]:
+    if not model.rope.settings:
+        return {}, {}
+    rope = Config(model.source, model.rope.settings)
     kind = scaling_of(rope)
     base = rope.number("rope_theta")
     keys: Keys = {"rope.freq_base": base}
+    original = {"rope.scaling.original_context_length": rope.count("original_max_position_embeddings")}
+    if kind == "longrope":
+        factors = {key: rope.several(key, object) for key in ("short_factor", "long_factor") if key in rope}
+        return keys | original | {"rope.scaling.attn_factor": float(model.rope.amplitude)}, factors
+    if kind == "proportional" or ((kind == "llama3" or "frequency_divisors" in rope) and model.gguf_pairs_rows):
+        plain = base ** (np.arange(0, model.rope.dimensions, 2) / -model.rope.dimensions)
+        divisors = [own / each if each else _NEVER for own, each in zip(plain, model.rope.frequencies, strict=True)]
+        return keys, {"frequency_divisors": list(map(float, divisors))}
     if kind in ("linear", "yarn"):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.number("factor")}
     if kind == "yarn":
-        keys["rope.scaling.original_context_length"] = rope.count("original_max_position_embeddings")
-        keys |= {f"rope.scaling.{key}": rope.number(name) for name, key in _YARN.items() if name in rope}
-    if (kind != "llama3" and "frequency_divisors" not in rope) or not model.gguf_pairs_rows:
-        return keys, []
-    plain = base ** (np.arange(0, model.rope.dimensions, 2) / -model.rope.dimensions)
-    return {"rope.freq_base": base}, (plain / model.rope.frequencies).tolist()
+        keys |= original | {f"rope.scaling.{key}": rope.number(name) for name, key in _YARN.items() if name in rope}
+    return keys, {}
 
 
-def _require_same_model(source: Checkpoint, keys: Keys, divisors: list[float]) -> None:
+def _require_same_model(source: Checkpoint, keys: Keys, of_rope: OfRope) -> None:
     ours = source.graph()
-    entries = config_of(Config(source.source, keys), {"frequency_divisors": divisors} if divisors else {})
+    entries = config_of(Config(source.source, keys), dict(of_rope))
     entries |= {"vocab_size": ours.vocabulary, "tie_word_embeddings": ours.is_tied}
     theirs = read_config(Config(source.source, entries)).graph(source.tensors)
     for own, other in zip(ours.operations, theirs.operations, strict=False):
@@ -97,10 +106,12 @@ def _within(graph: Graph, operation: Operation) -> Operation:
 
 def _differences(first: Any, second: Any) -> list[str]:
     names = []
-    for name in (field.name for field in dataclasses.fields(first) if field.name not in ("inputs", "output")):
+    for name in (field.name for field in dataclasses.fields(first) if field.compare and field.name not in _STRUCTURE):
         own, other = (getattr(each, name) for each in (first, second))
         if dataclasses.is_dataclass(own):
             names += _differences(own, other)
-        elif not (np.allclose(own, other, rtol=1e-6, atol=0) if isinstance(own, float | tuple) else own == other):
+        elif not (
+            np.allclose(own, other, rtol=1e-6, atol=10 / _NEVER) if isinstance(own, float | tuple) else own == other
+        ):
             names.append(name)
     return names

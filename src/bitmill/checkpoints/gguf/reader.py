@@ -16,7 +16,7 @@ from bitmill.quant.quantized import Quantized
 from bitmill.text.files import TextFiles
 
 # Tensors that stand for settings of RoPE.
-_OF_ROPE = {
+OF_ROPE = {
     "rope_freqs.weight": "frequency_divisors",
     "rope_factors_short.weight": "short_factor",
     "rope_factors_long.weight": "long_factor",
@@ -41,14 +41,12 @@ def from_gguf(file: Gguf) -> Checkpoint:
         raise metadata.refuse("the tensor token_embd.weight is missing.")
     sizes = {"vocab_size": (file.entries["token_embd.weight"].shape or (0,))[0]}
     sizes["tie_word_embeddings"] = "output.weight" not in file
-    of_rope = {key: _numbers(file, name) for name, key in _OF_ROPE.items() if name in file}
+    of_rope = {key: _numbers(file, name) for name, key in OF_ROPE.items() if name in file}
     config, text = read_settings(metadata, of_rope, sizes)
     model = read_config(config)
     drafting = tuple(f"blk.{model.layers + layer}." for layer in range(mtp_layers(metadata)))
 
-    used = {
-        name: llama_cpp_tensor_name(name) for name in file if name not in _OF_ROPE and not name.startswith(drafting)
-    }
+    used = {name: llama_cpp_tensor_name(name) for name in file if name not in OF_ROPE and not name.startswith(drafting)}
     own_names = {name: own_name_of(standard_name, type(model)) for name, standard_name in used.items() if standard_name}
     edits = Edits(metadata.source, renamed(file, own_names, file.__getitem__), is_gguf=True)
     model.edit(edits)

@@ -1,38 +1,47 @@
 """A GGUF file for stock llama.cpp."""
 
-import functools
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from bitmill.checkpoints.checkpoint import Checkpoint
+from bitmill.base.config import Config
+from bitmill.checkpoints.checkpoint import Checkpoint, is_table
 from bitmill.checkpoints.exporter import Exporter
-from bitmill.checkpoints.gguf.metadata_writer import keys_of
-from bitmill.checkpoints.gguf.reader import own_name_of
+from bitmill.checkpoints.gguf.metadata_writer import keys_of, transformer_of
+from bitmill.checkpoints.gguf.reader import OF_ROPE
+from bitmill.checkpoints.gguf.tensor_writer import Encoded, GgufNames, Joins
 from bitmill.checkpoints.gguf.types import BLOCK_TYPES
 from bitmill.checkpoints.gguf.vocabulary_writer import vocabulary_keys
-from bitmill.models import read_config
-from bitmill.models.families.llama import Llama
-from bitmill.models.transformer import Transformer
+from bitmill.graph.tables import Table
+from bitmill.models.edits import Edits
+from bitmill.ops.quantize import quantize
 from bitmill.quant.quantized import Quantized
 
 _F32 = 0
+_SMALLEST_BLOCK = 32
+_TABLE_ROWS_AT_ONCE = 4096
+_COUNTS_SHARED_EXPERTS = ("deepseek2", "glm4moe")  # Others state their size.
 # general.file_type, by the number of the commonest type. Programs show it as the file's kind.
 _FILE_TYPES = {2: 2, 6: 8, 8: 7, 10: 10, 11: 12, 12: 15, 13: 17, 14: 18}
 
 
 class GgufExporter(Exporter):
     def __init__(self, source: Checkpoint) -> None:
-        keys, self._divisors = keys_of(source)
-        model = read_config(source.config)
-        assert isinstance(model, Transformer)
-        self._family = model
+        self.source = source = _in_gguf_order(source)
+        keys, self._of_rope = keys_of(source)
+        self._family = family = transformer_of(source)
         self._architecture = keys.pop("general.architecture")
+        self._joins = Joins(family)
+        self._name_of = GgufNames(family, source.tensors)
         for name in source.tensors:
-            _name_of(name)
-        self._keys = keys | vocabulary_keys(source, model.vocabulary)
+            self._name_of(self._joins.whole_of(name))
+        self._tables = {name: read for name, read in source.tensors.items() if is_table(name)}
+        self._keys = keys | vocabulary_keys(source, family.vocabulary)
+
+    def stored_with(self, name: str) -> str:
+        return self._joins.whole_of(name)
 
     @staticmethod
     def paths(path: Path) -> list[Path]:
@@ -41,11 +50,17 @@ class GgufExporter(Exporter):
     def write(self, model: Checkpoint, path: Path) -> int:
         import gguf
 
-        tensors = {_name_of(name): self._encoded(name, read()) for name, read in model.tensors.items()}
-        if self._divisors:
-            tensors["rope_freqs.weight"] = (np.array(self._divisors, np.float32), _F32)
+        encoded = {name: _encoded(read()) for name, read in (model.tensors | self._tables).items()}
+        sizes = self._sizes(encoded)
+        shapes = self._family.gguf_shapes()
+        tensors = {
+            self._name_of(name): Encoded(data.reshape(shapes.get(name.partition(".")[2], data.shape)), number)
+            for name, (data, number) in self._joins.joined(encoded).items()
+        }
+        for name, key in OF_ROPE.items():
+            tensors |= {name: Encoded(np.array(self._of_rope[key], np.float32), _F32)} if key in self._of_rope else {}
         writer = gguf.GGUFWriter(path, self._architecture)
-        for key, value in (self._keys | self._sizes(tensors)).items():
+        for key, value in (self._keys | sizes).items():
             plain = value.tolist() if isinstance(value, np.ndarray) else value
             kind = gguf.GGUFValueType.get_type(plain)
             is_count = kind == gguf.GGUFValueType.INT32 and not key.startswith("general.sampling.")
@@ -60,44 +75,57 @@ class GgufExporter(Exporter):
             writer.close()
         return sum(data.nbytes for data, _ in tensors.values())
 
-    def _encoded(self, name: str, tensor: Any) -> tuple[NDArray[Any], int]:
-        """Returns a tensor's bytes or floats, and the number of its type."""
-        if isinstance(tensor, list):
-            experts = [self._encoded(name, each) for each in tensor]
-            return np.stack([data for data, _ in experts]), experts[0][1]
-        if isinstance(tensor, Quantized):
-            number = next(number for number, kind in BLOCK_TYPES.items() if kind.holds(tensor))
-            data = BLOCK_TYPES[number].write(tensor)
-        else:
-            number = _F32
-            data = np.asarray(tensor, np.float32)
-        if self._family.gguf_pairs_rows and name.partition(".")[2].removesuffix("_bias") in ("q", "k"):
-            data = data[np.arange(len(data)).reshape(-1, 2, self._family.heads.size // 2).swapaxes(1, 2).ravel()]
-        return data, number
-
-    def _sizes(self, tensors: dict[str, tuple[NDArray[Any], int]]) -> dict[str, Any]:
+    def _sizes(self, tensors: dict[str, Encoded]) -> dict[str, Any]:
         """The keys that repeat what the tensors show."""
-        *experts, neurons, _ = (tensors.get("blk.0.ffn_up_exps.weight") or tensors["blk.0.ffn_up.weight"])[0].shape
-        own = {"feed_forward_length": neurons}
-        own |= {"expert_count": experts[0], "expert_feed_forward_length": neurons} if experts else {}
+
+        def rows(name: str, axis: int = -2) -> list[int]:
+            """By layer, and 0 where there is no such matrix."""
+            found = (tensors.get(f"{layer}.{name}") for layer in range(self._family.layers))
+            return [each.data.shape[axis] if each else 0 for each in found]
+
+        dense, routed, shared = map(rows, ("up", "experts.up", "shared.up"))
+        neurons = [own or of_expert for own, of_expert in zip(dense, routed, strict=True)]
+        is_listed = f"{self._architecture}.feed_forward_length" in self._keys
+        own = {
+            "feed_forward_length": neurons if is_listed else max(dense) or max(routed) or max(shared),
+            "expert_count": max(rows("experts.up", 0)),
+            "expert_feed_forward_length": max(routed),
+            "expert_shared_feed_forward_length": max(shared),
+            "attention.q_lora_rank": max(rows("q_down")),
+            "moe_latent_size": max(rows("to_latent")),
+        }
+        if f"{self._architecture}.expert_gating_func" in self._keys and max(routed):
+            own["expert_shared_count"], rest = divmod(max(shared), max(routed))
+            if rest and self._architecture in _COUNTS_SHARED_EXPERTS:
+                raise ValueError(
+                    "llama.cpp needs shared experts of the routed ones' size. Save this model as a folder."
+                )
         commonest = max(_FILE_TYPES, key=lambda kind: sum(d.nbytes for d, number in tensors.values() if number == kind))
         general = {"general.file_type": _FILE_TYPES[commonest], "general.quantization_version": 2}
-        return general | {f"{self._architecture}.{key}": value for key, value in own.items()}
+        even_if_zero = {"expert_shared_count", *(["attention.q_lora_rank"] if max(rows("kv_down")) else [])}
+        stated = {key: value for key, value in own.items() if value or key in even_if_zero}
+        return general | {f"{self._architecture}.{key}": value for key, value in stated.items()}
 
 
-def _name_of(own: str) -> str:
-    layer, _, rest = own.partition(".") if own[0].isdecimal() else ("", "", own)
-    stem = rest.removesuffix("_bias")
-    if not (name := _gguf_names().get(f"0.{stem}" if layer else stem)):
-        raise ValueError(f"bitmill does not write this model's tensor {own} as GGUF. Save it as a folder.")
-    return f"{name.format(bid=layer)}.{'weight' if stem == rest else 'bias'}"
+def _in_gguf_order(source: Checkpoint) -> Checkpoint:
+    edits = Edits(source.source, source.tensors, is_gguf=False)
+    settings = transformer_of(source).reorder_for_gguf(edits)
+    config = Config(source.config.source, {**source.config.entries, **settings}, lenient=source.config.lenient)
+    return replace(source, config=config, tensors=edits.tensors)
 
 
-@functools.cache
-def _gguf_names() -> dict[str, str]:
-    """Inverts the reader's table, over the tensors that llama.cpp lists for Llama and Qwen3. Layers go as layer 0."""
-    import gguf
-
-    kinds = [*gguf.MODEL_TENSORS[gguf.MODEL_ARCH.LLAMA], *gguf.MODEL_TENSORS[gguf.MODEL_ARCH.QWEN3]]
-    names = (gguf.TENSOR_NAMES[kind] for kind in kinds)
-    return {own_name_of(name.format(bid=0), Llama): name for name in names if "{xid}" not in name}
+def _encoded(tensor: Any) -> Encoded:
+    if isinstance(tensor, list):
+        experts = list(map(_encoded, tensor))
+        return Encoded(np.stack([data for data, _ in experts]), experts[0].type)
+    if isinstance(tensor, Table):
+        parts = np.array_split(np.arange(tensor.shape[0]), -(-tensor.shape[0] // _TABLE_ROWS_AT_ONCE))
+        encoded = [_encoded(quantize(tensor.take(rows), bits=8, symmetric=True)) for rows in parts]
+        return Encoded(np.concatenate([data for data, _ in encoded]), encoded[0].type)
+    if isinstance(tensor, Quantized):
+        if tensor.shape[-1] % _SMALLEST_BLOCK or not (
+            fitting := [n for n, kind in BLOCK_TYPES.items() if kind.holds(tensor)]
+        ):
+            return _encoded(tensor.dequantize())  # A small matrix that calibration has rounded in a form of its own.
+        return Encoded(BLOCK_TYPES[fitting[0]].write(tensor), fitting[0])
+    return Encoded(np.asarray(tensor, np.float32), _F32)

@@ -57,7 +57,10 @@ class CacheEntry:
         files = source.stored.files
         own_files = [*files, *source.adapter_files, *(drafter.stored.files if drafter else ())]
         stamps = caches.stamps([*source.files, *(drafter.files if drafter else ())])
-        return CacheEntry(bits, kernel, files, [_resolved(own_files), source.predicts], [stamps, source.config.entries])
+        # A float model is rounded by what it makes of a sample, in its template.
+        template = None if source.is_quantized else source.text.tokenizer_config.entries
+        identity = [_resolved(own_files), source.predicts]
+        return CacheEntry(bits, kernel, files, identity, [stamps, source.config.entries, template])
 
     @staticmethod
     def of_tower(files: list[Path], settings: Config, bits: int | str | None) -> "CacheEntry":

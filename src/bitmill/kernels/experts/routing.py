@@ -10,9 +10,13 @@ import functools
 import math
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from bitmill.quant.floats import Floats
 from bitmill.runtime.calls import Call, RowsOf
-from bitmill.runtime.places import Buffer, Place
+from bitmill.runtime.places import Argument, Buffer, Place
+from bitmill.runtime.plan import Plan
 from bitmill.runtime.rowwise import alone, row_function
 from bitmill.runtime.step import RowStep, Step
 from bitmill.simd import jit
@@ -39,6 +43,14 @@ class Router:
     scale: float = 1.0
     gains: Floats | None = None  # A further factor for each expert.
     ties_to_lower: bool = False
+
+    def __call__(self, logits: Floats) -> tuple[NDArray[np.int32], Floats]:
+        """Returns each token's experts and their weights."""
+        places = (Argument(self.experts), Argument(self.k, I32), Argument(self.k))
+        chosen = np.empty((len(logits), self.k), np.int32)
+        weights = np.empty((len(logits), self.k), np.float32)
+        Plan([self.step(*places)], *places)(len(logits), logits, chosen, weights)
+        return chosen, weights
 
     def step(self, logits: Place, experts: Place, weights: Place, given_weights: Place | None = None) -> Step:
         outputs = {"experts": experts, "weights": weights, "ranks": _ranks(self.experts)}

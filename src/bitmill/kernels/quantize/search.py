@@ -28,6 +28,7 @@ class SearchSettings(Record):
     inputs = Field()
     block = Field()
     shrinks = Field(FLOATS)  # Each candidate, as a share of the scale that just covers the block.
+    importance = Field(FLOATS)  # Of each input's squared error, if the search is weighted. Its mean in a block is 1.
 
 
 class SearchCall(Call):
@@ -40,6 +41,7 @@ class _Block(Record):
     """A block's scales are searched in units of its largest weight."""
 
     x = Field(FLOATS)
+    importance = Field(FLOATS)
     count = Field()
     unit = Field(F32)
     per_unit = Field(F32)
@@ -62,7 +64,7 @@ class _Candidates:
             self._floats[self.NAMES.index(name) * CANDIDATES] = vector
 
 
-def search(b: Builder, coding: Coding, symmetric: bool) -> None:
+def search(b: Builder, coding: Coding, symmetric: bool, is_weighted: bool) -> None:
     """A block that is not finite gets a scale of NaN."""
 
     def search_row(b: Builder, call: SearchCall, row: Value) -> None:
@@ -79,11 +81,12 @@ def search(b: Builder, coding: Coding, symmetric: bool) -> None:
 
             with each_block() as (index, block, candidates):
                 block.x = call.weights[row] + index * job.block
+                block.importance = job.importance + index * job.block
                 block.count = (job.inputs - index * job.block).min(job.block)
                 _start(b, block, candidates, job.shrinks, coding, symmetric)
             with b.loop(0, 2 if coding.width > 2 else 3):
                 with each_block() as (_, block, candidates):
-                    _round(b, block, candidates, coding, symmetric)
+                    _round(b, block, candidates, coding, symmetric, is_weighted)
                 with each_block() as (_, block, candidates):
                     _fit(block, candidates, coding, symmetric)
             with each_block() as (index, block, candidates):
@@ -124,7 +127,9 @@ def _start(b: Builder, block: _Block, candidates: _Candidates, shrinks: Value, c
     candidates.set(scale=scale, zero=zero, per_step=_per_step(block, scale))
 
 
-def _round(b: Builder, block: _Block, candidates: _Candidates, coding: Coding, symmetric: bool) -> None:
+def _round(
+    b: Builder, block: _Block, candidates: _Candidates, coding: Coding, symmetric: bool, is_weighted: bool
+) -> None:
     fma = b.target.fma
     zero, per_step = candidates.get("zero", "per_step")
     sums = {name: b.variable(zero.like(0)) for name in ("dd", "rd", "rr", *(() if symmetric else ("d", "r")))}
@@ -132,18 +137,21 @@ def _round(b: Builder, block: _Block, candidates: _Candidates, coding: Coding, s
     floor = -zero if coding.width == 1 else ROUNDER - zero
     ceiling = floor + coding.top
     x = block.x
+    importance = block.importance
     for k, count in each_vector(b, block.count, _UNROLL):
-        for weight in (x[k + i].splat(CANDIDATES) for i in range(count)):
+        for at in (k + i for i in range(count)):
+            weight = x[at].splat(CANDIDATES)
             if coding.width == 1:
                 d = (fma(weight, per_step, zero) > 0.5).select(ceiling, floor)
             else:
                 d = fma(weight, per_step, ROUNDER).max(floor).min(ceiling) - ROUNDER
             r = fma(weight, per_step, -d)
-            for name, (left, right) in {"dd": (d, d), "rd": (r, d), "rr": (r, r)}.items():
+            weighted_d, weighted_r = (d * importance[at], r * importance[at]) if is_weighted else (d, r)
+            for name, (left, right) in {"dd": (weighted_d, d), "rd": (weighted_r, d), "rr": (weighted_r, r)}.items():
                 sums[name].value = fma(left, right, sums[name].value)
             if not symmetric:
-                sums["d"].value += d
-                sums["r"].value += r
+                sums["d"].value += weighted_d
+                sums["r"].value += weighted_r
     candidates.set(**{name: total.value for name, total in sums.items()})
 
 

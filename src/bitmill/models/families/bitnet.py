@@ -16,6 +16,7 @@ class BitNet(Transformer):
     gguf_architectures = ("bitnet-b1.58", "bitnet-25")
     gguf_names = Transformer.gguf_names | {"attn_sub_norm": "attention_sub_norm", "ffn_sub_norm": "mlp_sub_norm"}
     gguf_pre_tokenizer = "llama3"  # bitnet.cpp's own file names none.
+    writes_gguf = False
 
     def block(self, g: Graph, h: Rows, layer: int) -> Rows:
         x = g.rms_norm(h, "attention_norm")

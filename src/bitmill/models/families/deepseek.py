@@ -82,6 +82,15 @@ class DeepSeek3(Transformer):
             "partial_rotary_factor": None,
         }
 
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        weight = self.rope.settings.get("mscale_all_dim")
+        return routing.grouped_routing_to_gguf(self.routing) | {
+            "attention.kv_lora_rank": self.latent_size,
+            "attention.key_length_mla": self.nope_dimensions + self.rope_dimensions,
+            "attention.value_length_mla": self.value_size,
+            "rope.scaling.yarn_log_multiplier": weight / 10 if weight else None,
+        }
+
     def read_heads(self, config: Config) -> Heads:
         queries = config.count("num_attention_heads", maximum=MAX_HEADS)
         return Heads(queries, 1, self.latent_size + self.rope_dimensions, self.latent_size)

@@ -46,6 +46,10 @@ class Gemma2(Transformer):
         caps = {key: keys.get(key, (int, float)) for key in ("attn_logit_softcapping", "final_logit_softcapping")}
         return caps | {"query_pre_attn_scalar": scalar}
 
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        caps = {"attn_logit_softcapping": self.softcap, "final_logit_softcapping": self.logit_cap}
+        return self.window_to_gguf() | caps
+
     def slides(self, config: Config, layer: int) -> bool:
         return layer % 2 == 0
 

@@ -54,6 +54,12 @@ class Gemma3(Transformer):
         scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
         return cls.shared_from_gguf(keys, config) | {"query_pre_attn_scalar": scalar}
 
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        period = [*self.types, FULL].index(FULL) + 1
+        own = {"rope.freq_base_swa": float(self.sliding_rope.settings["rope_theta"])}
+        own |= {"final_logit_softcapping": self.logit_cap} if self.logit_cap else {}
+        return self.window_to_gguf() | own | {"attention.sliding_window_pattern": period}
+
     @staticmethod
     def shared_from_gguf(keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         pattern = keys.several("attention.sliding_window_pattern", int)

@@ -59,6 +59,7 @@ class Gemma3n(Gemma4):
         "laurel_r": "laurel_up",
         "laurel_post_norm": "laurel_norm",
     }
+    writes_gguf = False
 
     def __init__(self, config: Config) -> None:
         super().__init__(config.with_defaults({"global_head_dim": config.count("head_dim")}))

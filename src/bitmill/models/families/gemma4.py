@@ -103,6 +103,19 @@ class Gemma4(Gemma3):
             "use_bidirectional_attention": None if per_layer_size else "vision",
         }
 
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        sizes = ("attention.key_length", "attention.value_length", "rope.dimension_count")
+        return {
+            **super().to_gguf(g),
+            **self.window_to_gguf(lists_layers=True),
+            **dict.fromkeys(sizes, self.full_heads.size),
+            **{f"{key}_swa": self.heads.size for key in sizes},
+            "attention.head_count_kv": self.kv_heads_by_layer(g),
+            "attention.shared_kv_layers": self.layers - self.caching_layers,
+            "embedding_length_per_layer_input": self.per_layer_size,
+            "feed_forward_length": [1] * self.layers,  # The tensors give the real sizes.
+        }
+
     def read_rope(self, config: Config) -> Rope:
         return Rope(0, ())  # It waits for the size of the larger heads.
 

@@ -27,6 +27,7 @@ class Glm4(Transformer):
         "post_ffw_norm": "mlp_out_norm",
         **Transformer.gguf_names,
     }
+    gguf_fused = ("gate_up",)
 
     def edit(self, edits: Edits) -> None:
         self.unpair_rows(edits)
@@ -48,6 +49,7 @@ class Glm4Moe(Transformer):
     safetensors_names = Transformer.safetensors_names | routing.SHARED_EXPERT
     gguf_architectures = ("glm4moe",)
     gguf_names = Transformer.gguf_names | routing.GGUF_SHARED_EXPERT
+    gguf_spellings = ("post_attention_norm",)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -57,6 +59,9 @@ class Glm4Moe(Transformer):
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         return routing.grouped_routing_from_gguf(keys, config)
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        return routing.grouped_routing_to_gguf(self.routing)
 
     def read_routing(self, config: Config) -> Routing:
         return routing.read_grouped_routing(config)

@@ -25,10 +25,14 @@ class GptOss(Transformer):
     interleaves_experts = True
     gguf_architectures = ("gpt-oss",)
     gguf_names = Transformer.gguf_names | {"attn_sinks": "sinks"}
+    gguf_spellings = ("post_attention_norm",)
 
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         return {"rope_scaling": {"truncate": False} | config["rope_scaling"]}
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        return self.window_to_gguf() | {"rope.scaling.yarn_truncate": self.rope.settings.get("truncate", True)}
 
     def slides(self, config: Config, layer: int) -> bool:
         return layer % 2 == 0

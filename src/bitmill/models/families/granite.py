@@ -37,6 +37,11 @@ class Granite(Transformer):
             "position_embedding_type": "rope" if keys.get("rope.scaling.finetuned", bool, True) else "nope",
         }
 
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        scales = {"embedding_scale": self.embedding_scale, "residual_scale": self.residual_scale}
+        scales |= {"attention.scale": self.attention_scale, "logit_scale": 1 / self.logit_scale}
+        return {key: float(value) for key, value in scales.items()}
+
     def embed(self, g: Graph) -> Rows:
         return g.embed("embedding", scale=self.embedding_scale)
 

@@ -53,6 +53,19 @@ class Granite4(Granite):
             | {"layer_types": types}
         )
 
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        own = {"attention.head_count_kv": self.kv_heads_by_layer(g), "rope.scaling.finetuned": self.has_rope}
+        return super().to_gguf(g) | mixers.scan_to_gguf(self.mamba.heads, self.mamba.taps) | own
+
+    def reorder_for_gguf(self, edits: Edits) -> dict[str, Any]:
+        """With no routed experts, llama.cpp takes the shared one for a plain MLP."""
+        if not any(name.endswith(".router") for name in edits.tensors):
+            edits.tensors = {name.replace(".shared.", "."): read for name, read in edits.tensors.items()}
+        return {}
+
+    def gguf_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.mamba.gguf_shapes
+
     def default_type(self, config: Config, layer: int) -> str:
         return RECURRENT
 

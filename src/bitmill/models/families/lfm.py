@@ -3,14 +3,14 @@
 from typing import Any, ClassVar
 
 from bitmill.base.config import Config
-from bitmill.graph.operations import Rope, Routing, Rows
+from bitmill.graph.operations import Experts, Rope, Routing, Rows
 from bitmill.graph.recording import Graph
 from bitmill.graph.roles import Role
 from bitmill.models.edits import Edits
 from bitmill.models.mixers import MAX_TAPS
 from bitmill.models.roles import ATTENTION, EXPERTS, MIXER, MLP, SHARED_EXPERTS
 from bitmill.models.rope.scaling import rope_by_layer_type
-from bitmill.models.routing import grouped_routing_from_gguf, read_grouped_routing
+from bitmill.models.routing import grouped_routing_from_gguf, grouped_routing_to_gguf, read_grouped_routing
 from bitmill.models.transformer import FULL, SLIDING, Transformer
 
 CONV = "conv"
@@ -59,6 +59,7 @@ class Lfm2(Transformer):
         r"shortconv\.(in|out)_proj": r"mixer_\1",
         r"shortconv\.conv": "conv",
     }
+    gguf_spellings: ClassVar[tuple[str, ...]] = ("token_embd_norm",)
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -82,6 +83,10 @@ class Lfm2(Transformer):
             "norm_eps": config.get("rms_norm_eps"),
             "rms_norm_eps": None,
         }
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        own = {"attention.head_count_kv": self.kv_heads_by_layer(g), "shortconv.l_cache": self.taps}
+        return own | (grouped_routing_to_gguf(self.routing) if g.all_of(Experts) else {})
 
     def default_type(self, config: Config, layer: int) -> str:
         return FULL if "full_attn_idxs" not in config or layer in config.several("full_attn_idxs", int) else CONV
@@ -117,6 +122,7 @@ class Lfm3(Lfm2):
     defaults = Lfm2.defaults | {"conv_L_cache": 7, "head_dim": 128, "sliding_window": 256}
     layer_types = Lfm2.layer_types | {SLIDING: SLIDING}
     gguf_architectures = ("lfm3",)
+    gguf_spellings = ()
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -125,6 +131,10 @@ class Lfm3(Lfm2):
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         return super().from_gguf(keys, config) | {"rope_local_base_freq": keys.get("rope.freq_base_swa", (int, float))}
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        base = float(self.sliding_rope.settings["rope_theta"])
+        return super().to_gguf(g) | self.window_to_gguf(lists_layers=True) | {"rope.freq_base_swa": base}
 
     def default_type(self, config: Config, layer: int) -> str:
         return FULL if layer % 4 == 2 else SLIDING if layer % 4 == 0 and layer else CONV

@@ -25,6 +25,12 @@ class Ministral3(Transformer):
         growth = {"llama_4_scaling_beta": keys.get("attention.temperature_scale", (int, float), 0)}
         return {"rope_scaling": config["rope_scaling"] | growth, "rope_parameters": {}}
 
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        return {
+            "rope.scaling.yarn_log_multiplier": float(self.rope.settings.get("mscale_all_dim", 0)) or None,
+            "attention.temperature_scale": self._query_rope.growth,
+        }
+
     def read_rope(self, config: Config) -> Rope:
         settings = rope_settings(config, self.context)
         growth = settings.number("llama_4_scaling_beta", 0, minimum=0)

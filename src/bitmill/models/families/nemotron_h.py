@@ -3,7 +3,7 @@
 from typing import Any
 
 from bitmill.base.config import Config
-from bitmill.graph.operations import Rope, Routing, Rows
+from bitmill.graph.operations import Experts, Rope, Routing, Rows
 from bitmill.graph.recording import Graph
 from bitmill.graph.roles import Role
 from bitmill.kernels.rowwise.activation import Activation
@@ -91,6 +91,19 @@ class NemotronH(Transformer):
             "layer_norm_epsilon": config.get("rms_norm_eps", keys.get("attention.layer_norm_epsilon", float)),
             "rope_scaling": None,
         }
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        return {
+            **mixers.scan_to_gguf(self.mamba.heads, self.mamba.taps),
+            **(routing.grouped_routing_to_gguf(self.routing) if g.all_of(Experts) else {}),
+            "attention.head_count_kv": self.kv_heads_by_layer(g),
+            "feed_forward_length": [int(kind == _MLP) for kind in self.types],  # The tensors give the real sizes.
+            "attention.layer_norm_epsilon": self.epsilon,
+            "rope.scaling.finetuned": False,
+        }
+
+    def gguf_shapes(self) -> dict[str, tuple[int, ...]]:
+        return self.mamba.gguf_shapes
 
     def read_rope(self, config: Config) -> Rope:
         return Rope(self.heads.size, (0.0,) * (self.heads.size // 2))  # GGUF pairs the rows all the same.

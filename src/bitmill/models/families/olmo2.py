@@ -57,3 +57,7 @@ class Olmo3(Olmo2):
 
     def rope_of(self, layer: int) -> Rope:
         return self._sliding_rope if self.types[layer] == SLIDING else self.rope
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        base = float(self._sliding_rope.settings["rope_theta"])
+        return self.window_to_gguf(lists_layers=True) | {"rope.freq_base_swa": base}

@@ -19,6 +19,7 @@ class Phi3(Transformer):
     safetensors_names = Transformer.safetensors_names | {r"self_attn\.qkv_proj": "qkv", r"mlp\.gate_up_proj": "gate_up"}
     gguf_architectures = ("phi3",)
     gguf_names = {"attn_qkv": "qkv", "ffn_up": "gate_up"} | Transformer.gguf_names
+    gguf_fused = ("qkv", "gate_up")
 
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
@@ -27,6 +28,10 @@ class Phi3(Transformer):
             amplitude = scaling.pop("amplitude_factor", 1)
             scaling |= {"rope_type": "longrope", "attention_factor": amplitude}
         return {"original_max_position_embeddings": keys.get("rope.scaling.original_context_length", int)}
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        stated = self.rope.settings["max_position_embeddings"]  # llama.cpp has the long factors too.
+        return {"attention.sliding_window": 0, "context_length": min(filter(None, (stated, *self.windows)))}
 
     def slides(self, config: Config, layer: int) -> bool:
         return True

@@ -12,7 +12,7 @@ from bitmill.kernels.attention.index import Index
 from bitmill.models import mixers
 from bitmill.models.edits import Edits, floats_of, runs
 from bitmill.models.roles import ATTENTION, EXPERTS, MIXER, MLP, SHARED_EXPERTS
-from bitmill.models.rope.scaling import mrope_from_gguf, read_mrope, rope_settings
+from bitmill.models.rope.scaling import mrope_from_gguf, mrope_to_gguf, read_mrope, rope_settings
 from bitmill.models.routing import GGUF_SHARED_EXPERT, SHARED_EXPERT
 from bitmill.models.transformer import FULL, RECURRENT, Transformer
 
@@ -53,6 +53,7 @@ class Qwen35(Transformer):
         "ssm_(alpha|beta|beta_alpha)": r"\1",
         "ffn_gate_inp_shexp": "shared_gain",
     }
+    gguf_spellings = ("post_attention_norm", "attn_qkv")
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -73,6 +74,31 @@ class Qwen35(Transformer):
             "full_attention_interval": keys.get("full_attention_interval", int),
             "tiled_value_heads": cls.gguf_tiles_heads,
         }
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        if self.delta_net.heads.key_size != self.delta_net.heads.value_size:
+            raise ValueError("llama.cpp needs linear attention's keys and values of one size. Save it as a folder.")
+        return {
+            **mixers.scan_to_gguf(self.delta_net.heads, self.delta_net.taps),
+            **(mrope_to_gguf(self.rope) if self.gguf_tiles_heads else {}),
+            "attention.recurrent_layers": [kind == RECURRENT for kind in self.types],
+            "full_attention_interval": [*self.types, FULL].index(FULL) + 1,
+        }
+
+    def reorder_for_gguf(self, edits: Edits) -> dict[str, Any]:
+        """In the file, value heads take the key heads in turn."""
+        heads = self.delta_net.heads
+        if heads.tiled or not self.gguf_tiles_heads:
+            return {}
+        by_head = np.arange(heads.value_heads).reshape(heads.key_heads, -1).T.ravel()
+        values = (by_head[:, None] * heads.value_size + np.arange(heads.value_size)).ravel()
+        keys = 2 * heads.key_heads * heads.key_size
+        orders = dict.fromkeys(("alpha", "beta", "rates", "time_step_bias"), by_head) | {"mixer_gate": values}
+        orders |= dict.fromkeys(("mixer_in", "conv"), np.concatenate([np.arange(keys), keys + values]))
+        for name, order in orders.items():
+            edits.cut(name, {name: order})
+        edits.change("mixer_out", lambda weights: weights[:, values])
+        return {"tiled_value_heads": True}
 
     def default_type(self, config: Config, layer: int) -> str:
         return RECURRENT if (layer + 1) % config.count("full_attention_interval", 4) else FULL
@@ -116,3 +142,4 @@ class Qwen35(Transformer):
 class Qwen3Next(Qwen35):
     gguf_architectures = ("qwen3next",)
     gguf_tiles_heads = False
+    gguf_fused = ("by_key_head.ba",)

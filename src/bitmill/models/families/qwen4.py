@@ -64,6 +64,7 @@ class Qwen4(Qwen35):
         r"ple_norm_(key|query|conv)": r"n_grams.\1_norm",
         "ple_conv1d": "n_grams.conv",
     }
+    writes_gguf = False
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)

@@ -4,9 +4,10 @@ from typing import Any, ClassVar
 
 from bitmill.base.config import Config
 from bitmill.graph.operations import Rope
+from bitmill.graph.recording import Graph
 from bitmill.models.families.qwen2 import Qwen2
 from bitmill.models.families.qwen3 import Qwen3
-from bitmill.models.rope.scaling import mrope_from_gguf, read_mrope, rope_settings
+from bitmill.models.rope.scaling import mrope_from_gguf, mrope_to_gguf, read_mrope, rope_settings
 
 
 class Qwen2Vl(Qwen2):
@@ -16,6 +17,9 @@ class Qwen2Vl(Qwen2):
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         return mrope_from_gguf(keys, config)
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        return mrope_to_gguf(self.rope)
 
     def read_rope(self, config: Config) -> Rope:
         return read_mrope(rope_settings(config, self.context), self.heads.size, [16, 24, 24], interleaved=False)
@@ -29,6 +33,9 @@ class Qwen3Vl(Qwen3):
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         keys.allow("n_deepstack_layers")
         return mrope_from_gguf(keys, config)
+
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        return mrope_to_gguf(self.rope)
 
     def read_rope(self, config: Config) -> Rope:
         return read_mrope(rope_settings(config, self.context), self.heads.size, [24, 20, 20], interleaved=True)

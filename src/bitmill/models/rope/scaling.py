@@ -87,7 +87,7 @@ def read_rope(rope: Config, head_size: int, *, may_be_partial: bool = False) -> 
     rope.allow("factor original_max_position_embeddings truncate finetuned")  # In the scalings that do not read them.
     rope.allow("attn_factor")  # vLLM's. Neither transformers nor llama.cpp applies it.
     rope.finish()
-    return Rope(head_size, tuple(frequencies.tolist()), amplitude)
+    return Rope(head_size, tuple(frequencies.tolist()), amplitude, settings={**rope.defaults, **rope.entries})
 
 
 def read_mrope(rope: Config, head_size: int, sections: list[int], *, interleaved: bool) -> Rope:
@@ -109,6 +109,11 @@ def mrope_from_gguf(keys: Config, config: dict[str, Any]) -> dict[str, Any]:
     return {
         "rope_scaling": config["rope_scaling"] | {"mrope_section": keys.several("rope.dimension_sections", int)[:3]}
     }
+
+
+def mrope_to_gguf(rope: Rope) -> dict[str, Any]:
+    sections = rope.settings.get("mrope_section") or [rope.axes.count(axis) for axis in range(_AXES)]
+    return {"rope.dimension_sections": [*sections, 0]}
 
 
 def mscale(rope: Config, weight: float) -> float:

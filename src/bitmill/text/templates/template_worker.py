@@ -14,6 +14,7 @@ import sys
 from typing import Any, NoReturn
 
 DATE = "the date"  # A variable that no template can name. It stands in for the clock.
+ANY_DAY = {DATE: "2026-01-15"}  # Variables for a prompt that must be the same every day.
 IS_GO = "is in Go"  # Another such.
 
 

@@ -75,3 +75,10 @@ def _definition(function: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"The parameters of the tool {name} must be the JSON Schema of an object.")
     described = {"name": name, "description": function.get("description") or ""}
     return {"type": "function", "function": described | {"parameters": {"type": "object"} | parameters}}
+
+
+def simple_tool(name: str, description: str, /, **types: str) -> dict[str, Any]:
+    """A function whose parameters are all required, and have these JSON types."""
+    properties = {parameter: {"type": kind} for parameter, kind in types.items()}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
+    return {"name": name, "description": description, "parameters": parameters}

@@ -1,0 +1,1 @@
+"""How good a model is: its perplexity, and its divergence from a reference."""
