@@ -47,6 +47,16 @@ class TokenOutput(NamedTuple):
         return self.delta.raw
 
 
+class PhaseTiming(NamedTuple):
+    tokens: int
+    seconds: float
+    per_second: float  # 0 if it took no time.
+
+    @staticmethod
+    def of(tokens: int, timed_tokens: int, seconds: float) -> "PhaseTiming":
+        return PhaseTiming(tokens, seconds, timed_tokens / seconds if seconds else 0)
+
+
 @dataclass(eq=False)
 class Request(EngineRequest):
     """The thread that runs a step writes to it. Others read `is_done` first, and then its lists, which only grow."""
@@ -86,6 +96,17 @@ class Request(EngineRequest):
     @property
     def prompt(self) -> list[int]:
         return self.tokens[: self.prompt_length]
+
+    @property
+    def prefill_timing(self) -> PhaseTiming:
+        computed = self.prompt_length - self.cached_tokens
+        return PhaseTiming.of(computed, computed, self.first_token_time - self.started)
+
+    @property
+    def decode_timing(self) -> PhaseTiming:
+        """The answer's first token comes with the prompt. Unless it was cut short, an EOS token took a step too."""
+        steps = self.answer_length - (self.finish_reason == "length")
+        return PhaseTiming.of(self.answer_length, steps, self.last_token_time - self.first_token_time)
 
     @property
     def reasoning_tokens(self) -> int:

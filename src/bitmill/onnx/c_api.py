@@ -5,13 +5,13 @@ import ctypes
 import functools
 import math
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, byref, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint32, c_void_p
+from ctypes import CFUNCTYPE, byref, c_char_p, c_int, c_int64, c_size_t, c_uint32, c_void_p
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from bitmill.onnx.graph_view import INT4, UINT4, UINT8, packed_shape
+from bitmill.onnx.graph_view import FLOAT16, FLOAT32, INT4, UINT4, UINT8, packed_shape
 from bitmill.quant.floats import small_float
 from bitmill.runtime.pool import function_address, keep_forever
 
@@ -22,7 +22,6 @@ CPU = 0  # A type of device.
 INT_ATTRIBUTE, INTS_ATTRIBUTE, FLOAT_ATTRIBUTE, STRING_ATTRIBUTE, TENSOR_ATTRIBUTE = 1, 2, 3, 5, 8
 CREATE_DEVICE, ADD_NODES_TO_FUSE = 0, 2  # In the table for providers.
 CREATE_NODE = 6  # In the table for editing models.
-_VERSION_WITH_CONFIG = 24
 
 # Places in the table of functions, which only ever grows.
 SLOTS = {
@@ -95,7 +94,7 @@ SLOTS = {
     "KernelInfo_GetConfigEntries": 391,
 }
 
-FLOAT32, FLOAT16, BFLOAT16, E4M3, E8M0 = 1, 10, 16, 17, 26  # The last is 24 in ONNX files, but not here.
+BFLOAT16, E4M3, E8M0 = 16, 17, 26  # The last is 24 in ONNX files, but not here.
 _NUMPY_TYPES = {FLOAT32: "float32", 2: "uint8", 3: "int8", 6: "int32", 7: "int64", FLOAT16: "float16", 11: "float64"}
 _SMALL_FLOATS = {BFLOAT16: "bfloat16", E4M3: "float8_e4m3fn", E8M0: "float8_e8m0fnu"}
 
@@ -149,8 +148,9 @@ class Api:
             return self.text("GetSessionConfigEntry", options, key.encode())
         return None
 
-    def status(self, message: str) -> int:
-        return self.call("CreateStatus", INVALID_ARGUMENT, message.encode(errors="replace"))
+    def status(self, label: str, error: BaseException) -> int:
+        text = f"{label}: {str(error) or type(error).__name__}"
+        return self.call("CreateStatus", INVALID_ARGUMENT, text.encode(errors="replace"))
 
     def knows_type(self, element_type: int) -> bool:
         allocator = self.get(c_void_p, "GetAllocatorWithDefaultOptions")
@@ -186,6 +186,11 @@ class Api:
 api_at = functools.cache(Api)
 
 
+def takes_providers(onnxruntime: Any) -> bool:
+    """Whether this ONNX Runtime module is new enough for a plugin execution provider."""
+    return int(onnxruntime.__version__.split(".")[1]) >= PROVIDER_VERSION
+
+
 def callback(function: Callable[..., int], arguments: int) -> int:
     wrapped = CFUNCTYPE(c_size_t, *[c_size_t] * arguments)(function)
     keep_forever(wrapped)
@@ -199,7 +204,7 @@ def guarded(api: Api, function: Callable[..., None], arguments: int) -> int:
         try:
             function(*given)
         except BaseException as error:
-            return api.status(f"bitmill: {str(error) or type(error).__name__}")
+            return api.status("bitmill", error)
         return 0
 
     return callback(call, arguments)
@@ -215,44 +220,3 @@ class _Foreign:
 
     def __init__(self, address: int, nbytes: int) -> None:
         self.__array_interface__ = {"version": 3, "shape": (nbytes,), "typestr": "|u1", "data": (address, True)}
-
-
-class NodeInfo:
-    """A node, while its kernel is being made."""
-
-    def __init__(self, api: Api, info: int) -> None:
-        self.api = api
-        self._info = info
-        self.name = (
-            api.text("KernelInfo_GetNodeName", info) or f"with output {api.text('KernelInfo_GetOutputName', info, 0)}"
-        )
-
-    def attributes(self, kinds: dict[str, type]) -> dict[str, Any]:
-        """Returns those of these attributes that the node has."""
-        found = {}
-        for name, kind in kinds.items():
-            with contextlib.suppress(OrtError):
-                if kind is str:
-                    found[name] = self.api.text("KernelInfoGetAttribute_string", self._info, name.encode())
-                else:
-                    suffix, c_type = ("int64", c_int64) if kind is int else ("float", c_float)
-                    found[name] = self.api.get(c_type, f"KernelInfoGetAttribute_{suffix}", self._info, name.encode())
-        return found
-
-    def connected_inputs(self) -> list[int]:
-        count = self.api.get(c_size_t, "KernelInfo_GetInputCount", self._info)
-        return [index for index in range(count) if self.api.text("KernelInfo_GetInputName", self._info, index)]
-
-    def constant(self, index: int) -> NDArray[Any] | None:
-        is_constant = c_int()
-        tensor = self.api.get(c_void_p, "KernelInfoGetConstantInput_tensor", self._info, index, byref(is_constant))
-        return self.api.array(tensor) if is_constant.value else None
-
-    def session_setting(self, key: str) -> str | None:
-        if self.api.minor_version < _VERSION_WITH_CONFIG:
-            return None
-        entries = self.api.get(c_void_p, "KernelInfo_GetConfigEntries", self._info)
-        value = self.api.call("GetKeyValue", entries, key.encode())
-        text = ctypes.string_at(value).decode() if value else None
-        self.api.call("ReleaseKeyValuePairs", entries)
-        return text

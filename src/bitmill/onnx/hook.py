@@ -1,31 +1,26 @@
-"""Registers bitmill's operators under the names of ONNX Runtime's own, which they then replace."""
+"""Hooks bitmill into a session's options: its custom operators, and its execution provider."""
 
 import ctypes
 import functools
 import importlib
-import itertools
 import os
 import sys
 import threading
 import weakref
-from ctypes import c_size_t, c_void_p
+from ctypes import c_size_t
 from pathlib import Path
 from typing import Any
 
 from bitmill.base import atomic, caches
-from bitmill.onnx import c_api, compute, library, nodes, provider, sessions
-from bitmill.onnx.c_api import Api, NodeInfo, OrtError, api_at, callback
-from bitmill.onnx.operators import BY_LEVEL, KERNEL_SETTING, LUT_SETTING, OPERATORS
+from bitmill.onnx import c_api, library, provider, sessions
+from bitmill.onnx.c_api import Api, OrtError, api_at, callback
+from bitmill.onnx.custom_ops import domain_of
+from bitmill.onnx.operators import BY_LEVEL, KERNEL_SETTING, LUT_SETTING
 from bitmill.onnx.placement import creation
 from bitmill.ops.choice import check_kernel
-from bitmill.runtime.pool import keep_forever
-from bitmill.simd import jit, targets
+from bitmill.simd import targets
 from bitmill.simd.jit import cache, compiler
 
-_OPTIONAL = 1
-_REQUIRED = 0
-_ANY_TYPE = 0
-_SCALE_TYPES = (c_api.FLOAT32, c_api.FLOAT16, c_api.BFLOAT16, c_api.E4M3, c_api.E8M0)
 _lock = threading.RLock()
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
 _with_provider: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -66,7 +61,7 @@ def _add_provider(session_options: Any) -> bool:
     """Returns whether they have it. Options that name providers of their own are left as they are."""
     onnxruntime = importlib.import_module("onnxruntime")
     with _lock:
-        if int(onnxruntime.__version__.split(".")[1]) >= c_api.PROVIDER_VERSION and not session_options.has_providers():
+        if c_api.takes_providers(onnxruntime) and not session_options.has_providers():
             for device in _devices(onnxruntime):
                 session_options.add_provider_for_devices([device], {})
             _with_provider.add(session_options)
@@ -144,10 +139,10 @@ def _activate(path: str, kernel: str | None, *, is_private: bool) -> str:
                 api.checked("AddSessionConfigEntry", options, KERNEL_SETTING.encode(), _kernel_name(kernel).encode())
                 provider.append(api, options, _private_library(None))
             return api.call(
-                "AddCustomOpDomain", options, _domain(api, kernel, api.setting(options, LUT_SETTING) == "1")
+                "AddCustomOpDomain", options, domain_of(api, kernel, api.setting(options, LUT_SETTING) == "1")
             )
         except BaseException as error:  # Nothing may unwind into ONNX Runtime, or be lost on the way.
-            return api.status(f"bitmill: {error!r}")
+            return api.status("bitmill", error)
 
     hooks = (c_size_t * 2).in_dll(ctypes.CDLL(path), library.POINTER)
     hooks[:] = [callback(register_custom_ops, 2), callback(provider.create_factories, 6)]
@@ -159,54 +154,3 @@ def _is_pythons(api: Api) -> bool:
     if onnxruntime := sys.modules.get("onnxruntime"):
         _attach(onnxruntime.SessionOptions(), None)
     return api in _apis_of_python
-
-
-@functools.cache
-def _domain(api: Api, kernel: str | None, uses_lut: bool) -> int:
-    domain: int = api.get(c_void_p, "CreateCustomOpDomain", b"com.microsoft")
-    for operator in OPERATORS:
-        # "Any type" leaves out the scales of MXFP4, so QMoE's scale types are listed one by one.
-        listed = filter(api.knows_type, _SCALE_TYPES) if "fc1_scales" in operator.inputs else [_ANY_TYPE]
-        for types in itertools.product((c_api.FLOAT32, c_api.FLOAT16), listed):
-            api.checked(
-                "CustomOpDomain_Add", domain, _custom_op(nodes.Variant(api, operator, *types, kernel, uses_lut))
-            )
-    return domain
-
-
-def _custom_op(variant: nodes.Variant) -> int:
-    """An OrtCustomOp: a version, and a table of functions."""
-    operator = variant.operator
-    names = [ctypes.create_string_buffer(name.encode()) for name in (operator.name, f"Idle{operator.name}")]
-
-    def create_kernel(op: int, api: int, info: int, result: int) -> int:
-        label = f"bitmill's {operator.name}"
-        try:
-            node = NodeInfo(variant.api, info)
-            label = nodes.label(variant, node)
-            c_void_p.from_address(result).value = nodes.create(variant, node)
-        except BaseException as error:
-            return variant.api.status(f"{label}: {str(error) or type(error).__name__}")
-        return 0
-
-    def input_type(op: int, index: int) -> int:
-        if operator.inputs[index] in ("fc1_scales", "fc2_scales"):
-            return variant.scale_type
-        return variant.element_type if operator.inputs[index] in operator.activations else _ANY_TYPE
-
-    table = (c_size_t * 22)(c_api.VERSION)
-    table[2] = callback(lambda op: ctypes.addressof(names[creation.stands_aside]), 1)  # GetName
-    table[3] = callback(lambda op: 0, 1)  # GetExecutionProviderType: the CPU
-    table[4] = callback(input_type, 2)
-    table[5] = callback(lambda op: len(operator.inputs), 1)
-    table[6] = callback(lambda op, index: variant.element_type, 2)  # GetOutputType
-    table[7] = callback(lambda op: 1, 1)  # GetOutputTypeCount
-    table[9] = jit.native(compute.destroy)
-    table[10] = callback(lambda op, index: _OPTIONAL if index else _REQUIRED, 2)  # GetInputCharacteristic
-    table[11] = callback(lambda op, index: _REQUIRED, 2)  # GetOutputCharacteristic
-    table[12] = callback(lambda op, index: 0, 2)  # GetInputMemoryType: the default
-    table[13:17] = [callback(lambda op: 1, 1)] * 4  # The arity and homogeneity of variadic arguments.
-    table[17] = callback(create_kernel, 4)
-    table[18] = jit.native(compute.compute)
-    keep_forever(table)
-    return ctypes.addressof(table)

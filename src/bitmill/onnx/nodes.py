@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from bitmill.kernels.matmul import arena
 from bitmill.kernels.rowwise import halves
 from bitmill.onnx import compute
-from bitmill.onnx.c_api import FLOAT16, Api, NodeInfo, message
+from bitmill.onnx.c_api import Api, message
+from bitmill.onnx.graph_view import FLOAT16
+from bitmill.onnx.node_info import NodeInfo
 from bitmill.onnx.operators import LUT_SETTING, Choice, Operator, OperatorArguments, matmul_kernel
 from bitmill.onnx.placement import creation
 from bitmill.onnx.runner import Runner
@@ -121,7 +123,7 @@ def _run_fed(address: int, context: int) -> int:
     try:
         return node.run_with_fed_weights(context)
     except BaseException as error:  # Nothing may unwind into ONNX Runtime, or be lost on the way.
-        return node.variant.api.status(f"{node.label}: {str(error) or type(error).__name__}")
+        return node.variant.api.status(node.label, error)
 
 
 _release = CFUNCTYPE(None, c_void_p)(_drop)

@@ -28,7 +28,7 @@ class Executor(Record):
     threads = Field()
     # Its threads may form equal groups, one on each NUMA node. Each group starts on its own run of a job's tasks.
     further_nodes = Field()
-    prefetch_hint = Field(BYTES)  # Where it takes an `PrefetchHint` for its next job, or null.
+    prefetch_hint = Field(BYTES)  # Where it takes a `PrefetchHint` for its next job, or null.
 
 
 class PrefetchHint(Record):

@@ -8,7 +8,6 @@ from collections.abc import Callable
 
 from bitmill.runtime.calls import Executor
 from bitmill.runtime.plan import Invocation
-from bitmill.simd.atomics import Atomic
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Record, Separate
 from bitmill.simd.types import BYTES, I64
@@ -28,9 +27,6 @@ class _NestedPool(Record):
     yield_core = Field(BYTES)
     arrivals = Field()
     finished = Separate()
-
-    def atomic(self, name: str) -> Atomic:
-        return Atomic(self.address_of(name))
 
 
 def run(b: Builder, host: Executor, run_program: Value, invocation: Invocation, yield_core: Value) -> None:

@@ -4,7 +4,6 @@ import functools
 
 from bitmill.runtime.calls import Executor
 from bitmill.simd import jit
-from bitmill.simd.atomics import Atomic
 from bitmill.simd.builder import Builder
 from bitmill.simd.records import Field, Memory, Record
 from bitmill.simd.types import BYTES, I64
@@ -32,7 +31,7 @@ def parallel_for(b: Builder) -> None:
     inner, member = b.function()
     job = _Job.parameter(inner)
     with inner.forever() as claiming:
-        index = Atomic(job.address_of("next_task")).add(1)
+        index = job.atomic("next_task").add(1)
         claiming.leave_if(index >= job.count)
         job.task(job.data, index)
 

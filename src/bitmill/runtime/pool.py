@@ -152,11 +152,12 @@ def _chosen_count() -> int | None:
 @contextmanager
 def alone() -> Iterator[None]:
     """This thread's calls take no workers. For callers that have work for a thread on every core."""
+    before = _own.executor
     _own.executor = _ALONE.address
     try:
         yield
     finally:
-        _own.executor = 0
+        _own.executor = before
 
 
 def call_on(executor: int, layer: Callable[..., Any], *arrays: Any) -> Any:

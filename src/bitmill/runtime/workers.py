@@ -32,7 +32,7 @@ class Pool(Record):
     task = Field(BYTES)
     data = Field(BYTES)
     count = Field()
-    prefetch_hint = Field(BYTES)  # These two are an `PrefetchHint`.
+    prefetch_hint = Field(BYTES)  # These two are a `PrefetchHint`.
     prefetch_share = Field()
     nodes = Field()
     counters = Field(BYTES)  # A `Counter` for each node.
@@ -44,9 +44,6 @@ class Pool(Record):
     acquire = Field(BYTES)
     release = Field(BYTES)
     yield_core = Field(BYTES)
-
-    def atomic(self, name: str) -> Atomic:
-        return Atomic(self.address_of(name))
 
 
 class Team(Record):
@@ -63,7 +60,7 @@ class Counter(Record):
 
     @property
     def next(self) -> Atomic:
-        return Atomic(self.address_of("next_task"))
+        return self.atomic("next_task")
 
 
 class Worker(Record):
@@ -76,11 +73,11 @@ class Worker(Record):
     @property
     def asleep(self) -> Atomic:
         """Whoever clears this flag for a sleeper releases its lock."""
-        return Atomic(self.address_of("sleeping"))
+        return self.atomic("sleeping")
 
     @property
     def progress(self) -> Atomic:
-        return Atomic(self.address_of("state"))
+        return self.atomic("state")
 
 
 class _Waiting:

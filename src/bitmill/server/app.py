@@ -1,6 +1,7 @@
 """The routes."""
 
 import os
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -23,10 +24,11 @@ from bitmill.server.apis.messages import AnthropicMessages, TokenCount
 from bitmill.server.apis.pooling import Embeddings, Rerank
 from bitmill.server.apis.responses import Responses
 from bitmill.server.endpoint import Endpoint, Responder
-from bitmill.server.errors import ApiError, json_response
+from bitmill.server.errors import ApiError, Json, json_response
 from bitmill.server.guard import ApiKeys, Guard
 from bitmill.server.intake import Intake
-from bitmill.server.registry import ModelRegistry, card_of
+from bitmill.server.registry import ModelRegistry
+from bitmill.server.residency import Slot
 from bitmill.server.service import Service
 
 
@@ -89,13 +91,13 @@ def routed(service: Service, allow_pull: bool = False) -> Starlette:
 
     # Starlette gives these a thread, since they may read the disk.
     def models(_: Request) -> Response:
-        cards = [card_of(*each) for each in registry.all().items()]
+        cards = [_card_of(*each) for each in registry.all().items()]
         ends = {"first_id": cards[0]["id"] if cards else None, "last_id": cards[-1]["id"] if cards else None}
         return json_response({"object": "list", "data": cards, "has_more": False} | ends)
 
     def model(request: Request) -> Response:
         slot = registry.find(request.path_params["name"], need="run")
-        return json_response(card_of(slot.name, slot))
+        return json_response(_card_of(slot.name, slot))
 
     async def health(_: Request) -> Response:
         return json_response({"status": "ok"})
@@ -119,3 +121,12 @@ def routed(service: Service, allow_pull: bool = False) -> Starlette:
     }
     routes = [*map(posted, handlers), *(Route(*each) for each in pages.items())]
     return Starlette(routes=routes, exception_handlers=dict.fromkeys((HTTPException, ApiError, ValueError), refused))
+
+
+def _card_of(name: str, slot: Slot) -> Json:
+    """Returns a model's description, with the fields of both OpenAI and Anthropic."""
+    created = int(slot.description.modified)
+    created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))
+    for_openai = {"id": name, "object": "model", "created": created, "owned_by": "bitmill"}
+    for_anthropic = {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
+    return for_openai | for_anthropic | {"max_input_tokens": (slot.model or slot.description).context}

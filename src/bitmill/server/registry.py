@@ -1,11 +1,10 @@
 """The models that are served, by their names. A request can choose among them, and cannot name any other file."""
 
-import contextlib
 import math
 import os
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 
 from bitmill.base import caches
@@ -16,15 +15,14 @@ from bitmill.checkpoints.store import short_names
 from bitmill.checkpoints.store.cached_models import CachedModel, cached_models
 from bitmill.engine.engine import AnyModel, Engine, EngineStats
 from bitmill.engine.load_options import LoadOptions
-from bitmill.engine.loaded_encoder import LoadedEncoder
 from bitmill.engine.loaded_model import LoadedModel
 from bitmill.engine.loading import Loader
-from bitmill.server.errors import ApiError, Json
+from bitmill.server.errors import ApiError
 from bitmill.server.residency import Residency, Slot
 
 KEEP_ALIVE_SECONDS = 300
 WRITING: tuple[Task, ...] = ("chat", "complete")
-_ANY: tuple[Task, ...] = (*WRITING, "embed", "rank")
+ANY_TASK: tuple[Task, ...] = (*WRITING, "embed", "rank")
 _SECONDS_PER_LISTING = 2  # So that a busy server does not scan the disk for each request.
 _CANNOT_LOAD = (ValueError, TypeError, OSError, MemoryError)
 
@@ -99,7 +97,7 @@ class ModelRegistry:
         model = next((slot.model for slot in self.loaded if slot.name == name), None)
         return self.engine.stats(model) if isinstance(model, LoadedModel) else EngineStats(0, 0, 0)
 
-    def find(self, name: str | None, tasks: Collection[Task] = _ANY, need: str = "") -> Slot:
+    def find(self, name: str | None, tasks: Collection[Task] = ANY_TASK, need: str = "") -> Slot:
         """With no name, it is the first that fits. Of a whole library, only one that is loaded or alone is taken."""
         slot = self._named(name) if name else next((s for s in self.loaded if s.description.task in tasks), None)
         if slot and slot.description.task in tasks:
@@ -110,15 +108,6 @@ class ModelRegistry:
         names = ", ".join(each.name for each in fitting)
         advice = f"Choose from: {names}." if fitting else "Start the server with one that can."
         raise ApiError(400, f"This request needs a model that can {need}. {advice}", param="model")
-
-    @contextlib.contextmanager
-    def claim(self) -> Iterator["Claim"]:
-        claim = Claim(self)
-        try:
-            yield claim
-        finally:
-            if claim.slot:
-                self.residency.release(claim.slot, claim, claim.keep_alive)
 
     def _named(self, wanted: str) -> Slot:
         aliased = {alias.lower(): name for alias, name in self._aliases.items()}
@@ -178,48 +167,6 @@ class ModelRegistry:
                 raise ApiError(400, f"{name} cannot be loaded. {error}", param="model") from None
 
         return Slot(name, description, load)
-
-
-class Claim:
-    """One request's hold on its model. Asking for one that is not in memory raises `NotLoaded`."""
-
-    def __init__(self, registry: ModelRegistry) -> None:
-        self.registry = registry
-        self.slot: Slot | None = None
-        self.keep_alive: float | None = None  # Seconds, if the request says.
-        self.started = time.perf_counter()
-        self.seconds_loading = 0.0
-
-    def language_model(self, name: str | None) -> tuple[str, LoadedModel]:
-        own_name, model = self.model(name, WRITING, "write text")
-        assert isinstance(model, LoadedModel)
-        return own_name, model
-
-    def encoder(self, name: str | None, *, ranks: bool) -> tuple[str, LoadedEncoder]:
-        task: Task = "rank" if ranks else "embed"
-        own_name, model = self.model(name, [task], task)
-        assert isinstance(model, LoadedEncoder)
-        return own_name, model
-
-    def model(self, name: str | None, tasks: Collection[Task] = _ANY, need: str = "run") -> tuple[str, AnyModel]:
-        self.slot = self.slot or self.registry.find(name, tasks, need)
-        return self.slot.name, self.registry.residency.hold(self.slot, self)
-
-    def unload(self, name: str | None) -> None:
-        """The model leaves once its requests have ended."""
-        self.slot = self.registry.find(name, need="run")
-        if not self.slot.load:
-            raise ApiError(400, f"{self.slot.name} was named at the start, and stays. Start with --keep-alive.")
-        self.keep_alive = 0
-
-
-def card_of(name: str, slot: Slot) -> Json:
-    """Returns a model's description, with the fields of both OpenAI and Anthropic."""
-    created = int(slot.description.modified)
-    created_at = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(created))
-    for_openai = {"id": name, "object": "model", "created": created, "owned_by": "bitmill"}
-    for_anthropic = {"type": "model", "display_name": name, "created_at": created_at, "lifecycle": "active"}
-    return for_openai | for_anthropic | {"max_input_tokens": (slot.model or slot.description).context}
 
 
 def _staying(name: str, model: AnyModel) -> Slot:

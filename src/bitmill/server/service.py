@@ -14,12 +14,13 @@ from bitmill.server import limits
 from bitmill.server.apis.handler import ApiHandler, GenerationHandler
 from bitmill.server.apis.ollama_input import seconds_of
 from bitmill.server.apis.pooling import PoolingHandler
+from bitmill.server.claim import Claim
 from bitmill.server.driver import Submission
 from bitmill.server.endpoint import Reply
 from bitmill.server.errors import ApiError, log, serialized
 from bitmill.server.intake import Body
 from bitmill.server.metrics import Metrics
-from bitmill.server.registry import Claim, ModelRegistry
+from bitmill.server.registry import ModelRegistry
 from bitmill.server.request_memory import Lease, RequestMemory, grammar_bytes, parsed_bytes
 from bitmill.server.residency import NotLoaded
 from bitmill.server.streaming import stream
@@ -43,7 +44,7 @@ class Service:
         self._unknown_fields: set[str] = set()
 
     async def answer(self, api: type[GenerationHandler], body: Body, reply: Reply) -> None:
-        with self._admitted(reply) as lease, self.registry.claim() as claim:
+        with self._admitted(reply) as lease, Claim(self.registry) as claim:
             handler = await self._read(api, body, reply, lease, claim, partial(_hold, lease))
             if handler.requests:
                 with self._taking(None, len(handler.requests) - 1):
@@ -53,11 +54,11 @@ class Service:
 
     async def look_up(self, api: type[ApiHandler], body: Body, reply: Reply) -> None:
         """Answers what needs no step of a model."""
-        with self._admitted(reply) as lease, self.registry.claim() as claim:
+        with self._admitted(reply) as lease, Claim(self.registry) as claim:
             await self._send(await self._read(api, body, reply, lease, claim), reply, lease)
 
     async def encode(self, api: type[PoolingHandler], body: Body, reply: Reply) -> None:
-        with self._admitted(reply) as lease, self.registry.claim() as claim:
+        with self._admitted(reply) as lease, Claim(self.registry) as claim:
             size = len(body.content)
             handler = await self._read(api, body, reply, lease, claim)
             lease.resize(handler.nbytes + 8 * size)

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.simd.atomics import Atomic
 from bitmill.simd.builder import Builder
 from bitmill.simd.types import BYTES, F32, I64, U8, Type
 from bitmill.simd.values import Operand, Value
@@ -119,6 +120,9 @@ class Record:
     def address_of(self, name: str) -> Value:
         field = self.fields[name]
         return (self.address + field.offset).view(field.type)
+
+    def atomic(self, name: str) -> Atomic:
+        return Atomic(self.address_of(name))
 
     @classmethod
     def fill(cls, **values: FieldValue) -> Memory:

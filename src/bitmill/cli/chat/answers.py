@@ -8,7 +8,7 @@ from itertools import chain, islice
 from bitmill.base.progress import silently
 from bitmill.cli import terminal
 from bitmill.engine.model import Model
-from bitmill.engine.request import Request, TokenOutput
+from bitmill.engine.request import PhaseTiming, Request, TokenOutput
 
 _QUICK_TOKENS = 64  # For a shorter prompt, a bar would only flicker.
 
@@ -57,13 +57,9 @@ def _render(outputs: Iterator[TokenOutput]) -> None:
 
 
 def note_speed(model: Model, request: Request, max_tokens: object) -> None:
-    read = request.prompt_length - request.cached_tokens
     written = request.answer_length
     is_cut = request.finish_reason == "length"
-    phases = [
-        _speed("Prompt", read, read, request.first_token_time - request.started),
-        _speed("Answer", written, written - is_cut, request.last_token_time - request.first_token_time),
-    ]
+    phases = [_speed("Prompt", request.prefill_timing), _speed("Answer", request.decode_timing)]
     if request.drafted_tokens:
         phases.append(f"Draft tokens: {request.accepted_tokens} of {request.drafted_tokens} accepted.")
     if (experts := model.loaded.decoder.expert_cache) and experts.misses:
@@ -72,7 +68,6 @@ def note_speed(model: Model, request: Request, max_tokens: object) -> None:
     terminal.note(" ".join([*phases, f"{model.bits_per_weight:.2f} bits per weight.", *cut]))
 
 
-def _speed(phase: str, tokens: int, timed_tokens: int, seconds: float) -> str:
-    return f"{phase}: {terminal.counted(tokens, 'token')}" + (
-        f", {timed_tokens / seconds:.0f} a second." if seconds else "."
-    )
+def _speed(phase: str, timing: PhaseTiming) -> str:
+    rate = f", {timing.per_second:.0f} a second" if timing.seconds else ""
+    return f"{phase}: {terminal.counted(timing.tokens, 'token')}{rate}."

@@ -7,7 +7,7 @@ from bitmill.graph.operations import Rows
 from bitmill.graph.recording import Graph
 from bitmill.kernels.rowwise.activation import Activation
 from bitmill.models.edits import Edits
-from bitmill.models.families.gemma3 import Gemma3
+from bitmill.models.families.gemma3 import Gemma3, attention_scalar_from_gguf
 from bitmill.models.family import activation_named
 from bitmill.models.roles import ATTENTION, MLP
 from bitmill.models.transformer import Transformer
@@ -40,11 +40,8 @@ class Gemma2(Transformer):
 
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
-        """The file has no scale for attention. Of the published models, only the largest has an unusual one."""
-        is_27b = config["num_hidden_layers"] == _LAYERS_OF_27B
-        scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
         caps = {key: keys.get(key, (int, float)) for key in ("attn_logit_softcapping", "final_logit_softcapping")}
-        return caps | {"query_pre_attn_scalar": scalar}
+        return caps | attention_scalar_from_gguf(config, _LAYERS_OF_27B)
 
     def to_gguf(self, g: Graph) -> dict[str, Any]:
         caps = {"attn_logit_softcapping": self.softcap, "final_logit_softcapping": self.logit_cap}

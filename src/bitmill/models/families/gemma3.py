@@ -15,6 +15,13 @@ from bitmill.models.transformer import FULL, SLIDING, Transformer
 _LAYERS_OF_27B = 62
 
 
+def attention_scalar_from_gguf(config: dict[str, Any], layers_of_27b: int) -> dict[str, Any]:
+    """A GGUF file has no scale for attention. Of the published models, only the largest has an unusual one."""
+    is_27b = config["num_hidden_layers"] == layers_of_27b
+    scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
+    return {"query_pre_attn_scalar": scalar}
+
+
 class Gemma3(Transformer):
     defaults = {
         "vocab_size": 262208,
@@ -49,10 +56,7 @@ class Gemma3(Transformer):
 
     @classmethod
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
-        """The file has no scale for attention. Of the published models, only the largest has an unusual one."""
-        is_27b = config["num_hidden_layers"] == _LAYERS_OF_27B
-        scalar = config["hidden_size"] // config["num_attention_heads"] if is_27b else config["head_dim"]
-        return cls.shared_from_gguf(keys, config) | {"query_pre_attn_scalar": scalar}
+        return cls.shared_from_gguf(keys, config) | attention_scalar_from_gguf(config, _LAYERS_OF_27B)
 
     def to_gguf(self, g: Graph) -> dict[str, Any]:
         period = [*self.types, FULL].index(FULL) + 1
@@ -64,12 +68,9 @@ class Gemma3(Transformer):
     def shared_from_gguf(keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         pattern = keys.several("attention.sliding_window_pattern", int)
         is_listed = len(pattern) > 1
+        period = None if is_listed else min(pattern, default=None)
         return {
-            "sliding_window_pattern": 1
-            if "sliding_window" not in config
-            else None
-            if is_listed
-            else min(pattern, default=None),
+            "sliding_window_pattern": period if "sliding_window" in config else 1,
             "layer_types": [SLIDING if slides else FULL for slides in pattern] if is_listed else None,
             "rope_local_base_freq": keys.get("rope.freq_base_swa", (int, float)),
             "final_logit_softcapping": keys.get("final_logit_softcapping", (int, float)),

@@ -13,7 +13,7 @@ from bitmill.base import atomic
 from bitmill.base.errors import FormatError
 from bitmill.kernels.matmul import dot, matrix_unit
 from bitmill.onnx import hook
-from bitmill.onnx.c_api import PROVIDER_VERSION
+from bitmill.onnx.c_api import PROVIDER_VERSION, takes_providers
 from bitmill.onnx.compiled import cpu_features, image, plugin
 from bitmill.onnx.placement import creation
 from bitmill.runtime.pool import function_address, yield_core
@@ -63,7 +63,7 @@ def _onnxruntime() -> Any:
         onnxruntime = importlib.import_module("onnxruntime")
     except ImportError:
         raise ValueError("Compiling needs ONNX Runtime: pip install 'bitmill[onnx]'.") from None
-    if int(onnxruntime.__version__.split(".")[1]) < PROVIDER_VERSION:
+    if not takes_providers(onnxruntime):
         raise ValueError(f"Compiling needs ONNX Runtime 1.{PROVIDER_VERSION} or later: pip install -U onnxruntime.")
     return onnxruntime
 

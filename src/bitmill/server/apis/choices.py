@@ -14,8 +14,8 @@ from bitmill.server.apis.common import (
     timings_of,
 )
 from bitmill.server.apis.handler import GenerationHandler
+from bitmill.server.claim import Claim
 from bitmill.server.errors import ApiError, Json
-from bitmill.server.registry import Claim
 
 
 class StreamOptions(Struct):

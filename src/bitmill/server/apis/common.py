@@ -148,16 +148,10 @@ def texts_of(content: str | Sequence[Any] | None) -> list[str]:
 
 
 def timings_of(request: Request) -> Json:
-    """As llama.cpp's server has them. The first token of the answer comes with the prompt."""
+    """As llama.cpp's server has them."""
     timings: Json = {"cache_n": request.cached_tokens}
-    timed_tokens = request.answer_length - (request.finish_reason == "length")
-    read = request.prompt_length - request.cached_tokens
-    for phase, tokens, timed, seconds in (
-        ("prompt", read, read, request.first_token_time - request.started),
-        ("predicted", request.answer_length, timed_tokens, request.last_token_time - request.first_token_time),
-    ):
-        timings |= {f"{phase}_n": tokens, f"{phase}_ms": 1000 * seconds}
-        timings[f"{phase}_per_second"] = timed / seconds if seconds else 0
+    for phase, own in (("prompt", request.prefill_timing), ("predicted", request.decode_timing)):
+        timings |= {f"{phase}_n": own.tokens, f"{phase}_ms": 1000 * own.seconds, f"{phase}_per_second": own.per_second}
     return timings
 
 

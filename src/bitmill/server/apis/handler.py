@@ -16,8 +16,8 @@ from bitmill.engine.request import Request, TokenOutput
 from bitmill.engine.request_factory import Prompt, RequestFactory
 from bitmill.server.apis import common
 from bitmill.server.apis.parties import party_of
+from bitmill.server.claim import Claim
 from bitmill.server.errors import ApiError, Json
-from bitmill.server.registry import Claim
 from bitmill.server.validation import refuse_unsupported, validated
 from bitmill.text.output_parser import Delta
 from bitmill.text.sampling_params import SamplingParams

@@ -10,8 +10,8 @@ from bitmill.engine.request_factory import checked_ids, encode_chat
 from bitmill.server.apis import common
 from bitmill.server.apis.common import GenerationRequest, Stops, TokenLimit
 from bitmill.server.apis.handler import ApiHandler, GenerationHandler, Job
+from bitmill.server.claim import Claim
 from bitmill.server.errors import ApiError, Json
-from bitmill.server.registry import Claim
 from bitmill.text.infill import InfillPrompt
 from bitmill.text.limits import MAX_CHARACTERS
 from bitmill.text.tokenizers.detokenizer import detokenize

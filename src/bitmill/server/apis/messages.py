@@ -8,8 +8,8 @@ from bitmill.engine.request_factory import encode_chat, tools_of
 from bitmill.server.apis import common
 from bitmill.server.apis.handler import ApiHandler, GenerationHandler, Job
 from bitmill.server.apis.message_input import MessagesRequest, TokenCountRequest, job_of
+from bitmill.server.claim import Claim
 from bitmill.server.errors import ApiError, Json
-from bitmill.server.registry import Claim
 from bitmill.text.limits import MAX_CHARACTERS
 from bitmill.text.sampling_params import SamplingParams
 from bitmill.text.tools.call_stream import CallPart

@@ -16,8 +16,8 @@ from bitmill.server.apis import common
 from bitmill.server.apis.handler import GenerationHandler, Job
 from bitmill.server.apis.ollama_input import ChatRequest, GenerateRequest, context_of, unknown_options, without_images
 from bitmill.server.apis.pooling import PoolingHandler
+from bitmill.server.claim import Claim
 from bitmill.server.errors import ApiError, Json
-from bitmill.server.registry import Claim
 from bitmill.server.validation import refuse
 
 

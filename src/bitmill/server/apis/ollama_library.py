@@ -18,10 +18,11 @@ from bitmill.checkpoints.store.hub.names import HubName
 from bitmill.checkpoints.store.hub.sizes import Planned
 from bitmill.server.apis.handler import ApiHandler
 from bitmill.server.apis.ollama import timestamp
+from bitmill.server.claim import Claim
 from bitmill.server.endpoint import Reply
 from bitmill.server.errors import ApiError, Json
 from bitmill.server.intake import Body
-from bitmill.server.registry import Claim, ModelRegistry
+from bitmill.server.registry import ModelRegistry
 from bitmill.server.residency import Slot
 from bitmill.server.validation import parse, validated
 

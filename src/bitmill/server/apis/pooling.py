@@ -13,8 +13,8 @@ from bitmill.engine.pooling import PoolingRequest
 from bitmill.quant.floats import Floats
 from bitmill.server import limits
 from bitmill.server.apis.handler import ApiHandler
+from bitmill.server.claim import Claim
 from bitmill.server.errors import Json
-from bitmill.server.registry import Claim
 from bitmill.server.validation import Unsupported, refuse
 
 

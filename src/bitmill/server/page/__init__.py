@@ -10,8 +10,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from bitmill.server.apis.handler import ApiHandler
+from bitmill.server.claim import Claim
 from bitmill.server.errors import Json
-from bitmill.server.registry import Claim
 
 _TYPES = {".html": "text/html", ".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
 _FILES = {file.name: file for file in Path(__file__).parent.iterdir() if file.suffix in _TYPES}
