@@ -13,8 +13,11 @@ from support import error
 from tiny_model import llama_logits, random_tensors, write_model
 
 import bitmill
+from bitmill.base.progress import silently
 from bitmill.calibration.data import windows
+from bitmill.checkpoints import recipe
 from bitmill.checkpoints.opening import open_checkpoint
+from bitmill.checkpoints.stored.folder import by_layer, save_shards
 from bitmill.engine.evaluation.divergence import kl_divergences
 from bitmill.text.tokenizers.tokenizer import Tokenizer
 
@@ -48,10 +51,12 @@ def test_calibration_beats_round_to_nearest_of_the_same_size(dense, text, tmp_pa
     fitted = bitmill.quantize_model(dense, tmp_path / "fitted", calibration=text, bits_per_weight=plain.bits_per_weight)
     assert plain.bits_per_weight - 0.1 < fitted.bits_per_weight <= plain.bits_per_weight
     expected = llama_logits(random_tensors(), IDS)
-    plain_error, fitted_error = (
-        error(bitmill.load(tmp_path / name).logits(IDS), expected) for name in ("plain", "fitted")
-    )
-    assert fitted_error**2 < plain_error**2 / 2
+    nearest = recipe.quantized(open_checkpoint(dense), 4)
+    save_shards(nearest, by_layer(nearest, silently), tmp_path / "nearest", 6, overwrite=False)
+    models = [bitmill.load(tmp_path / name) for name in ("nearest", "plain", "fitted")]
+    assert models[0].bits_per_weight == pytest.approx(fitted.bits_per_weight, 0.04)
+    nearest_error, plain_error, fitted_error = (error(model.logits(IDS), expected) for model in models)
+    assert fitted_error < plain_error and fitted_error**2 < nearest_error**2 / 2
 
 
 def test_trellis_codes_and_effort_each_give_a_better_model_of_the_same_size(text, tmp_path):
@@ -73,10 +78,10 @@ def test_the_report_is_true(dense, text, tmp_path):
     report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3, mix=False)
     source = open_checkpoint(dense)
     reading = Tokenizer(source.text.tokenizer, source.text.tokenizer_config), source.graph()
-    ids = windows.Windows.of(windows.from_file(text, *reading, 20), *reading)
+    ids = windows.Windows.of(windows.from_file(text, *reading, 24), *reading)
     seen = ids.calibration()
-    assert (seen.lengths.count(128), len(ids.held_out)) == (20, 3)
-    assert not set(map(tuple, seen.ids[: 20 * 128].reshape(20, 128))) & set(map(tuple, ids.held_out))
+    assert (seen.lengths.count(128), len(ids.held_out)) == (24, 3)
+    assert not set(map(tuple, seen.ids[: 24 * 128].reshape(24, 128))) & set(map(tuple, ids.held_out))
 
     model = bitmill.load(out)
     exact = softmax(np.array([llama_logits(random_tensors(), window)[64:-1] for window in ids.held_out]))

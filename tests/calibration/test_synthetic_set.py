@@ -61,7 +61,7 @@ def test_a_file_is_blended_unless_told_not_to(dense, tmp_path, monkeypatch):
     ]
     fitted_to = (own.ids[: own.lengths.count(128) * 128].reshape(-1, 128) for own in seen)
     from_file = [Counter(set(ids) <= set(text.read_bytes()) for ids in each) for each in fitted_to]
-    assert from_file == [{True: 12, False: 22}, {True: 20}]
+    assert from_file == [{True: 24, False: 22}, {True: 24}]
     assert [list(report.kl_divergence_by_kind) for report in reports] == [["your text", *KINDS], ["your text"]]
     assert reports[0].kl_divergence == pytest.approx(reports[0].kl_divergence_by_kind["your text"])
     assert reports[0].divergence.by_kind["chat"].tokens == 2 * 63

@@ -64,7 +64,10 @@ def test_a_family_as_gguf(case, tmp_path):
     source = exportable(tmp_path / "source", case)
     bitmill.quantize_model(source, path := tmp_path / "a.gguf", bits=8)
     ours, exact = bitmill.load(path, kernel="float"), bitmill.load(source, bits=16)
-    assert typical_error(ours.logits(IDS[:30]), exact.logits(IDS[:30])) < 0.03
+    rounded = bitmill.load(source, bits=8, kernel="float")
+    ids = IDS[: ours.loaded.context]
+    found, of_rounding = (typical_error(each.logits(ids), exact.logits(ids)) for each in (ours, rounded))
+    assert found < 1.5 * of_rounding
     assert ours.encode(text := "Héllo <|im_end|> 12") == exact.encode(text)
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors} == {"F32", "Q8_0"}
 
@@ -107,7 +110,8 @@ def test_a_file_has_what_numpy_computes_from_the_gguf_packages_weights(tmp_path)
     [
         ("qwen3_5_text", "a.onnx", {}, "qwen3_5_text model as ONNX"),
         ("gemma3n_text", "a.gguf", {}, "does not write gemma3n_text as GGUF"),
-        ("olmoe", "a.gguf", {}, "would run it wrongly"),
+        ("olmoe", "a.gguf", {}, "keys for each head"),
+        ("gpt_oss", "a.gguf", {}, "would run it wrongly"),
         ("qwen3", "a.onnx", {"bits": 3}, "takes bits of 2, 4, 8"),
         ("qwen3", "a.gguf", {"bits_per_weight": 3}, "cannot fit"),
         ("bert", "a.gguf", {}, "only as a folder"),

@@ -18,6 +18,7 @@ from bitmill.checkpoints import recipe
 from bitmill.checkpoints.opening import open_checkpoint
 from bitmill.checkpoints.stored.folder import by_layer, save_shards
 from bitmill.checkpoints.stored.tensors import FORMAT_VERSION
+from bitmill.engine.rounding import default
 from bitmill.simd import targets
 
 KEPT = Path(__file__).parents[1] / "stored"
@@ -50,8 +51,9 @@ def source(tmp_path):
 @pytest.mark.filterwarnings("ignore:Round-to-nearest")
 @pytest.mark.parametrize("bits", [1, "ternary", 4, "mxfp4", "nvfp4"])
 def test_a_saved_folder_stands_alone(source, tmp_path, bits):
-    model, folder = bitmill.load(source, bits=bits), save(source, tmp_path / "saved", bits)
-    in_memory = recipe.quantized(open_checkpoint(source), bits).tensors["1.experts.down"]()
+    model = bitmill.load(source, bits=bits)
+    bitmill.quantize_model(source, folder := tmp_path / "saved", bits=bits)
+    in_memory = default.at_width(open_checkpoint(source), bits).tensors["1.experts.down"]()
     shutil.rmtree(source)
     assert same_bits(bitmill.load_weights(folder)["1.experts.down"].dequantize(), in_memory.dequantize())
     assert bitmill.load(folder).generate("Hi", max_tokens=8) == model.generate("Hi", max_tokens=8)

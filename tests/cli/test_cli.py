@@ -200,7 +200,7 @@ def test_quantize_then_inspect_score_and_bench(model, tmp_path):
     saved, text = tmp_path / "saved", tmp_path / "text.txt"
     assert "ruins" in bitmill("quantize", model, "-o", saved, "--bits", 2).stderr
     assert "--overwrite" in bitmill("quantize", model, "-o", saved).stderr
-    assert re.search(r"0\.up +bitmill +160 x 96 +2\.58", bitmill("info", saved).stdout)
+    assert re.search(r"0\.up +bitmill +160 x 96 +2\.50", bitmill("info", saved).stdout)
     assert json.loads(bitmill("bench", saved, "--json").stdout)["layers"][0]["quantization_error"] is None
 
     scores = []
@@ -221,7 +221,7 @@ def test_calibrated_quantize_reports_and_runs(tmp_path, one_thread):
     )
     assert re.search(r"MB, at (3\.9\d|4\.00) bits per weight", done.stderr)
     assert re.search(r"perplexity [\d.]+ against the float model's [\d.]+, and KL divergence 0\.\d+", done.stdout)
-    assert re.search(r"by kind of text: your text 0\.\d+, prose 0\.\d+, code", done.stdout)
+    assert re.search(r"Same top token\nyour text +\d+ +0\.\d+.*\nprose ", done.stdout)
     assert bitmill("run", tmp_path / "out", "Hi", "--max-tokens", 3).returncode == 0
     refused = bitmill("quantize", source, "-o", tmp_path / "other", "--calibrate", "--bits-per-weight", 1.5)
     assert refused.returncode == 1 and refused.stderr.startswith("Error: This model cannot fit 1.5 bits")

@@ -175,4 +175,4 @@ def test_an_image_goes_with_the_next_message_and_is_saved(tmp_path):
         assert (first, second) == ([image, {"type": "text", "text": "What?"}], "Why?")
         assert "Loaded 4" in terminal.send(f"/load {tmp_path / 'a.json'}\r")
         (tmp_path / "b.json").write_text(json.dumps([user(tmp_path / "a b.png")], default=str))
-        assert "opens no path" in " ".join(terminal.send(f"/load {tmp_path / 'b.json'}\r").split())
+        assert "opens no path" in terminal.send(f"/load {tmp_path / 'b.json'}\r").replace("\n", "")

@@ -3,7 +3,7 @@
 from families import read_golden, write_case
 
 EXPORTED = """
-    llama-3 mixtral smollm3 qwen2 qwen3 qwen3_moe granitemoe gemma2 gemma3_text gemma4_text gemma4 gemma4_unified
+    llama-3 mixtral smollm3 qwen2 qwen3 qwen3_moe olmoe granitemoe gemma2 gemma3_text gemma4_text gemma4 gemma4_unified
     gpt_oss phi3 phi3-long ministral3 olmo2 olmo3 glm4 glm4_moe qwen3_5_text qwen3_5_moe_text qwen3_next qwen2_5_vl
     qwen3_vl qwen3_vl_moe lfm2 lfm2_moe lfm3 granitemoehybrid granitemoehybrid-dense nemotron_h nemotron_h-experts
     deepseek_v2 deepseek_v3 glm4_moe_lite
@@ -11,6 +11,7 @@ EXPORTED = """
 # A GGUF file cannot state these, so they get the values that llama.cpp assumes.
 _ASSUMED = {
     "gpt_oss": {"swiglu_limit": 7.0},
+    "olmoe": {"clip_qkv": None, "num_key_value_heads": 4},
     "gemma3_text": {"query_pre_attn_scalar": 32},
 }
 
@@ -43,6 +44,8 @@ def exportable(folder, case):
         shape[:] = [(fused if fused and at == axis else larger).get(size, size) for at, size in enumerate(shape)]
         if case == "deepseek_v2" and "shared_experts" in name:  # Twice an expert's size.
             shape["down_proj" in name] = 128
+        if case == "olmoe" and ("attn.k_" in name or "attn.v_" in name):
+            shape[0] = 96
         if "linear_attn" in name:  # llama.cpp's keys are as large as its values.
             shape[0] = {176: 160, 272: 256}.get(shape[0], shape[0])
     if case == "qwen3_5_text":  # No published one has this bias, and llama.cpp has no place for it.

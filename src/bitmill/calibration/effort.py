@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Effort:
-    windows: int  # Of text to calibrate on.
-    mixed_in: int  # Of those, where a file is blended with the synthetic set.
-    chats: int  # More windows, for a model with a chat template. Chat is then about half of all the text.
+    # Windows of text to calibrate on.
+    file_windows: int
+    mixed_in: int  # Of the synthetic set's plain text, beside a file.
+    without_file: int  # Of the same, in a file's place.
+    chats: int  # If the model has a chat template.
     sensitivity_windows: int  # Of half the usual length, for more variety.
     probed_windows: int  # Of those.
     bands: int  # Of layers, each with a probe of its own.
@@ -17,8 +19,9 @@ class Effort:
 
 EFFORTS = {
     "quick": Effort(
-        windows=20,
-        mixed_in=8,
+        file_windows=24,
+        mixed_in=6,
+        without_file=18,
         chats=16,
         sensitivity_windows=10,
         probed_windows=2,
@@ -27,8 +30,9 @@ EFFORTS = {
         has_own_hessians=False,
     ),
     "thorough": Effort(
-        windows=44,
-        mixed_in=15,
+        file_windows=52,
+        mixed_in=9,
+        without_file=45,
         chats=40,
         sensitivity_windows=20,
         probed_windows=4,

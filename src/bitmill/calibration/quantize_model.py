@@ -97,20 +97,17 @@ def quantize_model(
     mix = mix and source.predicts and _can_write(source, hub_name_or_path, must=calibration is None)
     given = []
     if choices.file:
-        given = windows.from_file(choices.file, tokenizer, graph, work.windows - work.mixed_in * mix)
+        given = windows.from_file(choices.file, tokenizer, graph, work.file_windows)
     candidates = OWN.with_trellises(work.beam_width) if trellis and target.candidates is OWN else target.candidates
     inventory = Inventory.of(source, graph, candidates)
     if bits is None:
         inventory.spare_bytes(choices.budget)
-    require_memory(
-        f"Calibrating {hub_name_or_path}",
-        inventory.working_bytes(graph, work.windows + work.chats * mix),
-        "Do not calibrate it",
-    )
+    count = work.mixed_in if given else work.without_file
+    working_bytes = inventory.working_bytes(graph, len(given) + (count + work.chats) * mix)
+    require_memory(f"Calibrating {hub_name_or_path}", working_bytes, "Do not calibrate it")
     origin = (source.config.entries, source.text.tokenizer, processor.template.source)
     settings = (mix, bits, choices.budget, effort, trellis, seed)
     resume = ResumeCheckpoint(graph, source.files, origin, str(output.resolve()), given, settings)
-    count = work.mixed_in if given else work.windows
     write = partial(write_synthetic_set, source, processor, count, work.chats, seed, progress)
     written = resume.once("text", write) if mix else []
     text = windows.Windows.of(given + written, tokenizer, graph)

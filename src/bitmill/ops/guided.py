@@ -3,7 +3,7 @@
 Every CPU that has fused multiply-add gives the same codes.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from bitmill.kernels.quantize import encode, low_rank, rescale, search
 from bitmill.kernels.quantize.low_rank import BLOCK
 from bitmill.ops import quantize as plain
 from bitmill.quant.bitstream import pad_last
-from bitmill.quant.blockwise import block_count
+from bitmill.quant.blockwise import Blockwise, block_count
 from bitmill.quant.coding import coding_for
 from bitmill.quant.floats import Floats
 from bitmill.quant.quantized import Quantized, from_stream
@@ -72,7 +72,8 @@ def quantize_guided(floats: NDArray[Any], guide: Guide, bits: int, symmetric: bo
     run([searching], scales, zeros, codes)
     if not np.isfinite(scales).all():
         checks.finite_float32("floats", floats)
-    scales = plain.to_16_bits(scales)
+    two_levels = None if symmetric or scales.min() < 0 else _in_two_levels(scales.reshape(*floats.shape[:-1], -1))
+    scales = plain.to_16_bits(scales) if two_levels is None else _product(*two_levels).reshape(scales.shape)
 
     settings = encode.EncodeSettings.fill(inputs=inputs, block=BLOCK)
     steps = [Step(jit.native(encode.encode, coding), settings, encode.EncodeCall.bind(**places, stream=stream))]
@@ -84,7 +85,20 @@ def quantize_guided(floats: NDArray[Any], guide: Guide, bits: int, symmetric: bo
     run(steps, scales, zeros, codes)
     by_block = (*floats.shape[:-1], -1)
     scales, zeros = scales.reshape(by_block), zeros.reshape(by_block)
-    return from_stream(floats.shape, coding, codes.reshape(by_block), scales, None if symmetric else zeros, BLOCK)
+    quantized = from_stream(floats.shape, coding, codes.reshape(by_block), scales, None if symmetric else zeros, BLOCK)
+    return replace(quantized, scales=two_levels) if two_levels else quantized
+
+
+def _in_two_levels(scales: Floats) -> tuple[Blockwise, Blockwise]:
+    """Makes each scale a byte, in a unit that its row shares, as in llama.cpp's K-quants."""
+    least_unit = scales.max(axis=-1, keepdims=True) / np.float32(255)
+    units = Blockwise((least_unit.view(np.uint32) + 0xFFFF >> 16).astype(np.uint16), None, "bfloat16")
+    multiples = np.rint(scales / np.where(least_unit > 0, units.floats(), 1)).clip(1, 255)
+    return Blockwise(multiples.astype(np.uint8), BLOCK, "uint8"), units
+
+
+def _product(multiples: Blockwise, units: Blockwise) -> Floats:
+    return multiples.floats() * units.floats()
 
 
 def _by_block(importance: Floats) -> Floats:

@@ -22,6 +22,11 @@ class Olmoe(Transformer):
     def from_gguf(cls, keys: Config, config: dict[str, Any]) -> dict[str, Any]:
         return {"clip_qkv": keys.get("attention.clamp_kqv", (int, float))}
 
+    def to_gguf(self, g: Graph) -> dict[str, Any]:
+        if self.heads.kv_heads != self.heads.queries:
+            raise ValueError("llama.cpp needs OLMoE to have keys for each head. Save this model as a folder.")
+        return {}
+
     def block(self, g: Graph, h: Rows, layer: int) -> Rows:
         x = g.rms_norm(h, "attention_norm")
         q, k, v = (g.linear(x, name) for name in "qkv")

@@ -45,6 +45,7 @@ def test_a_guide_halves_the_error_on_new_inputs_of_the_same_kind(bits, symmetric
     plain = bitmill.quantize(weights, bits=bits, symmetric=symmetric)
     found, nearest = (error(x[800:] @ each.dequantize().T, x[800:] @ weights.T) for each in (guided, plain))
     assert found < nearest / 2
+    assert guided.bits_per_weight < plain.bits_per_weight - 0.1 or symmetric
 
 
 def test_the_default_is_closer_than_rounding_to_nearest(tmp_path):
