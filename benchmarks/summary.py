@@ -65,6 +65,7 @@ def speed_ups():
     (many,) = latest("engine batches", {"Model": "granite-Q4_0", "Requests": "16"})
     (genai,) = latest("onnx model", {"Model": "SmolLM2-135M, 4 bits"})
     (encoder,) = latest("embed", {"Engine": "ONNX Runtime, int8"})
+    (image,) = latest("images", {"Photo": "12 megapixels"})
     square = {"N x K": "4096 x 4096"}
     return [
         *(whole_model(spelt(file), "model", file) for file in (f"{model}-Q4_K_M" for model in HEADLINE_MODELS)),
@@ -72,6 +73,7 @@ def speed_ups():
         row(
             "Granite 1B, 16 requests at once", many, "ik_llama.cpp", re.search(r"\((.*)\)", many["ik_llama.cpp"])[1], ""
         ),
+        row("SmolVLM-256M, a photo of 12 megapixels", image, "llama.cpp", "", image["Speed-up"]),
         row(
             "SmolLM2-135M in onnxruntime-genai",
             genai,
@@ -88,6 +90,21 @@ def speed_ups():
             {"Shape": "Granite 1B", "Weights": "4 bits, block 32"},
             "Tokens",
         ),
+    ]
+
+
+def features():
+    def row(work, found, other, beside):
+        return {"Work": work, "CPU": found["CPU"], "Tokens/s": found["Tokens/s"], "Beside": f"{found[other]} {beside}"}
+
+    (code,) = latest("speculative", {"Answer": "New code"})
+    (edit,) = latest("speculative", {"Answer": "Editing code"})
+    (large,) = (each for each in latest("offload") if each["Model"].startswith("Qwen"))
+    bound = f"{large['GB']} GB of Qwen3-30B-A3B's layers, in {large['memory_gb']} GB of memory"
+    return [
+        row("SmolLM2-1.7B writes code, with a small draft model", code, "Without", "without it"),
+        row("SmolLM2-1.7B edits code, drafting from the prompt", edit, "Without", "without that"),
+        row(bound, large, "In memory", "if all fit"),
     ]
 
 
@@ -116,12 +133,16 @@ def cores():
 
 
 def sizes(model):
-    rows = sorted(latest("sizes", {"Model": model}), key=lambda row: float(row["MB"]))
-    return table(rows, ["MB", "Quantizer", "Setting", "WikiText-2", "Python source", "German"])
+    """Quality does not depend on the CPU, so each setting has its latest row from any."""
+    rows = sorted((row for row in report.read("sizes") if row["Model"] == model), key=lambda row: row["Date"])
+    rows = sorted({(row["Quantizer"], row["Setting"]): row for row in rows}.values(), key=lambda row: float(row["MB"]))
+    return table(
+        rows, ["MB", "Quantizer", "Setting", "WikiText-2", "KL on chat", "Same top token", "Sums right, of 60"]
+    )
 
 
 TABLES = {
-    "README.md": {"speed-ups": lambda: table(speed_ups())},
+    "README.md": {"speed-ups": lambda: table(speed_ups()), "features": lambda: table(features())},
     "docs/benchmarks.md": {
         "models": models,
         "start": lambda: selection(
@@ -150,6 +171,7 @@ TABLES = {
     },
     "docs/quantizing.md": {
         "granite": lambda: sizes("granite-3.1-1b-a400m-instruct"),
+        "dense": lambda: sizes("SmolLM2-1.7B-Instruct"),
         "smol": lambda: sizes("SmolLM2-135M-Instruct"),
         "trellis": lambda: selection("trellis speed", "Bits", "Levels of", "Decode, 2 threads", "Prefill, 2 threads"),
     },
@@ -167,7 +189,7 @@ def draw_chart():
 
     rows = speed_ups()
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "bitmill", "font.size": 9}
-    figure, axes = plt.subplots(figsize=(8, 4), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
     for offset, phase, colour in ((-0.2, "Decode", "#2a6f97"), (0.2, "Prefill", "#e09f3e")):
         bars = {
             at + offset: float(row[f"{phase} speed-up"][:-1]) for at, row in enumerate(rows) if row[f"{phase} speed-up"]
