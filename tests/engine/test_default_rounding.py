@@ -56,7 +56,8 @@ def test_the_default_is_closer_than_rounding_to_nearest(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "case", ["llama-3", "qwen3_moe", "gemma4", "gpt_oss", "deepseek_v3", "qwen3_next", "nemotron_h-experts", "lfm2"]
+    "case",
+    "llama-3 qwen3_moe gemma4 gemma3n_text gpt_oss deepseek_v3 qwen3_next qwen4_text nemotron_h-experts lfm2".split(),  # noqa: SIM905
 )
 def test_column_factors_leave_the_float_model_as_it_was(case, tmp_path):
     source = open_checkpoint(write_case(tmp_path / "model", read_golden(case)))

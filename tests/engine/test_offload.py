@@ -191,7 +191,9 @@ def test_a_first_start_holds_few_layers_at_a_time(folder, monkeypatch, loaders):
 
     def loading(self, *arguments):
         load(self, *arguments)
-        held.append(held[-1] + len(self.mixtures))
+        if arguments[-1] != "float":  # The sample runs in floats, and drops each layer before the next.
+            held.append(held[-1] + len(self.mixtures))
+        return self
 
     monkeypatch.setattr(graph_weights.Weights, "load", loading)
     monkeypatch.setattr(

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from bitmill.base.config import Config
 from bitmill.base.progress import Progress, silently
 from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint
@@ -21,6 +22,7 @@ from bitmill.ops.guided import quantize_guided
 from bitmill.ops.quantize import quantize
 from bitmill.quant.floats import Floats
 from bitmill.text.processor import TextProcessor
+from bitmill.text.templates.chat_template import OPENING_MESSAGES
 
 _GUIDED_BITS = range(2, 7)  # Wider codes lose next to nothing as it is.
 _PROBED_ROWS = 16
@@ -67,7 +69,9 @@ def _sampled(
     """Returns the guides and the matrices' shapes, or None for a model that is best rounded to nearest."""
     if bits not in _GUIDED_BITS or not graph.predicts or _was_trained_on_a_grid(source, graph):
         return None
-    texts = sample_ids(processor or TextProcessor(source.text, source.config), graph)
+    if not processor or OPENING_MESSAGES in source.text.tokenizer_config:
+        processor = _without_opening_messages(source)
+    texts = sample_ids(processor, graph)
     guides = Guides(graph)
     shapes: dict[str, tuple[int, ...]] = dict.fromkeys(graph.roles, (graph.vocabulary, graph.hidden_size))
     for done, stage in enumerate(sampled_stages(source, graph, texts), 1):
@@ -81,6 +85,13 @@ def _sampled(
         progress("Sampling", done, len(graph.stages))
         del stage  # Before the next is read.
     return guides, shapes
+
+
+def _without_opening_messages(source: Checkpoint) -> TextProcessor:
+    """An Ollama model's system message would crowd out the sample, and is no reason for other weights."""
+    stated = source.text.tokenizer_config
+    settings = Config(stated.source, {**stated.entries, OPENING_MESSAGES: []}, lenient=True)
+    return TextProcessor(replace(source.text, tokenizer_config=settings), source.config)
 
 
 def _was_trained_on_a_grid(source: Checkpoint, graph: Graph) -> bool:

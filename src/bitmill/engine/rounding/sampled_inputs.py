@@ -58,9 +58,10 @@ def sampled_stages(source: Checkpoint, graph: Graph, texts: list[list[int]]) -> 
     if table.shape != (graph.vocabulary, graph.hidden_size):
         Weights().load(graph, [embedding], source.tensors, "float")  # Refuses it by name.
     stream = hidden[:, : graph.hidden_size]
-    stream[:] = table[list(chain(*texts))].astype(np.float32) * np.float32(embedding.scale)
+    embedded = table[list(chain(*texts))].astype(np.float32) * np.float32(embedding.scale)
     del table
-    for stage in (others, *graph.stages[1:]):
+    given = ops.Concat((Rows(graph, embedding.output.width),), embedding.output, 1)  # It stands in for the look-up.
+    for stage in ([given, *others], *graph.stages[1:]):
         run = stage[: stage.index(graph.head)] if graph.head in stage else stage
         squares: dict[str, Floats] = {}
         shapes: dict[str, tuple[int, ...]] = {}
@@ -69,10 +70,11 @@ def sampled_stages(source: Checkpoint, graph: Graph, texts: list[list[int]]) -> 
         wanted = dict.fromkeys(x for each in stage if isinstance(each, ops.MatMul | ops.Experts) for x in each.inputs)
         copies = {x: ops.Concat((x,), Rows(graph, x.width), 1) for x in wanted}
         places = {copy.output: Argument(copy.output.columns) for copy in copies.values()}
+        places[given.inputs[0]] = Argument(graph.hidden_size)
         inputs = {x: np.empty((batch.rows, x.columns), np.float32) for x in copies}
         if steps := lowering.steps(_with_copies(run, stage, copies), weights, lowering.between_stages | places):
             plan = lowering.plan(steps, lowering.hidden, *places.values())
-            plan(batch.rows, batch.tokens, batch.given, hidden, *inputs.values())
+            plan(batch.rows, batch.tokens, batch.given, hidden, *inputs.values(), embedded)
         yield SampledStage(stage, weights, inputs, squares, shapes, stream.copy())
         del weights, inputs
 
