@@ -98,6 +98,10 @@ class Request(EngineRequest):
         return self.tokens[: self.prompt_length]
 
     @property
+    def tokens_with_eos(self) -> list[int]:
+        return self.tokens + ([] if self.eos_id is None else [self.eos_id])
+
+    @property
     def prefill_timing(self) -> PhaseTiming:
         computed = self.prompt_length - self.cached_tokens
         return PhaseTiming.of(computed, computed, self.first_token_time - self.started)

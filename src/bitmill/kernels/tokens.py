@@ -13,9 +13,8 @@ class Token(Record):
     position = Field()
     page_table = Field(BYTES.pointer)  # Its sequence's: [page][layer].
     state = Field(BYTES)  # Its sequence's recurrent state, in all layers. At position 0 it holds anything.
-    last_seen = (
-        Field()
-    )  # The position itself, or the last of an encoder's text, or of an image whose tokens see each other.
+    # The position itself, or the last of an encoder's text, or of an image whose tokens see each other.
+    last_seen = Field()
     type = Field()  # 1 in the second text of a pair.
 
 

@@ -76,7 +76,7 @@ def write_synthetic_set(
             )
         for index, request in requests.items():
             request.raise_any_error()
-            windows[index].ids[:] = request.tokens + ([] if request.eos_id is None else [request.eos_id])
+            windows[index].ids[:] = request.tokens_with_eos
     return windows
 
 

@@ -70,7 +70,7 @@ def answers_of(reference: Model, context: int, progress: Progress = silently) ->
         engine.abort(*(request for _, request in requests))
     for _, request in requests:
         request.raise_any_error()
-    return [Passage(kind, _with_end(request)[:context], request.prompt_length) for kind, request in requests]
+    return [Passage(kind, request.tokens_with_eos[:context], request.prompt_length) for kind, request in requests]
 
 
 def divergence_on(passages: list[Passage], model: Model, reference: Model, progress: Progress = silently) -> Divergence:
@@ -85,10 +85,6 @@ def divergence_on(passages: list[Passage], model: Model, reference: Model, progr
             progress("Comparing", done, len(passages))
 
     return Divergence.of(passages, both())
-
-
-def _with_end(request: Request) -> list[int]:
-    return request.tokens + ([] if request.eos_id is None else [request.eos_id])
 
 
 def _passages_of(reference: Model, text: str, context: int, windows: int | None) -> list[Passage]:

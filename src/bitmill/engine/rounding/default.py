@@ -96,9 +96,7 @@ def _without_opening_messages(source: Checkpoint) -> TextProcessor:
 
 def _was_trained_on_a_grid(source: Checkpoint, graph: Graph) -> bool:
     """Ternary models, and those trained for 4 bits, round almost exactly. Any factor would spoil that."""
-    last = [each for stage in graph.layer_stages[:1] for each in stage if isinstance(each, ops.MatMul | ops.Experts)][
-        -1
-    ]
+    *_, last = (each for each in graph.layer_stages[0] if isinstance(each, ops.MatMul | ops.Experts))
     matrix = np.asarray(source.tensors[last.projections[-1] if isinstance(last, ops.Experts) else last.weights]())
     if matrix.ndim < 2 or not matrix.size or matrix.dtype.kind in "iub":
         return True  # Loading it will say what is wrong.
