@@ -38,6 +38,7 @@ def test_each_kind_has_its_share_and_its_openings(dense):
     for kind, ids, _ in written:
         if kind == "chat":
             assert ids[:11] == [*b"2026-01-15", 256]
+            assert bytes(ids[11:18]).startswith((b"user\n", b"system\n"))  # Tools go in a system message.
         else:
             assert max(ids) < 256 and any(text.encode().startswith(bytes(ids[:12])) for text in starts[kind])
 

@@ -68,6 +68,7 @@ def test_a_family_as_gguf(case, tmp_path):
     ids = IDS[: ours.loaded.context]
     found, of_rounding = (typical_error(each.logits(ids), exact.logits(ids)) for each in (ours, rounded))
     assert found < 1.5 * of_rounding
+    assert found < 0.03 or case == "qwen3_next"  # Rounding alone moves that model by 0.034.
     assert ours.encode(text := "Héllo <|im_end|> 12") == exact.encode(text)
     assert {tensor.tensor_type.name for tensor in gguf.GGUFReader(path).tensors} == {"F32", "Q8_0"}
 
