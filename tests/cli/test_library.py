@@ -17,10 +17,12 @@ from typer.testing import CliRunner
 import bitmill
 from bitmill.checkpoints.gguf.file_names import most_sensible
 from bitmill.checkpoints.opening import open_checkpoint
+from bitmill.checkpoints.store import prompts
 from bitmill.cli import terminal
 from bitmill.cli.app import app
 from bitmill.cli.bench import estimate
 from bitmill.cli.bench.estimate import Work
+from bitmill.engine.kv_cache import prompt_cache
 
 GB = 10**9
 
@@ -70,6 +72,20 @@ def test_a_model_is_pulled_listed_and_removed(hub, tmp_path):
     assert not hub.entry.exists() and listed() == {}
     with pytest.raises(FileNotFoundError, match="bitmill list"):
         command("rm", "owner/tiny", "-y")
+
+
+def test_rm_deletes_a_models_stored_prompts_and_no_others(tmp_path, monkeypatch):
+    stored = tmp_path / "prompts"
+    for module in (prompts, prompt_cache):
+        monkeypatch.setattr(module, "folder", lambda: stored)
+    seen = []
+    for name in ("kept", "removed"):
+        model = bitmill.load(write_model(tmp_path / name, max_position_embeddings=512), prompt_cache_gb=1)
+        model.complete(list(range(200)), max_tokens=1)
+        prompt_cache._writer.submit(int).result()
+        seen.append(set(stored.iterdir()))
+    assert "stored prompts" in command("rm", tmp_path / "removed", "--yes").stderr
+    assert set() < set(stored.iterdir()) == seen[0] < seen[1]
 
 
 @pytest.mark.parametrize(("answer", "is_kept"), [("n\n", True), ("\n", True), ("y\n", False)])

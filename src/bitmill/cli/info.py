@@ -17,12 +17,11 @@ from bitmill.base.memory import room_for_weights
 from bitmill.checkpoints import recipe
 from bitmill.checkpoints.checkpoint import Checkpoint
 from bitmill.checkpoints.description import as_it_is_meant, describe
-from bitmill.checkpoints.store import calibrations, drafts, model_cache
+from bitmill.checkpoints.store import calibrations, drafts, model_cache, prompts
 from bitmill.checkpoints.tensor_file import TensorFile
 from bitmill.checkpoints.weights import open_weights
 from bitmill.cli import fetching, options, terminal
 from bitmill.cli.bench.estimate import Estimate
-from bitmill.engine.kv_cache import prompt_cache
 from bitmill.runtime import pool
 from bitmill.simd import host, targets
 from bitmill.simd.jit import cache
@@ -160,7 +159,7 @@ def _show_machine(as_json: bool) -> None:
     folders = {
         "Kernel cache": cache.folder(),
         "Model cache": model_cache.folder(),
-        "Prompt cache": prompt_cache.folder(),
+        "Prompt cache": prompts.folder(),
         "Calibrations": calibrations.folder(),
     }
     caches = {name: _contents(folder) for name, folder in folders.items()}

@@ -22,6 +22,7 @@ class LoadedModel:
     vision: Vision | None = None
     description: Description | None = None
     key: str = ""  # It stands for all that decides the bits of its keys and values.
+    prompt_file_prefix: str = ""  # By which `bitmill rm` finds its files in the prompt cache.
 
     @property
     def graph(self) -> Graph:

@@ -8,6 +8,7 @@ from bitmill.base.progress import Progress
 from bitmill.checkpoints import recipe
 from bitmill.checkpoints.description import describe
 from bitmill.checkpoints.opening import find_checkpoint
+from bitmill.checkpoints.store import prompts
 from bitmill.engine.fitting import Fitting
 from bitmill.engine.load_options import LoadOptions
 from bitmill.engine.loaded_encoder import LoadedEncoder
@@ -49,6 +50,7 @@ class Loader:
         if options.prompt_cache_gb:
             target = targets.current()
             model.key = ascii([cache_entry_of(fitting).name, options.kv_bits, target.full_name, target.tuning])
+            model.prompt_file_prefix = prompts.prefix_of(source.stored.files)
         model.draft = drafts.load_draft(draft, model, fitting, self.progress)
         model.memory_limit = fitting.limit_of(decoder, model.draft.decoder.weights if model.draft else None)
         vision.memory_limit = model.memory_limit

@@ -21,7 +21,9 @@ from bitmill.runtime import pool
 
 def _prompt_cache_of(model: LoadedModel) -> PromptCache | None:
     gigabytes = model.options.prompt_cache_gb
-    return PromptCache(model.key, gigabytes * 1e9, model.decoder.sequence) if gigabytes else None
+    return (
+        PromptCache(model.key, model.prompt_file_prefix, gigabytes * 1e9, model.decoder.sequence) if gigabytes else None
+    )
 
 
 class ModelRunner:

@@ -9,7 +9,7 @@ from pathlib import Path
 from bitmill.base import housekeeping, origins
 from bitmill.base.errors import FormatError
 from bitmill.checkpoints.gguf.file import part_names, whole_models
-from bitmill.checkpoints.store import calibrations, model_cache, ollama
+from bitmill.checkpoints.store import calibrations, model_cache, ollama, prompts
 from bitmill.checkpoints.store.hub import snapshots
 from bitmill.checkpoints.store.hub.names import HubName
 from bitmill.checkpoints.store.hub.snapshots import repository_id
@@ -32,6 +32,10 @@ class CachedModel:
     @property
     def cached_bytes(self) -> int:
         return sum(map(housekeeping.size_of, self.packed + self.calibrations))
+
+    @property
+    def stored_prompts(self) -> list[Path]:
+        return prompts.entries_of({*self.paths, *filter(None, map(origins.of, self.packed))})
 
     @property
     def files(self) -> list[Path]:

@@ -37,6 +37,11 @@ class Removal:
             for entry in entries
         ]
         self._entries = [item.path for item in self.items]
+        for each in chosen:
+            if files := each.stored_prompts:
+                nbytes = sum(map(housekeeping.size_of, files))
+                self.items.append(Item(f"{each.name}, stored prompts", files[0].parent, nbytes))
+                self._entries += files
         self._downloads: set[Path] = set()  # Links and blobs.
         self._emptied: list[Path] = []  # Repositories of which no download stays.
         if not keeps_downloads:

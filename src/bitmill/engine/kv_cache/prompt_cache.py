@@ -15,13 +15,13 @@ from pathlib import Path
 
 import xxhash
 
-from bitmill.base import atomic, caches, housekeeping
+from bitmill.base import atomic, housekeeping
+from bitmill.checkpoints.store.prompts import NAME_LENGTH, NAMES, folder
 from bitmill.engine.kv_cache.block_keys import Content, ExtraKeys
 from bitmill.engine.kv_cache.sequence import Sequence
 from bitmill.kernels.attention.pages import PAGE
 
 MIN_TOKENS = 2 * PAGE  # Fewer are not worth a visit to the disk.
-_NAMES = r"[0-9a-f]{40}"
 _MAX_UNWRITTEN = 16  # Sequences. They hold memory, so a disk that falls further behind misses some.
 _CHECKSUM_BYTES = 16
 
@@ -29,13 +29,10 @@ _Files = dict[Path, list[memoryview]]
 _writer = ThreadPoolExecutor(1, "bitmill-prompts")  # Python lets it finish before it exits.
 
 
-def folder() -> Path:
-    return caches.root() / "prompts"
-
-
 class PromptCache:
-    def __init__(self, model_key: str, max_bytes: float, new_sequence: Callable[[], Sequence]) -> None:
-        """`model_key` stands for all that shapes the pages besides their tokens."""
+    def __init__(self, model_key: str, prefix: str, max_bytes: float, new_sequence: Callable[[], Sequence]) -> None:
+        """`model_key` stands for all that shapes the pages besides their tokens. Names start with `prefix`."""
+        self._prefix = prefix
         self._model_key = model_key.encode()
         self._max_bytes = max_bytes
         self._new_sequence = new_sequence
@@ -89,7 +86,7 @@ class PromptCache:
             self._folder.chmod(0o700)
             _mark_used(files)
             new_bytes = sum(_size(parts) for path, parts in files.items() if not path.exists())
-            housekeeping.prune(self._folder, _NAMES, self._max_bytes - new_bytes)
+            housekeeping.prune(self._folder, NAMES, self._max_bytes - new_bytes)
             for path, parts in files.items():
                 if not path.exists():
                     atomic.write_cache_entry(path, b"".join([*parts, _checksum(path, parts)]), mode=0o600)
@@ -110,7 +107,7 @@ class PromptCache:
         return self._path(b"snapshot" + keys[length // PAGE] + tail.astype("<i8").tobytes())
 
     def _path(self, key: bytes) -> Path:
-        return self._folder / hashlib.sha256(self._model_key + key).hexdigest()[:40]
+        return self._folder / (self._prefix + hashlib.sha256(self._model_key + key).hexdigest())[:NAME_LENGTH]
 
 
 def _read_into(parts: list[memoryview], path: Path) -> bool:
