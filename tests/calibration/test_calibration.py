@@ -78,10 +78,10 @@ def test_the_report_is_true(dense, text, tmp_path):
     report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3, mix=False)
     source = open_checkpoint(dense)
     reading = Tokenizer(source.text.tokenizer, source.text.tokenizer_config), source.graph()
-    ids = windows.Windows.of(windows.from_file(text, *reading, 24), *reading)
+    ids = windows.Windows.of(windows.from_file(text, *reading, 16), *reading)
     seen = ids.calibration()
-    assert (seen.lengths.count(128), len(ids.held_out)) == (24, 3)
-    assert not set(map(tuple, seen.ids[: 24 * 128].reshape(24, 128))) & set(map(tuple, ids.held_out))
+    assert (seen.lengths.count(128), len(ids.held_out)) == (16, 2)
+    assert not set(map(tuple, seen.ids[: 16 * 128].reshape(16, 128))) & set(map(tuple, ids.held_out))
 
     model = bitmill.load(out)
     exact = softmax(np.array([llama_logits(random_tensors(), window)[64:-1] for window in ids.held_out]))

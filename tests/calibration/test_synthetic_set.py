@@ -1,6 +1,7 @@
 """The text that a model writes for its own calibration."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -35,7 +36,7 @@ def test_each_kind_has_its_share_and_its_openings(dense):
     written, tokenizer, graph = mix_of(dense, "{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
     assert Counter(window.kind for window in written) == dict.fromkeys(KINDS[:3], 5) | {"chat": 14}
     starts = dict(zip(KINDS, (seed_prompts.PROSE, seed_prompts.CODE, seed_prompts.LANGUAGES), strict=False))
-    for kind, ids, _ in written:
+    for kind, ids in ((window.kind, window.ids) for window in written):
         if kind == "chat":
             assert ids[:11] == [*b"2026-01-15", 256]
             assert bytes(ids[11:18]).startswith((b"user\n", b"system\n"))  # Tools go in a system message.
@@ -43,9 +44,21 @@ def test_each_kind_has_its_share_and_its_openings(dense):
             assert max(ids) < 256 and any(text.encode().startswith(bytes(ids[:12])) for text in starts[kind])
 
     text = windows.Windows.of(written, tokenizer, graph)
-    assert (text.ids.shape, text.held_out_kinds) == ((24, 128), [*KINDS, "chat"])
-    kinds = {tuple(window.ids): window.kind for window in written if not window.is_held_out}
-    assert Counter(kinds[tuple(ids)] for ids in text.ids[:6]) == dict.fromkeys(KINDS[:3], 1) | {"chat": 3}
+    assert (len(text.fitted), text.length, text.held_out_kinds) == (24, 128, [*KINDS, "chat"])
+    assert Counter(window.kind for window in text.fitted[:6]) == dict.fromkeys(KINDS[:3], 1) | {"chat": 3}
+
+
+def test_a_window_is_one_chat_of_which_only_the_answers_are_scored(tmp_path):
+    written, *_ = mix_of(write_model(tmp_path / "dense", max_position_embeddings=512), "Be brief." + TEMPLATE)
+    chats = [window for window in written if window.kind == "chat" and window.ids[10:14] == [*b"user"]]
+    assert chats
+    for window in chats:
+        marked = zip(window.ids, [False, *window.is_scored], strict=False)
+        prompts = "".join(chr(id) for id, is_answer in marked if not is_answer)
+        turn = f"{chr(256)}user\n[^{chr(257)}]*{chr(257)}\n{chr(256)}assistant\n"
+        assert re.match(f"Be brief.{turn}{chr(257)}\n{turn}", prompts)
+        assert prompts.count("Be brief.") == 1
+    assert all(all(window.is_scored) for window in written if window.kind != "chat")
 
 
 @pytest.mark.parametrize("template", ["", "{{ raise_exception('No.') }}", "{{ 1 / 0 }}"])
@@ -62,7 +75,7 @@ def test_a_file_is_blended_unless_told_not_to(dense, tmp_path, monkeypatch):
     ]
     fitted_to = (own.ids[: own.lengths.count(128) * 128].reshape(-1, 128) for own in seen)
     from_file = [Counter(set(ids) <= set(text.read_bytes()) for ids in each) for each in fitted_to]
-    assert from_file == [{True: 24, False: 22}, {True: 24}]
+    assert from_file == [{True: 16, False: 19}, {True: 16}]
     assert [list(report.kl_divergence_by_kind) for report in reports] == [["your text", *KINDS], ["your text"]]
     assert reports[0].kl_divergence == pytest.approx(reports[0].kl_divergence_by_kind["your text"])
     assert reports[0].divergence.by_kind["chat"].tokens == 2 * 63

@@ -68,4 +68,5 @@ def test_the_command_takes_a_gguf_file_and_refuses_another_vocabulary(source, tm
 
 def test_nothing_that_quantizes_sees_the_prompts():
     seen = [*seed_prompts.QUESTIONS, *(each[0] for each in (*seed_prompts.TOOL_REQUESTS, *sample_text.CHATS))]
+    seen += seed_prompts.FOLLOWING_QUESTIONS
     assert not {prompt for own in prompts.PROMPTS.values() for prompt in own} & set(seen)

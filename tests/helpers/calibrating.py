@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from bitmill.calibration.data.windows import Sequences
+from bitmill.calibration.data.windows import FILE, Sequences, Window
 from bitmill.calibration.float_model.interpreter import Interpreter, embedded
 from bitmill.calibration.passes.rotation import Rotated
 from bitmill.checkpoints.opening import open_checkpoint
@@ -43,7 +43,7 @@ def hidden_and_logits(folder, ids):
 def hidden_by_blocks(folder, ids):
     """As calibration computes it."""
     model = rotated(folder)
-    text = Sequences(np.array(ids), [len(ids)])
+    text = Sequences.of([Window(FILE, list(ids), is_held_out=False)])
     values = embedded(model, model.embedding()[ids], text)
     for layer, blocks in enumerate(model.structure.layers):
         for block in blocks:

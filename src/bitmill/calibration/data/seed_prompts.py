@@ -127,6 +127,73 @@ QUESTIONS = (
     "Donne-moi des conseils pour apprendre le piano.",
 )
 
+# These come later in a chat, so each must make sense whatever came before.
+FOLLOWING_QUESTIONS = (
+    # Knowledge and advice.
+    "How do bees decide where to nest?",
+    "What made the Roman roads last so long?",
+    "How does a vaccine teach the body?",
+    "Why do central banks raise interest rates?",
+    "What is the difference between weather and climate?",
+    "How should I prepare for a job interview?",
+    "Who was Ibn Battuta, and where did he travel?",
+    "My laptop gets hot and slow. What should I check?",
+    "How does a jet engine work?",
+    "What did the Stoics believe?",
+    "How do I train a puppy to come when it is called?",
+    "Tell me about the geography of Chile.",
+    "What are the pros and cons of nuclear power?",
+    "How do earthquakes happen?",
+    "What are the rules of cricket, in short?",
+    "Why do onions make people cry?",
+    "What is a black hole? Explain it to a child.",
+    "How is paper made?",
+    "What rights does a tenant usually have?",
+    "What set the Impressionists apart from earlier painters?",
+    # Reasoning in steps.
+    "Six workers build a wall in 10 days. How long would 15 take?",
+    "What is the area of a circle whose diameter is 14 cm?",
+    "Which is larger, 7/9 or 11/14? Show how you know.",
+    "What comes next in 3, 7, 15, 31, and why?",
+    "In how many ways can five people stand in a row?",
+    "Convert 72 km/h to metres a second.",
+    # Code and data.
+    "Write a Go function that reverses a linked list.",
+    "How do I centre a div with CSS?",
+    "Explain recursion, with an example in Python.",
+    "Read a CSV file with pandas, and plot one column.",
+    "What is the difference between a process and a thread?",
+    "Write a shell script that backs up a folder every night.",
+    # Writing.
+    "Write the opening of a mystery set on a night train.",
+    "Write a review of a small Thai restaurant.",
+    "Give me ideas for a team's day out.",
+    "Write a cover letter for a job as a nurse.",
+    "Describe a mountain village in winter.",
+    "Write a dialogue between a customer and a baker.",
+    "Make a packing list for a week of camping.",
+    "Put this more formally: we messed up your order, sorry, a new one is coming.",
+    "Write a song's chorus about leaving home.",
+    "Draft a notice that the office is closed on Friday.",
+    # Other languages.
+    "Wie entsteht ein Regenbogen?",
+    "Was sollte ich beim Kauf eines Gebrauchtwagens beachten?",
+    "Comment fonctionne le système immunitaire ?",
+    "Écris un petit mot pour remercier une voisine.",
+    "¿Quién fue Simón Bolívar?",
+    "Dame consejos para ahorrar dinero cada mes.",
+    "为什么要多吃蔬菜?",
+    "请写一段关于秋天的短文。",
+    "地震に備えて何を準備すればいいですか。",
+    "日本の歴史を簡単に説明してください。",
+    "Como funciona a energia eólica?",
+    "Conte uma história curta sobre um pescador.",
+    "Quali città dovrei visitare in Sicilia?",
+    "Hoe plak ik een fietsband?",
+    "Как научиться плавать?",
+    "ما هي فوائد القراءة؟",
+)
+
 # A request, and a tool that would serve it: its name, what it does, and the types of its parameters.
 TOOL_REQUESTS = (
     ("Will it rain in Oslo tomorrow?", "get_weather", "Gives a forecast.", {"city": "string", "days": "integer"}),

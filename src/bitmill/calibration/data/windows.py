@@ -2,9 +2,8 @@
 
 import warnings
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,34 +11,68 @@ from numpy.typing import NDArray
 from bitmill.base import text_input
 from bitmill.engine.evaluation import perplexity
 from bitmill.graph.recording import Graph
+from bitmill.quant.floats import Floats
 from bitmill.text.tokenizers.tokenizer import Tokenizer
 
 FILE = "your text"
+CHAT = "chat"
 MIN_WINDOWS = 9
 _FIRST_TOKENS = 1024
 # Of a long text, only so much is tokenized.
 _PASSAGES = 64
 _PASSAGE_LETTERS = 1 << 14
+# How much an error at a token of a chat counts, where one of plain text counts as 1. These follow the squared gradients
+# of Granite's answers with respect to its hidden states, which grow with the model's doubt of the next token.
+_PROMPT_EMPHASIS = 0.5
+_SURE_EMPHASIS = 0.4
+_EMPHASIS_OF_DOUBT = 3.5
 
 
-class Window(NamedTuple):
+@dataclass(frozen=True)
+class Window:
     kind: str
     ids: list[int]
     is_held_out: bool
+    # For each position of a chat that an answer's token follows: the probability of the likeliest token.
+    confidence: dict[int, float] = field(default_factory=dict)
+
+    @property
+    def is_scored(self) -> list[bool]:
+        """Whether the prediction at each position matters. A chat model never learned to predict its prompts."""
+        return [position in self.confidence or not self.confidence for position in range(len(self.ids))]
+
+    @property
+    def emphasis(self) -> list[float]:
+        if not self.confidence:
+            return [1.0] * len(self.ids)
+        answers = {position: _SURE_EMPHASIS + _EMPHASIS_OF_DOUBT * (1 - p) for position, p in self.confidence.items()}
+        return [answers.get(position, _PROMPT_EMPHASIS) for position in range(len(self.ids))]
 
 
 @dataclass(frozen=True)
 class Sequences:
     ids: NDArray[np.int64]  # End to end.
     lengths: list[int]
+    emphasis: Floats  # These two are as in `Window`, for each of the ids.
+    is_scored: NDArray[np.bool_]
+
+    @staticmethod
+    def of(windows: list[Window], length: int | None = None) -> "Sequences":
+        """Joins the first `length` tokens of each window."""
+        return Sequences(
+            np.array([id for window in windows for id in window.ids[:length]], np.int64),
+            [len(window.ids[:length]) for window in windows],
+            np.array([each for window in windows for each in window.emphasis[:length]], np.float32),
+            np.array([each for window in windows for each in window.is_scored[:length]]),
+        )
 
 
 @dataclass(frozen=True)
 class Windows:
-    ids: NDArray[np.int64]  # [window][position]
-    held_out: NDArray[np.int64]  # Likewise.
+    fitted: list[Window]  # All of one length.
+    held_out: NDArray[np.int64]  # [window][position]
     held_out_kinds: list[str]
-    first_tokens: NDArray[np.int64]  # Tokens to calibrate on as the first of a sequence.
+    first_tokens: list[int]  # Tokens to calibrate on as the first of a sequence.
 
     @staticmethod
     def of(windows: list[Window], tokenizer: Tokenizer, graph: Graph) -> "Windows":
@@ -54,17 +87,22 @@ class Windows:
         count = 0 if tokenizer.start or not graph.is_causal else min(_FIRST_TOKENS, ids.size // 16)
         held_out = [window for window in windows if window.is_held_out]
         return Windows(
-            np.array([window.ids for window in _interleaved(windows)], np.int64),
+            _interleaved(windows),
             np.array([window.ids for window in held_out], np.int64),
             [window.kind for window in held_out],
-            np.array([id for id in likely if id < graph.vocabulary][:count], np.int64),
+            [id for id in likely if id < graph.vocabulary][:count],
         )
 
     def calibration(self, *, count: int | None = None, length: int | None = None) -> Sequences:
         """Returns all the data, or the start of some windows and a like share of the first tokens."""
-        windows = self.ids[:count, :length]
-        first_tokens = self.first_tokens[:: self.ids.size // windows.size]
-        return Sequences(np.append(windows, first_tokens), [windows.shape[1]] * len(windows) + [1] * len(first_tokens))
+        windows = self.fitted[:count]
+        stride = len(self.fitted) * self.length // (len(windows) * (length or self.length))
+        alone = [Window(FILE, [id], is_held_out=False) for id in self.first_tokens[::stride]]
+        return Sequences.of(windows + alone, length)
+
+    @property
+    def length(self) -> int:
+        return len(self.fitted[0].ids)
 
 
 def _interleaved(windows: list[Window]) -> list[Window]:

@@ -32,7 +32,7 @@ class Interpreter:
         self.mixtures: dict[Operation, FloatMixture] = {}  # The first run settles their routing.
         self.inners: dict[Operation, list[Floats]] = {}  # And leaves these, for each of their experts.
         self._model = model
-        self._text = text
+        self.text = text
         self._natives: dict[Operation, Callable[[Values], Floats]] = {}
 
     def run(
@@ -106,8 +106,8 @@ class Interpreter:
 
     def _sequences(self, values: Values) -> Iterator[list[int]]:
         """The text's, as far as the values have rows."""
-        ids = self._text.ids[: len(next(iter(values.values())))]
-        starts = zip(accumulate(self._text.lengths, initial=0), self._text.lengths, strict=False)
+        ids = self.text.ids[: len(next(iter(values.values())))]
+        starts = zip(accumulate(self.text.lengths, initial=0), self.text.lengths, strict=False)
         return (ids[first : first + length].tolist() for first, length in starts if first < len(ids))
 
 

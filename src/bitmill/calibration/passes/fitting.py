@@ -220,9 +220,10 @@ class _BlockFit:
                 )
             inner = expert.activated(np.hstack([output(matrix, inputs, own_x) for matrix in expert.first]))
             # Each expert takes a part of the residual error: the least-norm parts that add up to it.
-            own_part = (
-                None if residual_error is None else residual_error[rows] * (share.gains / all_gains[rows])[:, None]
-            )
+            own_part = None
+            if residual_error is not None:
+                own_part = residual_error.take(rows, axis=0)
+                own_part *= (share.gains / all_gains[rows])[:, None]
             inputs = MatrixInputs(exact_inner, inner, emphasis, self._model.hadamard_of_width(inner.shape[1]), own_part)
             change = output(expert.last, inputs, inner)
             change *= share.gains[:, None]

@@ -26,11 +26,11 @@ class FloatOutput:
         self._interpreter = Interpreter(model, outside := model.outside(), text)
         self._head = FloatMatrix(Key("head"), model.head(), outside.get("head_bias")) if model.graph.predicts else None
         self._x = self._inputs(values)
-        self._probed = probed
-        self._products = self._head(self._x[:probed]) if self._head else self._x[:probed]
+        self._scored = np.flatnonzero(text.is_scored[:probed])
+        self._products = self._head(self._x[self._scored]) if self._head else self._x[self._scored]
 
     def divergence(self, values: Values) -> float:
-        x = self._inputs(values)
+        x = self._inputs(values)[self._scored]
         if self._head:
             return self._kl(self._head(x))
         return float(np.square(x - self._products).sum(axis=1).mean() / (1 / importance(self._products)).mean())
@@ -42,7 +42,7 @@ class FloatOutput:
         if self._head:
             weights = self._head.weights
             head_cost = self._kl(
-                self._products + self._x[: self._probed] @ (TRIAL.round(weights, evenly).floats - weights).T
+                self._products + self._x[self._scored] @ (TRIAL.round(weights, evenly).floats - weights).T
             )
             moments = self._x.T @ self._x
             moments *= head_cost / (moments.diagonal().mean() or 1)

@@ -1,8 +1,8 @@
 """Measures what each matrix's rounding costs the model, in KL divergence.
 
 Each matrix gets a trial rounding, which shows the error that it alone causes in its block's output.
-What such an error does to the logits is measured by probes: copies of the hidden states that pass
-through rounded matrices of one kind, or in one band of layers, and through float ones elsewhere.
+What such an error does to the logits is measured by probes: copies of the hidden states that pass through rounded
+matrices in one kind of block, such as attention, or in one band of layers, and through float ones elsewhere.
 
     cost = error in the block * the kind's factor * the band's factor * the encoding's relative error
 """
@@ -32,7 +32,7 @@ from bitmill.quant.floats import Floats
 
 _MAX_OVER_TYPICAL = 16
 
-Probe = str | int  # A kind of matrix, or a band.
+Probe = str | int  # A kind of block, named for one of its matrices, or a band.
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ def measure_sensitivity(
     advance: Callable[[], None],
 ) -> Sensitivity:
     """Calls `advance` after each layer."""
-    window = windows.ids.shape[1] // 2
+    window = windows.length // 2
     text = windows.calibration(count=effort.sensitivity_windows, length=window)
     layers = model.structure.layers
-    bands = {str(layer): layer * min(effort.bands, len(layers)) // len(layers) for layer in range(len(layers))}
+    bands = [layer * min(effort.bands, len(layers)) // len(layers) for layer in range(len(layers))]
     outside = model.outside()
 
     def start() -> _Walk:
@@ -64,19 +64,17 @@ def measure_sensitivity(
         return walk
 
     def through(layer: int, band: int, walk: _Walk) -> None:
-        walk.probes.setdefault(band, walk.probed_values())
         own = outside | model.layer(layer)
         for block in layers[layer]:
             walk.through(model, block, Interpreter(model, own, text), band)
 
-    steps = [partial(through, layer, band) for layer, band in enumerate(bands.values())]
+    steps = [partial(through, layer, band) for layer, band in enumerate(bands)]
     for walk, _ in resume.walk("sensitivity", start, steps):  # noqa: B007 (the last is wanted)
         advance()
 
     output = FloatOutput(model, text, walk.values, walk.probed)
     measured = {probe: output.divergence(values) for probe, values in walk.probes.items()}
-    places = {key: (key.kind, bands[key.name.partition(".")[0]]) for key in walk.errors}
-    costs = _explain(measured, walk.errors, places)
+    costs = _explain(measured, walk.errors, walk.places)
     table, table_costs = output.tables(measured["embedding"], inventory.candidates.grids)
     return Sensitivity(
         {key: [cost * r for r in walk.curves[key.name]] for key, cost in costs.items()} | table_costs, table
@@ -98,7 +96,8 @@ class _Walk:
         self.values = values
         self.probed = windows * window
         self._firsts = slice(0, self.probed, window)
-        self.probes: dict[Probe, Values] = {key.kind: self.probed_values() for key in self._keys if key.kind}
+        self.probes: dict[Probe, Values] = {}
+        self.places: dict[Key, tuple[str, int]] = {}  # Each matrix's two probes.
         self.errors: dict[Key, float] = {}
         self.curves: dict[str, list[float]] = {}
 
@@ -108,7 +107,7 @@ class _Walk:
     def through(self, model: Rotated, block: ResidualBlock, interpreter: Interpreter, band: int) -> None:
         before = self.probed_values()
         exact = interpreter.run(block, self.values, kept=matrix_inputs(block))
-        matters = importance(exact[block.output])
+        matters = importance(exact[block.output]) * interpreter.text.emphasis
         trial: dict[Key, Floats] = {}
         for first, *others in block.units:
             if not isinstance(first, Experts | MatMul):
@@ -137,8 +136,12 @@ class _Walk:
                 output = interpreter.run(block, before, {key: trial[key]})[block.output]
                 error = _mean_square(output - exact[block.output][: self.probed], matters[: self.probed])
                 self.errors[key] = error * float(matters.sum())
+        place = (min((key.kind for key in trial), default=""), band)
+        self.places |= dict.fromkeys(trial, place)
+        for probe in place if trial else ():
+            self.probes.setdefault(probe, before)
         for probe, values in self.probes.items():
-            own = {key: weights for key, weights in trial.items() if probe in (key.kind, band)}
+            own = trial if probe in place else {}
             self.probes[probe] = probed = interpreter.run(block, values, own)
             for rows in probed.keys() - values.keys():
                 probed[rows][self._firsts] = exact[rows][self._firsts]
