@@ -38,7 +38,8 @@ _backend = _function("backend_cpu_init", c_void_p)()
 def quantize(floats, type_number):
     """The blocks' bytes, a row at a time."""
     blocks = np.empty(floats.nbytes, np.uint8)
-    nbytes = _quantize(type_number, floats.ctypes.data, blocks.ctypes.data, 0, *floats.shape, None)
+    importance = np.ones(floats.shape[1], np.float32)  # The IQ types must have one.
+    nbytes = _quantize(type_number, floats.ctypes.data, blocks.ctypes.data, 0, *floats.shape, importance.ctypes.data)
     return blocks[:nbytes].reshape(len(floats), -1).copy()
 
 

@@ -151,7 +151,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("shapes", nargs="*", default=list(described), help=", ".join(described))
-    parser.add_argument("--type", default="Q4_0", choices=("Q4_0", "Q4_K_M", "Q8_0"))
+    parser.add_argument("--type", default="Q4_0", help="Q4_K_M, or one of GGUF's block types")
     parser.add_argument("--layers", type=int, help="for the first two shapes")
     arguments = parser.parse_args()
     for name in arguments.shapes:

@@ -32,7 +32,10 @@ class _Server(uvicorn.Server):
 
     async def main_loop(self) -> None:
         await self.on_tick(0)
-        await asyncio.wrap_future(self._exiting)
+        # The future may be set in a signal handler. `asyncio.wrap_future` does not always wake the loop from there.
+        loop, exiting = asyncio.get_running_loop(), asyncio.Event()
+        self._exiting.add_done_callback(lambda _: loop.call_soon_threadsafe(exiting.set))
+        await exiting.wait()
 
 
 def listen(host: str, port: int) -> socket.socket:
