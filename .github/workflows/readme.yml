@@ -22,7 +22,7 @@ jobs:
         python: ["3.11"]
         include:
           - system: ubuntu-latest
-            python: "3.15"
+            python: "3.14" # The newest that ONNX Runtime is built for.
     runs-on: ${{ matrix.system }}
     timeout-minutes: 45
     defaults:

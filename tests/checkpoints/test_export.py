@@ -10,6 +10,7 @@ import pytest
 from calibrating import write_text
 from commands import bitmill as command
 from exporting import EXPORTED, exportable, whole_blocks
+from families import read_golden, write_case
 from support import error, gaussian
 from tiny_model import llama_logits, random_tensors, write_model
 
@@ -123,6 +124,16 @@ def test_what_cannot_be_written_is_refused_at_once(case, name, options, message,
     with pytest.raises(ValueError, match=message):
         bitmill.quantize_model(source, tmp_path / name, **options)
     assert list(tmp_path.iterdir()) == [source]
+
+
+def test_shared_experts_that_llama_cpp_cannot_count_are_refused_before_any_rounding(tmp_path):
+    golden = read_golden("deepseek_v3")
+    for name, shape in golden["shapes"].items():
+        if "shared_experts" in name:
+            shape["down_proj" in name] += 8
+    source = write_case(tmp_path / "source", golden)
+    with pytest.raises(ValueError, match="shared experts of the routed ones' size"):
+        bitmill.quantize_model(source, tmp_path / "a.gguf", progress=lambda *_: pytest.fail("It began to round."))
 
 
 def test_an_export_spares_the_files_of_another(tmp_path):

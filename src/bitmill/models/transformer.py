@@ -1,6 +1,7 @@
 """What decoder-only transformers share: their settings, their tensors' names, and all around their blocks."""
 
 import abc
+from collections.abc import Collection
 from typing import Any, ClassVar
 
 from bitmill.base.config import Config
@@ -108,6 +109,9 @@ class Transformer(Family):
     def reorder_for_gguf(self, edits: Edits) -> dict[str, Any]:
         """Changes what cannot be changed once the weights are rounded. Returns the settings that then hold."""
         return {}
+
+    def gguf_spellings_for(self, tensors: Collection[str]) -> tuple[str, ...]:
+        return self.gguf_spellings
 
     def gguf_shapes(self) -> dict[str, tuple[int, ...]]:
         """For the vectors that llama.cpp wants in another shape."""

@@ -68,8 +68,7 @@ class GgufNames:
 
         known = [name.format(bid=0) for name in gguf.TENSOR_NAMES.values() if "{xid}" not in name]
         known += [f"blk.0.{name}" for name in _WITHOUT_SUFFIX]
-        spellings = family.gguf_spellings + ("attn_q_b",) * ("0.q_down" in tensors)  # The second of two factors.
-        preferred = [each for name in spellings for each in (name, f"blk.0.{name}")]
+        preferred = [each for name in family.gguf_spellings_for(tensors) for each in (name, f"blk.0.{name}")]
         self._names: dict[str, str] = {}
         for name in (*preferred, "output_norm", "blk.0.ffn_norm", *known):
             self._names.setdefault(own_name_of(name, type(family)), name)

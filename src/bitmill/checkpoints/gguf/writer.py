@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from bitmill.base.config import Config
-from bitmill.checkpoints.checkpoint import Checkpoint, is_table
+from bitmill.checkpoints.checkpoint import Checkpoint, is_table, layer_of
 from bitmill.checkpoints.exporter import Exporter
 from bitmill.checkpoints.gguf.metadata_writer import keys_of, transformer_of
 from bitmill.checkpoints.gguf.reader import OF_ROPE
@@ -33,6 +33,8 @@ class GgufExporter(Exporter):
         keys, self._of_rope = keys_of(source)
         self._family = family = transformer_of(source)
         self._architecture = keys.pop("general.architecture")
+        if self._architecture in _COUNTS_SHARED_EXPERTS:
+            _require_whole_shared_experts(source)
         self._joins = Joins(family)
         self._name_of = GgufNames(family, source.tensors)
         for name in source.tensors:
@@ -95,16 +97,21 @@ class GgufExporter(Exporter):
             "moe_latent_size": max(rows("to_latent")),
         }
         if f"{self._architecture}.expert_gating_func" in self._keys and max(routed):
-            own["expert_shared_count"], rest = divmod(max(shared), max(routed))
-            if rest and self._architecture in _COUNTS_SHARED_EXPERTS:
-                raise ValueError(
-                    "llama.cpp needs shared experts of the routed ones' size. Save this model as a folder."
-                )
+            own["expert_shared_count"] = max(shared) // max(routed)
         commonest = max(_FILE_TYPES, key=lambda kind: sum(d.nbytes for d, number in tensors.values() if number == kind))
         general = {"general.file_type": _FILE_TYPES[commonest], "general.quantization_version": 2}
         even_if_zero = {"expert_shared_count", *(["attention.q_lora_rank"] if max(rows("kv_down")) else [])}
         stated = {key: value for key, value in own.items() if value or key in even_if_zero}
         return general | {f"{self._architecture}.{key}": value for key, value in stated.items()}
+
+
+def _require_whole_shared_experts(source: Checkpoint) -> None:
+    if layer := next((layer_of(name) for name in source.tensors if name.endswith(".shared.up")), None):
+        shared, routed = (
+            np.asarray(source.tensors[f"{layer}.{stem}.up"]()).shape[-2] for stem in ("shared", "experts")
+        )
+        if shared % routed:
+            raise ValueError("llama.cpp needs shared experts of the routed ones' size. Save this model as a folder.")
 
 
 def _in_gguf_order(source: Checkpoint) -> Checkpoint:

@@ -4,6 +4,7 @@ A head's key and value are both linear in one latent vector. So the key's matrix
 value's after the sum, and all heads attend to that vector and to one key with RoPE.
 """
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -104,6 +105,10 @@ class DeepSeek3(Transformer):
     def read_routing(self, config: Config) -> Routing:
         self.scoring_follows_bias = config.get("scoring_follows_bias", bool, False)
         return routing.read_grouped_routing(config)
+
+    def gguf_spellings_for(self, tensors: Collection[str]) -> tuple[str, ...]:
+        """`q` has another name where it is the second of two factors."""
+        return ("attn_q_b",) if "0.q_down" in tensors else ()
 
     def edit(self, edits: Edits) -> None:
         heads = self.heads.queries
