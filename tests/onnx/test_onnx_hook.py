@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -267,6 +268,14 @@ PROGRAM = """
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems need a linker")
 def test_nothing_is_needed_on_path_and_a_live_session_does_not_spoil_the_exit():
     assert run_python(PROGRAM.format("bitmill.onnx.register(options)"), PATH="") == "True"
+
+
+def test_it_registers_in_a_python_without_memfd_create():
+    program = """if True:
+        import os, onnxruntime, bitmill
+        vars(os).pop("memfd_create", None)
+        bitmill.onnx.register(onnxruntime.SessionOptions())"""
+    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
 
 
 def test_a_written_library_works_only_where_it_was_activated(tmp_path):

@@ -21,6 +21,8 @@ from bitmill.ops.choice import check_kernel
 from bitmill.simd import targets
 from bitmill.simd.jit import cache, compiler
 
+_MFD_CLOEXEC = 1
+
 _lock = threading.RLock()
 _attached: weakref.WeakSet[Any] = weakref.WeakSet()
 _with_provider: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -119,7 +121,10 @@ def _private_library(kernel: str | None) -> str:
     if sys.platform != "linux":
         caches.root().mkdir(parents=True, exist_ok=True)
         return _activate(_written(caches.root(), f"bitmill-own-{_kernel_name(kernel)}"), kernel, is_private=True)
-    descriptor = os.memfd_create("bitmill")  # Needs no disk that is both writable and executable.
+    # This needs no disk that is both writable and executable. conda's Pythons lack `os.memfd_create`.
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(b"bitmill", _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"Cannot make a file in memory: {os.strerror(ctypes.get_errno())}")
     os.write(descriptor, _library_bytes())
     return _activate(f"/proc/self/fd/{descriptor}", kernel, is_private=True)
 
