@@ -8,6 +8,7 @@ Else all run FILE.
 
 import itertools
 import json
+import os
 import subprocess
 import time
 from pathlib import Path
@@ -27,7 +28,7 @@ PROMPT = 256
 ANSWER = 32
 DEEPEST = 4096
 ROUNDS = 5
-IDS = np.random.default_rng(0).integers(100, 30000, DEEPEST + PROMPT).tolist()
+IDS = np.random.default_rng(0).integers(100, 16000, DEEPEST + PROMPT).tolist()
 
 
 class InProcess:
@@ -114,6 +115,7 @@ def contenders(peers, depth):
 
 def compare(model, file, ik, depth, threads_tried):
     decoder = bitmill.load(model or file).loaded.decoder
+    os.sync()  # Or a new cache entry would be written out while the clocks run.
     own = f"{decoder.weights.bits_per_weight:.1f} bits" if model and find_checkpoint(model).is_quantized else "default"
     for threads in (2,) if model or depth else threads_tried:
         bitmill.set_num_threads(threads)

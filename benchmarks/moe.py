@@ -68,7 +68,7 @@ def contenders(mixtures, sessions, shape, tokens):
 
     def reader(logits):
         chosen = np.unique(bitmill.route(logits, k=k)[0])
-        stacks = [stack for moe in mixtures for stack in moe._mixture.stacks]
+        stacks = [stack for moe in mixtures for stack in moe.mixture.stacks]
         return limits.reader(
             [array[e] for stack in stacks for e in chosen for array in (stack.codes, *stack.block_parameters)]
         )

@@ -36,6 +36,16 @@ def parser(description):
     return made
 
 
+def arguments_with_peers(description, *names):
+    """Parses the named positional arguments, and the paths of llama.cpp's program and of ik_llama.cpp's."""
+    command = parser(description)
+    for name in names:
+        command.add_argument(name)
+    command.add_argument("--peer", required=True)
+    command.add_argument("--ik")
+    return command.parse_args()
+
+
 def deliver(name, rows, peer, is_kept):
     """Prints a table's rows as they come."""
     rows = list(printed(rows))

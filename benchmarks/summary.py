@@ -12,8 +12,6 @@ ROOT = Path(__file__).parent.parent
 CPUS = {"znver3": "Zen 3", "znver4": "Zen 4", "znver5": "Zen 5", "icelake-server": "Ice Lake"}
 PEERS = {"ik": "ik_llama.cpp"}
 MODELS = {
-    "smol": "SmolLM2-135M",
-    "granite": "Granite 1B",
     "granite-3.1-1b-a400m-instruct": "Granite 1B",
     "Granite-1B": "Granite 1B",
     "Llama-3.1-8B-4-layers": "4 layers of Llama 8B",
@@ -42,6 +40,14 @@ def spelt(file):
     return ", ".join(filter(None, (MODELS.get(model, model), kind)))
 
 
+def in_brackets(cell):
+    return re.search(r"\((.*)\)", cell)[1]
+
+
+def peer_in(cell):
+    return PEERS.get(name := in_brackets(cell), name)
+
+
 def speed_ups():
     def row(work, source, peer, decode, prefill):
         return {
@@ -54,25 +60,30 @@ def speed_ups():
 
     def whole_model(work, name, file):
         (found,) = latest(name, TWO | {"File": file})
-        peers = {re.search(r"\((.*)\)", found[f"{phase}, tokens/s"])[1] for phase in ("Decode", "Prefill")}
-        peer = " or ".join(sorted(PEERS.get(each, each) for each in peers))
+        peer = " or ".join(sorted({peer_in(found[f"{phase}, tokens/s"]) for phase in ("Decode", "Prefill")}))
         return row(work, found, peer, found["Decode speed-up"], found["Prefill speed-up"])
 
     def layer(work, name, wanted, batch):
         (decode,), (prefill,) = (latest(name, TWO | wanted | {batch: rows}) for rows in ("1", "128"))
         return row(work, decode, "ONNX Runtime", decode["Speed-up"], prefill["Speed-up"])
 
-    (many,) = latest("engine batches", {"Model": "granite-Q4_0", "Requests": "16"})
+    def with_peer(work, found):
+        return row(work, found, peer_in(found["Tokens/s"]), found["Speed-up"], "")
+
+    (many,) = latest("engine batches", {"Model": "Llama-3.1-8B-8-layers-Q4_K_M", "Requests": "16"})
+    fastest = max(("llama.cpp", "ik_llama.cpp"), key=lambda peer: int(many[peer].split()[0]))
+    (drafted,) = latest("speculative peers", {"Answer": "New code"})
+    (large,) = latest("offload peers")
     (genai,) = latest("onnx model", {"Model": "SmolLM2-135M, 4 bits"})
     (encoder,) = latest("embed", {"Engine": "ONNX Runtime, int8"})
     (image,) = latest("images", {"Photo": "12 megapixels"})
     square = {"N x K": "4096 x 4096"}
     return [
         *(whole_model(spelt(file), "model", file) for file in (f"{model}-Q4_K_M" for model in HEADLINE_MODELS)),
-        whole_model("Qwen3.5-0.8B's shapes, Q4_0", "families", "Qwen3.5-0.8B"),
-        row(
-            "Granite 1B, 16 requests at once", many, "ik_llama.cpp", re.search(r"\((.*)\)", many["ik_llama.cpp"])[1], ""
-        ),
+        whole_model("Qwen3.5-0.8B's shapes, Q4_0", "families", "Qwen3.5-0.8B-Q4_0"),
+        row("8 layers of Llama 8B, 16 requests at once", many, fastest, in_brackets(many[fastest]), ""),
+        with_peer("SmolLM2-1.7B writes code, with a draft model", drafted),
+        with_peer(f"{large['GB']} GB of Qwen3-30B-A3B in {large['Free memory, GB']} GB of memory", large),
         row("SmolVLM-256M, a photo of 12 megapixels", image, "llama.cpp", "", image["Speed-up"]),
         row(
             "SmolLM2-135M in onnxruntime-genai",
@@ -90,21 +101,6 @@ def speed_ups():
             {"Shape": "Granite 1B", "Weights": "4 bits, block 32"},
             "Tokens",
         ),
-    ]
-
-
-def features():
-    def row(work, found, other, beside):
-        return {"Work": work, "CPU": found["CPU"], "Tokens/s": found["Tokens/s"], "Beside": f"{found[other]} {beside}"}
-
-    (code,) = latest("speculative", {"Answer": "New code"})
-    (edit,) = latest("speculative", {"Answer": "Editing code"})
-    (large,) = (each for each in latest("offload") if each["Model"].startswith("Qwen"))
-    bound = f"{large['GB']} GB of Qwen3-30B-A3B's layers, in {large['memory_gb']} GB of memory"
-    return [
-        row("SmolLM2-1.7B writes code, with a small draft model", code, "Without", "without it"),
-        row("SmolLM2-1.7B edits code, drafting from the prompt", edit, "Without", "without that"),
-        row(bound, large, "In memory", "if all fit"),
     ]
 
 
@@ -142,7 +138,7 @@ def sizes(model):
 
 
 TABLES = {
-    "README.md": {"speed-ups": lambda: table(speed_ups()), "features": lambda: table(features())},
+    "README.md": {"speed-ups": lambda: table(speed_ups())},
     "docs/benchmarks.md": {
         "models": models,
         "start": lambda: selection(
@@ -155,6 +151,8 @@ TABLES = {
         "speculative": lambda: selection(
             "speculative", "Draft", "Answer", "Tokens/s", "Without", "Speed-up", "Accepted"
         ),
+        "speculative-peers": lambda: selection("speculative peers", "File", "Draft", "Answer", "Tokens/s", "Speed-up"),
+        "offload-peers": lambda: selection("offload peers", "File", "GB", "Free memory, GB", "Tokens/s", "Speed-up"),
         "offload": lambda: selection(
             "offload",
             *("Model", "GB", "memory_gb", "Peak GB, first start and later", "Experts found in memory"),
@@ -189,7 +187,7 @@ def draw_chart():
 
     rows = speed_ups()
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "bitmill", "font.size": 9}
-    figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 5.2), layout="constrained")
     for offset, phase, colour in ((-0.2, "Decode", "#2a6f97"), (0.2, "Prefill", "#e09f3e")):
         bars = {
             at + offset: float(row[f"{phase} speed-up"][:-1]) for at, row in enumerate(rows) if row[f"{phase} speed-up"]
