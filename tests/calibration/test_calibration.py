@@ -74,6 +74,16 @@ def test_trellis_codes_and_effort_each_give_a_better_model_of_the_same_size(text
     assert divergences == sorted(divergences, reverse=True)
 
 
+def test_the_shortest_text_leaves_windows_for_the_trials_hessians(dense, tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "_FIRST_TOKENS", 0)  # As in a model that always starts with one token.
+    short = write_text(tmp_path / "short.txt", letters=windows.MIN_WINDOWS * 128)
+    settings = {"calibration": short, "mix": False, "effort": "thorough", "bits_per_weight": 4}
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", RuntimeWarning)
+        warnings.filterwarnings("ignore", ".*would give a better model")
+        assert bitmill.quantize_model(dense, tmp_path / "out", **settings).kl_divergence < 0.1
+
+
 def test_the_report_is_true(dense, text, tmp_path):
     report = bitmill.quantize_model(dense, out := tmp_path / "out", calibration=text, bits=3, mix=False)
     source = open_checkpoint(dense)

@@ -52,13 +52,14 @@ def measure_sensitivity(
     """Calls `advance` after each layer."""
     window = windows.length // 2
     text = windows.calibration(count=effort.sensitivity_windows, length=window)
+    probed_windows = min(effort.probed_windows, len(windows.fitted) // 2)  # The rest make the trials' Hessians.
     layers = model.structure.layers
     bands = [layer * min(effort.bands, len(layers)) // len(layers) for layer in range(len(layers))]
     outside = model.outside()
 
     def start() -> _Walk:
         rows = model.embedding()[text.ids]
-        walk = _Walk(embedded(model, rows, text), effort.probed_windows, window, inventory)
+        walk = _Walk(embedded(model, rows, text), probed_windows, window, inventory)
         rounded = TRIAL.round(rows[: walk.probed], uniform(rows.shape[1])).floats
         walk.probes["embedding"] = embedded(model, rounded, text)
         return walk
