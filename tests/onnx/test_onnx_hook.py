@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import subprocess
 import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -271,11 +270,8 @@ def test_nothing_is_needed_on_path_and_a_live_session_does_not_spoil_the_exit():
 
 
 def test_it_registers_in_a_python_without_memfd_create():
-    program = """if True:
-        import os, onnxruntime, bitmill
-        vars(os).pop("memfd_create", None)
-        bitmill.onnx.register(onnxruntime.SessionOptions())"""
-    assert subprocess.run([sys.executable, "-c", program], check=False).returncode == 0
+    register = "import os; vars(os).pop('memfd_create', None); bitmill.onnx.register(options)"
+    assert run_python(PROGRAM.format(register)) == "True"
 
 
 def test_a_written_library_works_only_where_it_was_activated(tmp_path):
